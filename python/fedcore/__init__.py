@@ -1,0 +1,1 @@
+"""TensorFlow Federated's programming model on a Rust core."""

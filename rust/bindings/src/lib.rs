@@ -1,0 +1,16 @@
+//! The extension module `fedcore._core`.
+
+use pyo3::prelude::*;
+
+mod sampling;
+mod structure;
+mod sums;
+
+// The walkers hold borrowed references, which only the GIL keeps valid.
+#[pymodule(gil_used = true)]
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("DEBUG_BUILD", cfg!(debug_assertions))?;
+    structure::register(module)?;
+    sums::register(module)?;
+    sampling::register(module)
+}

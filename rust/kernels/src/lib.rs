@@ -1,0 +1,1 @@
+//! Exact integer sums and client sampling, free of Python.
