@@ -1,0 +1,94 @@
+"""Takes users' containers apart into fields, and puts them together again."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from fedcore import structure
+from fedcore.types import tensors
+
+Names: TypeAlias = tuple[str | None, ...]
+Path: TypeAlias = tuple[str | int, ...]
+Builder: TypeAlias = Callable[[Sequence[Any]], Any]
+
+
+def _declared_names(kind: type) -> tuple[str, ...] | None:
+    if issubclass(kind, tuple):
+        return getattr(kind, "_fields", None)
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    if hasattr(kind, "__attrs_attrs__"):
+        return tuple(field.name for field in kind.__attrs_attrs__)
+    if kind is tensors.tensorflow_class("RaggedTensor"):
+        return ("flat_values", "nested_row_splits")
+    if kind is tensors.tensorflow_class("SparseTensor"):
+        return ("indices", "values", "dense_shape")
+    return None
+
+
+def fields(value: Any) -> tuple[Names, Sequence[Any]] | None:
+    """The names and values in a container, in its own order; None for anything else."""
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"Expected a mapping with string keys, found the key {key!r}.")
+        return tuple(value), list(value.values())
+    if isinstance(value, structure.Struct):
+        return tuple(structure.name_list_with_nones(value)), list(value)
+    names = _declared_names(type(value))
+    if names is not None:
+        return names, [getattr(value, name) for name in names]
+    if isinstance(value, list | tuple):
+        return (None,) * len(value), value
+    return None
+
+
+def container_of(value: object) -> type | None:
+    """The class to rebuild `value` with. A `Struct` is what a type without one gives."""
+    return None if isinstance(value, structure.Struct) else type(value)
+
+
+def plain_container(names: Names) -> type | None:
+    """The built-in container that can hold these fields, if there is one."""
+    if all(name is None for name in names):
+        return tuple
+    return None if None in names else collections.OrderedDict
+
+
+def builder(container: Any, names: Names) -> Builder:
+    """A function from field values to a `container`, or to a `Struct` when that is None."""
+    if container is None or issubclass(container, structure.Struct):
+        return lambda values: structure.Struct(list(zip(names, values, strict=True)))
+    keys: Any = names
+    if issubclass(container, collections.defaultdict):
+        return lambda values: container(None, zip(keys, values, strict=True))
+    if issubclass(container, Mapping):
+        mapping: Any = container
+        return lambda values: mapping(dict(zip(keys, values, strict=True)))
+    declared = _declared_names(container)
+    if declared is None:
+        if any(name is not None for name in names):
+            return builder(None, names)
+        return container
+    keys = declared if None in names else names
+    if container is tensors.tensorflow_class("RaggedTensor"):
+        return lambda values: container.from_nested_row_splits(*values, validate=False)
+    if dataclasses.is_dataclass(container) or hasattr(container, "__attrs_attrs__"):
+        return lambda values: _restore(container, keys, values)
+    return lambda values: container(**dict(zip(keys, values, strict=True)))
+
+
+def _restore(container: Any, names: Sequence[str], values: Sequence[Any]) -> Any:
+    # Skips __init__, as pickle does: converters and validators were written for the user's
+    # values, and would alter or refuse the tensors and types that stand in for them.
+    instance = container.__new__(container)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def path_text(path: Path) -> str:
+    """`("a", 0, "b")` as `a[0].b`."""
+    text = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+    return text.removeprefix(".")
