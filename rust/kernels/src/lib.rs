@@ -1,1 +1,3 @@
 //! Exact integer sums and client sampling, free of Python.
+
+pub mod sums;

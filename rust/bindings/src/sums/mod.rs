@@ -1,5 +1,159 @@
-use pyo3::prelude::*;
+//! The secure-sum kernels on NumPy arrays. `fedcore.kernels` is their public face.
 
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
+mod arrays;
+
+use fedcore_kernels::sums::{self, Integer, Machine, SumError};
+use numpy::{Element, PyArray1, PyArrayDescrMethods, PyArrayMethods};
+use pyo3::exceptions::{PyException, PyOverflowError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyInt, PyTuple};
+
+use arrays::Input;
+
+pyo3::create_exception!(
+    fedcore._core,
+    OutOfRange,
+    PyException,
+    "Carries the client, index and value of the first input outside the bound."
+);
+
+enum Operation<'a, 'py> {
+    Bounded(u64),
+    Modular(&'a Bound<'py, PyInt>),
+}
+
+/// Sums values in `[0, max_input]`. `convert(item, client)` is called on what is no `ndarray`.
+#[pyfunction]
+fn bounded_sum<'py>(
+    values: &Bound<'py, PyAny>,
+    max_input: u64,
+    convert: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    dispatch(
+        &Input::read(values, convert)?,
+        Operation::Bounded(max_input),
+    )
+}
+
+/// Sums values modulo `modulus`. `convert(item, client)` is called on what is no `ndarray`.
+#[pyfunction]
+fn modular_sum<'py>(
+    values: &Bound<'py, PyAny>,
+    modulus: &Bound<'py, PyInt>,
+    convert: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    dispatch(&Input::read(values, convert)?, Operation::Modular(modulus))
+}
+
+fn dispatch<'py>(input: &Input<'py>, operation: Operation) -> PyResult<Bound<'py, PyAny>> {
+    match (input.dtype.kind(), input.dtype.itemsize()) {
+        (b'i', 1) => sum::<i8>(input, operation),
+        (b'i', 2) => sum::<i16>(input, operation),
+        (b'i', 4) => sum::<i32>(input, operation),
+        (b'i', 8) => sum::<i64>(input, operation),
+        (b'u', 1) => sum::<u8>(input, operation),
+        (b'u', 2) => sum::<u16>(input, operation),
+        (b'u', 4) => sum::<u32>(input, operation),
+        (b'u', 8) => sum::<u64>(input, operation),
+        _ => Err(PyTypeError::new_err(format!(
+            "Expected `values` to have an integer dtype, found {}.",
+            input.dtype
+        ))),
+    }
+}
+
+fn sum<'py, T: Integer + Element>(
+    input: &Input<'py>,
+    operation: Operation,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = input.py();
+    let clients = input.clients::<T>();
+    let width = clients.width();
+    let machine = Machine::for_input(input.count.saturating_mul(width * size_of::<T>()));
+    let totals = zeros::<T>(py, width)?;
+    // SAFETY: nothing else refers to the new array.
+    let out = unsafe { totals.as_slice_mut() }?;
+    let outcome = match operation {
+        Operation::Bounded(max) => py.detach(|| sums::bounded_sum(&clients, max, out, machine)),
+        Operation::Modular(modulus) => match modulus.extract() {
+            Ok(modulus) => py.detach(|| sums::modular_sum(&clients, modulus, out, machine)),
+            Err(_) => Err(SumError::Modulus),
+        },
+    };
+    match outcome {
+        Ok(()) => unflatten(totals.into_any(), &input.shape, &clients.memory_order()),
+        Err(error) => Err(explain::<T>(error, input, operation)?),
+    }
+}
+
+/// Like `PyArray1::zeros`, but a failed allocation is a `MemoryError` and not a panic.
+pub fn zeros<T: Element>(py: Python<'_>, len: usize) -> PyResult<Bound<'_, PyArray1<T>>> {
+    static ZEROS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let zeros = ZEROS.import(py, "numpy", "zeros")?;
+    Ok(zeros.call1((len, T::get_dtype(py)))?.cast_into()?)
+}
+
+/// Gives `shape` to totals that were written with their axes in `order`.
+fn unflatten<'py>(
+    flat: Bound<'py, PyAny>,
+    shape: &[usize],
+    order: &[usize],
+) -> PyResult<Bound<'py, PyAny>> {
+    if shape.len() == 1 {
+        return Ok(flat);
+    }
+    let stored: Vec<usize> = order.iter().map(|&axis| shape[axis]).collect();
+    let stored = flat.call_method1("reshape", (stored,))?;
+    if order.is_sorted() {
+        return Ok(stored);
+    }
+    let mut inverse = Vec::from_iter(0..order.len());
+    inverse.sort_by_key(|&place| order[place]);
+    stored.call_method1("transpose", (inverse,))
+}
+
+fn explain<T: Integer + Element>(
+    error: SumError,
+    input: &Input,
+    operation: Operation,
+) -> PyResult<PyErr> {
+    let dtype = T::get_dtype(input.py());
+    Ok(match (error, operation) {
+        (
+            SumError::OutOfRange {
+                client,
+                mut position,
+                value,
+            },
+            _,
+        ) => {
+            let mut index = input.shape.clone();
+            for len in index.iter_mut().rev() {
+                (*len, position) = (position % *len, position / *len);
+            }
+            OutOfRange::new_err((client, PyTuple::new(input.py(), index)?.unbind(), value))
+        }
+        (_, Operation::Modular(modulus)) => PyValueError::new_err(format!(
+            "Expected `modulus` to be from 1 to {} for {dtype} values, found {modulus}.",
+            u128::from(T::MAX) + 1
+        )),
+        (_, Operation::Bounded(_)) => PyOverflowError::new_err(format!(
+            "The sum of {} clients does not fit {dtype}, whose maximum is {}. {}",
+            input.count,
+            T::MAX,
+            match T::MAX {
+                u64::MAX => "There is no wider dtype: split the values into high and low parts.",
+                max if max == i64::MAX as u64 => "Use a dtype with a wider range: uint64.",
+                _ => "Use a wider dtype, such as int64.",
+            }
+        )),
+    })
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("OutOfRange", module.py().get_type::<OutOfRange>())?;
+    module.add_function(wrap_pyfunction!(bounded_sum, module)?)?;
+    module.add_function(wrap_pyfunction!(modular_sum, module)?)?;
+    module.add_function(wrap_pyfunction!(arrays::uniform_arrays, module)?)
 }
