@@ -1,0 +1,287 @@
+//! Layouts: a Struct's names and the shape of its fields, stored once for all Structs alike.
+//!
+//! A layout refers to the layouts below it by a serial number that is never reused. The Structs
+//! keep those layouts alive, so freeing a layout never frees another.
+
+use std::hash::Hasher;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+
+use hashbrown::HashTable;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+use rustc_hash::FxHasher;
+
+use super::Object;
+use super::class::Struct;
+use super::fault::{Fault, Outcome, class_name};
+use super::kind::{Kind, kind_of};
+use super::trail::check_depth;
+
+/// The names that TFF refuses for fields.
+const RESERVED: [&str; 6] = [
+    "_asdict",
+    "_element_array",
+    "_elements_cache",
+    "_hash",
+    "_name_array",
+    "_name_to_index",
+];
+
+/// Up to this many fields, a scan finds a name faster than a table does.
+const SCANNED: usize = 8;
+
+/// What a field holds: a leaf, a Python container, or a Struct with the layout of this number.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Slot(u64);
+
+impl Slot {
+    pub const LEAF: Self = Self(0);
+    const CONTAINER: Self = Self(1);
+}
+
+pub struct Layout {
+    /// An exact `str` or `None` for each field; empty when no field has a name.
+    names: Box<[Py<PyAny>]>,
+    pub slots: Box<[Slot]>,
+    /// Only Structs and leaves lie below. Their structure cannot change, so it is this layout.
+    pub sealed: bool,
+    /// How many leaves lie below a sealed layout, saturating.
+    pub leaves: usize,
+    /// Levels of Structs directly inside one another, counting this one.
+    pub height: usize,
+    serial: Slot,
+    hash: u64,
+    positions: OnceLock<Py<PyDict>>,
+}
+
+struct Registry {
+    /// No Python code runs, and no layout is dropped, while this is locked.
+    layouts: HashTable<(u64, Weak<Layout>)>,
+    last_serial: u64,
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+        layouts: HashTable::new(),
+        last_serial: Slot::CONTAINER.0,
+    });
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// How many distinct layouts are in use; for the tests that they are freed.
+#[pyfunction]
+pub fn live_layouts() -> usize {
+    registry().layouts.len()
+}
+
+/// Whether two values are one object, or equal exact strings. Runs no Python code.
+#[inline]
+pub fn same_name(a: &Object<'_>, b: &Object<'_>) -> bool {
+    a.is(b)
+        || a.is_exact_instance_of::<PyString>()
+            && b.is_exact_instance_of::<PyString>()
+            // SAFETY: both are live strings, for which the comparison cannot fail.
+            && unsafe { ffi::PyUnicode_Compare(a.as_ptr(), b.as_ptr()) } == 0
+}
+
+/// An exact `str`, whose hash and equality run no user code, with the same text as `text`.
+pub fn exact_text<'py>(text: &Bound<'py, PyString>) -> PyResult<Object<'py>> {
+    // SAFETY: the argument is a live string; the call returns a new reference or sets an error.
+    unsafe { Bound::from_owned_ptr_or_err(text.py(), ffi::PyUnicode_FromObject(text.as_ptr())) }
+}
+
+impl Layout {
+    /// The layout of these fields. `names` has one for each value, or is empty for none at all.
+    pub fn of<'py>(mut names: Vec<Object<'py>>, values: &[Object<'py>]) -> Outcome<Arc<Self>> {
+        let mut hasher = FxHasher::default();
+        if names.iter().all(|name| name.is_none()) {
+            names.clear();
+        }
+        for name in &mut names {
+            if !name.is_exact_instance_of::<PyString>() && !name.is_none() {
+                *name = exact_text(name.cast().map_err(|_| not_a_name(name))?)?;
+            }
+            hasher.write_isize(name.hash()?);
+        }
+
+        let (mut sealed, mut leaves, mut below) = (true, 0_usize, 0);
+        let mut slots = Vec::with_capacity(values.len());
+        for value in values {
+            let slot = match kind_of(value)? {
+                Kind::Leaf => {
+                    leaves = leaves.saturating_add(1);
+                    Slot::LEAF
+                }
+                Kind::Struct => {
+                    let inner = &Struct::contents_of(value)?.layout;
+                    sealed &= inner.sealed;
+                    leaves = leaves.saturating_add(inner.leaves);
+                    below = below.max(inner.height);
+                    inner.serial
+                }
+                _ => {
+                    sealed = false;
+                    Slot::CONTAINER
+                }
+            };
+            hasher.write_u64(slot.0);
+            slots.push(slot);
+        }
+
+        let hash = hasher.finish();
+        if let Some(layout) = Self::find(hash, &names, &slots) {
+            return Ok(layout);
+        }
+        check_depth(below)?;
+        check_names(&names)?;
+        // Nothing since `find` has run Python code, so no other thread has added this layout.
+        let mut registry = registry();
+        registry.last_serial += 1;
+        let layout = Arc::new(Self {
+            names: names.into_iter().map(Bound::unbind).collect(),
+            slots: slots.into(),
+            sealed,
+            leaves,
+            height: below + 1,
+            serial: Slot(registry.last_serial),
+            hash,
+            positions: OnceLock::new(),
+        });
+        registry
+            .layouts
+            .insert_unique(hash, (hash, Arc::downgrade(&layout)), |entry| entry.0);
+        Ok(layout)
+    }
+
+    fn find(hash: u64, names: &[Object<'_>], slots: &[Slot]) -> Option<Arc<Self>> {
+        let registry = registry();
+        let candidates = registry
+            .layouts
+            .iter_hash(hash)
+            .filter(|entry| entry.0 == hash);
+        // Some Struct holds each candidate, and with the GIL held none can let go meanwhile.
+        candidates
+            .filter_map(|entry| entry.1.upgrade())
+            .find(|layout| {
+                *layout.slots == *slots
+                    && layout.names.len() == names.len()
+                    && names
+                        .iter()
+                        .zip(&layout.names)
+                        .all(|(a, b)| same_name(a, b.bind(a.py())))
+            })
+    }
+
+    /// A name or `None` for each field, or nothing when no field has a name.
+    pub fn names<'a, 'py>(
+        &'a self,
+        py: Python<'py>,
+    ) -> impl ExactSizeIterator<Item = &'a Object<'py>>
+    where
+        'py: 'a,
+    {
+        self.names.iter().map(move |name| name.bind(py))
+    }
+
+    /// The name of a field, or `None`.
+    pub fn name<'py>(&self, py: Python<'py>, index: usize) -> Object<'py> {
+        self.names
+            .get(index)
+            .map_or_else(|| py.None(), |name| name.clone_ref(py))
+            .into_bound(py)
+    }
+
+    pub fn has_same_names(&self, py: Python<'_>, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+            || self.slots.len() == other.slots.len()
+                && self.names.len() == other.names.len()
+                && self
+                    .names(py)
+                    .zip(other.names(py))
+                    .all(|(a, b)| same_name(a, b))
+    }
+
+    pub fn position(&self, name: &Bound<'_, PyString>) -> PyResult<Option<usize>> {
+        let py = name.py();
+        let name = exact_text(name)?;
+        if self.names.len() <= SCANNED {
+            let found = self.names(py).position(|own| own.is(&name));
+            return Ok(found.or_else(|| self.names(py).position(|own| same_name(own, &name))));
+        }
+        let positions = match self.positions.get() {
+            Some(positions) => positions,
+            None => {
+                let fresh = self.position_map(py)?.unbind();
+                self.positions.get_or_init(|| fresh)
+            }
+        };
+        positions
+            .bind(py)
+            .get_item(name)?
+            .map(|index| index.extract())
+            .transpose()
+    }
+
+    pub fn position_map<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let positions = PyDict::new(py);
+        for (index, name) in self
+            .names(py)
+            .enumerate()
+            .filter(|(_, name)| !name.is_none())
+        {
+            positions.set_item(name, index)?;
+        }
+        Ok(positions)
+    }
+}
+
+impl Drop for Layout {
+    fn drop(&mut self) {
+        let layouts = &mut registry().layouts;
+        if let Ok(own) = layouts.find_entry(self.hash, |entry| std::ptr::eq(entry.1.as_ptr(), self))
+        {
+            own.remove();
+        }
+        if layouts.capacity() > 8 * layouts.len().max(1024) {
+            layouts.shrink_to(2 * layouts.len(), |entry| entry.0);
+        }
+    }
+}
+
+fn not_a_name(name: &Object<'_>) -> Box<Fault> {
+    let found = class_name(name);
+    Fault::wrong_type(format!(
+        "A field's name must be a str or None, found {found}."
+    ))
+}
+
+fn check_names(names: &[Object<'_>]) -> Outcome<()> {
+    let mut seen = HashTable::with_capacity(names.len());
+    for name in names.iter().filter_map(|name| name.cast::<PyString>().ok()) {
+        if is_underscored(name) && RESERVED.iter().any(|reserved| name == reserved) {
+            return Err(Fault::wrong_value(format!(
+                "The field name '{name}' is reserved."
+            )));
+        }
+        let hash = name.hash()? as u64;
+        let is_repeat = |&(other_hash, other): &(u64, &Bound<'_, PyString>)| {
+            other_hash == hash && same_name(name, other)
+        };
+        if seen.find(hash, is_repeat).is_some() {
+            return Err(Fault::wrong_value(format!(
+                "The field name '{name}' is duplicated."
+            )));
+        }
+        seen.insert_unique(hash, (hash, name), |entry| entry.0);
+    }
+    Ok(())
+}
+
+pub fn is_underscored(name: &Bound<'_, PyString>) -> bool {
+    // SAFETY: the string is live, and its first character is read only if it has one.
+    unsafe {
+        ffi::PyUnicode_GetLength(name.as_ptr()) > 0
+            && ffi::PyUnicode_ReadChar(name.as_ptr(), 0) == u32::from(b'_')
+    }
+}

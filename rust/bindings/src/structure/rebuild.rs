@@ -1,0 +1,75 @@
+//! Makes a container like one that was read, around new values.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+
+use super::Object;
+use super::class::Struct;
+use super::fault::Outcome;
+use super::kind::{Kind, claimed_class};
+use super::node::{Node, Reader};
+
+pub fn rebuild<'py>(reader: &mut Reader<'py>, node: Node<'py>) -> Outcome<Object<'py>> {
+    static DEFAULT_DICT: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let Node {
+        source,
+        kind,
+        keys,
+        values,
+    } = node;
+    let py = source.py();
+    if kind == Kind::Struct {
+        return Struct::create(py, keys, values);
+    }
+    let class = claimed_class(&source)?;
+    Ok(match kind {
+        Kind::Mapping => {
+            let dict = dict_of(py, keys, values)?;
+            if class.is(py.get_type::<PyDict>()) {
+                dict.into_any()
+            } else if class.is_subclass(DEFAULT_DICT.import(py, "collections", "defaultdict")?)? {
+                class.call1((source.getattr(intern!(py, "default_factory"))?, dict))?
+            } else {
+                class.call1((dict,))?
+            }
+        }
+        Kind::NamedTuple => class.call1(PyTuple::new(py, values)?)?,
+        Kind::Attrs | Kind::Dataclass => {
+            let (keywords, mut others) = (PyDict::new(py), Vec::new());
+            for (attribute, value) in reader.attributes(&class, kind)?.iter().zip(values) {
+                match &attribute.keyword {
+                    Some(keyword) => keywords.set_item(keyword, value)?,
+                    None => others.push((&attribute.name, value)),
+                }
+            }
+            let built = class.call((), Some(&keywords))?;
+            for (name, value) in others {
+                // `object.__setattr__` also sets the fields of a frozen class.
+                let arguments = (&built, name, value);
+                py.get_type::<PyAny>()
+                    .call_method1(intern!(py, "__setattr__"), arguments)?;
+            }
+            built
+        }
+        _ if class.is(py.get_type::<PyTuple>()) => PyTuple::new(py, values)?.into_any(),
+        // A view cannot be made apart from its mapping.
+        _ if kind == Kind::View || class.is(py.get_type::<PyList>()) => {
+            PyList::new(py, values)?.into_any()
+        }
+        _ => class.call1((PyList::new(py, values)?,))?,
+    })
+}
+
+pub fn dict_of<'py>(
+    py: Python<'py>,
+    keys: Vec<Object<'py>>,
+    values: Vec<Object<'py>>,
+) -> PyResult<Bound<'py, PyDict>> {
+    let dict = PyDict::new(py);
+    keys.into_iter()
+        .zip(values)
+        .try_for_each(|(key, value)| dict.set_item(key, value))?;
+    Ok(dict)
+}
