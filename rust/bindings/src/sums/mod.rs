@@ -71,8 +71,8 @@ fn sum<'py, T: Integer + Element>(
     let clients = input.clients::<T>();
     let width = clients.width();
     let machine = Machine::for_input(input.count.saturating_mul(width * size_of::<T>()));
-    let totals = zeros::<T>(py, width)?;
-    // SAFETY: nothing else refers to the new array.
+    let totals = uninitialized::<T>(py, width)?;
+    // SAFETY: nothing else refers to the new array, and the kernel only writes to it.
     let out = unsafe { totals.as_slice_mut() }?;
     let outcome = match operation {
         Operation::Bounded(max) => py.detach(|| sums::bounded_sum(&clients, max, out, machine)),
@@ -87,11 +87,11 @@ fn sum<'py, T: Integer + Element>(
     }
 }
 
-/// Like `PyArray1::zeros`, but a failed allocation is a `MemoryError` and not a panic.
-pub fn zeros<T: Element>(py: Python<'_>, len: usize) -> PyResult<Bound<'_, PyArray1<T>>> {
-    static ZEROS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let zeros = ZEROS.import(py, "numpy", "zeros")?;
-    Ok(zeros.call1((len, T::get_dtype(py)))?.cast_into()?)
+/// `numpy.empty`, whose failure is a `MemoryError` where `PyArray1::new` would panic.
+pub fn uninitialized<T: Element>(py: Python<'_>, len: usize) -> PyResult<Bound<'_, PyArray1<T>>> {
+    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let empty = EMPTY.import(py, "numpy", "empty")?;
+    Ok(empty.call1((len, T::get_dtype(py)))?.cast_into()?)
 }
 
 /// Gives `shape` to totals that were written with their axes in `order`.

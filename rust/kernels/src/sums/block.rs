@@ -164,30 +164,29 @@ impl<'a, T: Integer, const CHECK: bool> Adder<'a, T, CHECK> {
         walk: &Walk,
         columns: Range<usize>,
     ) {
-        let (stride, size) = (walk.inner_stride(), size_of::<T>() as isize);
+        let stride = walk.inner_stride();
+        let contiguous = step == size_of::<T>() as isize && !walk.swapped;
         walk.runs(columns, |offset, place| {
-            let (lanes, mut largest) = (&mut self.lanes[place], self.largest);
-            self.largest = self.machine.vectorized(
-                #[inline(always)]
-                move || {
-                    for (column, lane) in lanes.iter_mut().enumerate() {
-                        let top = top.wrapping_offset(offset + column as isize * stride);
-                        // SAFETY: `runs` gives only columns of the first row, and the caller
-                        // vouches for the rows below. Constant arguments make the first case
-                        // a loop over whole vectors.
-                        let (sum, most) = unsafe {
-                            if step == size && !walk.swapped {
-                                add_column::<T, CHECK>(top, size, depth, false)
-                            } else {
-                                add_column::<T, CHECK>(top, step, depth, walk.swapped)
-                            }
-                        };
-                        *lane = lane.plus(sum);
-                        largest = largest.max(most);
-                    }
-                    largest
-                },
-            );
+            for (column, lane) in self.lanes[place].iter_mut().enumerate() {
+                let top = top.wrapping_offset(offset + column as isize * stride);
+                // SAFETY: `runs` gives only columns of the first row, and the caller vouches
+                // for the rows below.
+                let value = |row: usize, step: isize| unsafe {
+                    top.offset(row as isize * step).cast::<T>().read_unaligned()
+                };
+                let (sum, most) = if contiguous {
+                    self.machine.vectorized(
+                        #[inline(always)]
+                        || add_column::<T, CHECK>(depth, |row| value(row, size_of::<T>() as isize)),
+                    )
+                } else if walk.swapped {
+                    add_column::<T, CHECK>(depth, |row| value(row, step).swap_bytes())
+                } else {
+                    add_column::<T, CHECK>(depth, |row| value(row, step))
+                };
+                *lane = lane.plus(sum);
+                self.largest = self.largest.max(most);
+            }
         });
     }
 }
@@ -223,21 +222,14 @@ fn add_rows<T: Integer, const CHECK: bool, const ROWS: usize>(
     *largest = most.max(*largest);
 }
 
-/// # Safety
-///
-/// There are `depth` readable values from `top` on, `step` bytes apart.
 #[inline(always)]
-unsafe fn add_column<T: Integer, const CHECK: bool>(
-    top: *const u8,
-    step: isize,
+fn add_column<T: Integer, const CHECK: bool>(
     depth: usize,
-    swapped: bool,
+    value: impl Fn(usize) -> T,
 ) -> (T::Lane, T::Unsigned) {
     let (mut sum, mut most) = (T::Lane::default(), T::Unsigned::default());
     for row in 0..depth {
-        // SAFETY: the caller vouches for this address.
-        let value = unsafe { top.offset(row as isize * step).cast::<T>().read_unaligned() };
-        let value = if swapped { value.swap_bytes() } else { value };
+        let value = value(row);
         sum = sum.plus(value.lane());
         if CHECK {
             most = most.max(value.unsigned());

@@ -249,6 +249,7 @@ unsafe fn gather<T: Integer>(
         let size = size_of::<T>() as isize;
         match stride {
             _ if stride == size => copy(size),
+            _ if stride == 2 * size => copy(2 * size),
             _ if stride == -size => copy(-size),
             _ => copy(stride),
         }

@@ -1,0 +1,111 @@
+//! Uniform draws of client indices.
+//!
+//! Stored iterators and seeded experiments depend on these streams, so nothing here may change
+//! what a key produces. `docs/data-sources.md` specifies them.
+
+use std::collections::TryReserveError;
+
+use rustc_hash::FxHashMap;
+
+/// Up to this population one word gives two draws, and at most 1 word in 16 is rejected.
+const PAIRED_POPULATION: u64 = 1 << 30;
+
+/// Blackman and Vigna's xoshiro256++ 1.0.
+pub struct Generator([u64; 4]);
+
+impl Generator {
+    /// Takes `key` as four little-endian words, so it should be a hash. The all-zero key, from
+    /// which the generator would never move, gives `None`.
+    pub fn new(key: [u8; 32]) -> Option<Self> {
+        let words = key.as_chunks().0;
+        let state = std::array::from_fn(|word| u64::from_le_bytes(words[word]));
+        (state != [0; 4]).then_some(Self(state))
+    }
+
+    #[inline(always)]
+    pub fn next_word(&mut self) -> u64 {
+        let [a, b, c, d] = self.0;
+        let (ca, db) = (c ^ a, d ^ b);
+        self.0 = [a ^ db, b ^ ca, ca ^ (b << 17), db.rotate_left(45)];
+        a.wrapping_add(d).rotate_left(23).wrapping_add(a)
+    }
+
+    /// Lemire's method: the high word of a product, redrawn where it would be biased.
+    #[inline(always)]
+    fn below(&mut self, bound: u64) -> u64 {
+        loop {
+            let (high, low) = multiply(self.next_word(), bound);
+            if low >= bound || low >= bound.wrapping_neg() % bound {
+                return high;
+            }
+        }
+    }
+
+    /// Fills `out` with independent draws from `0..population`.
+    ///
+    /// # Panics
+    ///
+    /// If `population` is 0.
+    pub fn with_replacement(mut self, population: u64, out: &mut [u64]) {
+        if population > PAIRED_POPULATION {
+            return out.fill_with(|| self.below(population));
+        }
+        // The two digits, in base `population`, of one draw below its square.
+        let square = population * population;
+        let threshold = square.wrapping_neg() % square;
+        let mut pair = || loop {
+            let (first, rest) = multiply(self.next_word(), population);
+            let (second, low) = multiply(rest, population);
+            if low >= threshold {
+                return [first, second];
+            }
+        };
+        let (pairs, last) = out.as_chunks_mut();
+        pairs.fill_with(&mut pair);
+        last.fill_with(|| pair()[0]);
+    }
+
+    /// Fills `out` with the start of a Fisher-Yates shuffle of `0..population`.
+    ///
+    /// # Panics
+    ///
+    /// If `out` is longer than `population`.
+    pub fn without_replacement(
+        mut self,
+        population: u64,
+        out: &mut [u64],
+    ) -> Result<(), TryReserveError> {
+        assert!(out.len() as u64 <= population);
+        let dense = population / 4 <= out.len() as u64;
+        let k = out.len();
+        let swaps = (0..).zip(out).map(|(place, slot)| {
+            let other = place + self.below(population - place);
+            (place, other, slot)
+        });
+        if dense {
+            let mut deck = Vec::new();
+            deck.try_reserve_exact(population as usize)?;
+            deck.extend(0..population);
+            for (place, other, slot) in swaps {
+                *slot = deck[other as usize];
+                deck[other as usize] = deck[place as usize];
+            }
+        } else {
+            // The same shuffle, remembering only the places whose value has moved.
+            let mut moved = FxHashMap::default();
+            moved.try_reserve(k)?;
+            for (place, other, slot) in swaps {
+                let displaced = moved.get(&place).copied().unwrap_or(place);
+                *slot = moved.insert(other, displaced).unwrap_or(other);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The high and low words of a product.
+#[inline(always)]
+fn multiply(a: u64, b: u64) -> (u64, u64) {
+    let product = u128::from(a) * u128::from(b);
+    ((product >> 64) as u64, product as u64)
+}
