@@ -1,0 +1,53 @@
+"""The interfaces of data sources."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+from fedcore.types import FederatedType
+
+
+class FederatedDataSourceIterator(abc.ABC):
+    """A stream of cohorts that can be stored and resumed."""
+
+    @property
+    @abc.abstractmethod
+    def federated_type(self) -> FederatedType:
+        """The type of what `select` returns."""
+
+    @abc.abstractmethod
+    def select(self, k: int | None = None) -> Any:
+        """Returns the data of the next `k` clients, ready to pass to a computation."""
+
+    @abc.abstractmethod
+    def to_bytes(self) -> bytes:
+        """Returns all that `from_bytes` needs to go on from this point."""
+
+    @classmethod
+    @abc.abstractmethod
+    def from_bytes(cls, buffer: bytes) -> "FederatedDataSourceIterator":
+        """Returns the iterator that `to_bytes` stored."""
+
+
+class FederatedDataSource(abc.ABC):
+    """A population of clients from which cohorts are drawn."""
+
+    @property
+    @abc.abstractmethod
+    def federated_type(self) -> FederatedType:
+        """The type of a cohort."""
+
+    @abc.abstractmethod
+    def iterator(self) -> FederatedDataSourceIterator:
+        """Returns a new stream of cohorts."""
+
+    def selection_fn(self, k: int) -> Callable[[int], Any]:
+        """Returns a function from a round's number to its cohort of `k` clients.
+
+        The cohort depends only on the source's seed and that number. A subclass need not offer
+        this: an iterator alone gives no way to go back to a round.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} does not define `selection_fn`. Define it, or draw cohorts "
+            "with `iterator().select(k)`."
+        )

@@ -1,0 +1,59 @@
+"""The versioned, checksummed container of stored iterators. See docs/data-sources.md."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+VERSION = 1
+
+_MAGIC = b"fedcore\0"
+# The magic, the version and the length of the JSON header.
+_PREFIX = struct.Struct("<8sIQ")
+_DIGEST_SIZE = 32
+
+_T = TypeVar("_T")
+
+
+def pack(kind: str, content: dict[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
+    """Stores the JSON data `content` and the binary `blobs` under the name `kind`."""
+    header = {"kind": kind, "blobs": [len(blob) for blob in blobs], "content": content}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    parts = [_PREFIX.pack(_MAGIC, VERSION, len(text)), text, *blobs]
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return b"".join([*parts, digest.digest()])
+
+
+def unpack(kind: str, buffer: bytes, restore: Callable[[Any, list[memoryview]], _T]) -> _T:
+    """Returns `restore(content, blobs)`, or raises ValueError if `buffer` is no sound `kind`."""
+    if not isinstance(buffer, bytes | bytearray | memoryview):
+        raise TypeError(f"Expected `buffer` to be bytes, found {type(buffer).__name__}.")
+    view = memoryview(buffer).cast("B")
+    if view[: len(_MAGIC)] != _MAGIC or len(view) < _PREFIX.size + _DIGEST_SIZE:
+        raise ValueError(
+            f"Expected `buffer` to come from fedcore's `{kind}.to_bytes`, found {len(view)} bytes "
+            "that are of another format, damaged or cut short."
+        )
+    _, version, length = _PREFIX.unpack_from(view)
+    if version != VERSION:
+        raise ValueError(
+            f"Expected `buffer` to have format version {VERSION}, found version {version}: "
+            "a newer fedcore wrote it, or it is damaged."
+        )
+    if hashlib.sha256(view[:-_DIGEST_SIZE]).digest() != view[-_DIGEST_SIZE:]:
+        raise ValueError("The checksum of `buffer` does not match: it is damaged or cut short.")
+    try:
+        end = _PREFIX.size + length
+        header = json.loads(bytes(view[_PREFIX.size : end]))
+        if header["kind"] != kind:
+            raise ValueError(f"Expected `buffer` to hold a {kind}, found a {header['kind']}.")
+        blobs = []
+        for size in header["blobs"]:
+            blobs.append(view[end : end + size])
+            end += size
+        return restore(header["content"], blobs)
+    except (LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"`buffer` does not hold a well-formed {kind}: {error!r}.") from error

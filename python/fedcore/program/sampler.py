@@ -1,0 +1,109 @@
+"""Which clients each round gets. Every built-in source draws through `Sampler`."""
+
+import copy
+import hashlib
+import operator
+import secrets
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcore import _core
+
+MAX_COHORT = 100_000_000
+ALGORITHM = "sha256-xoshiro256++"
+
+# Shared, so that samplers hold no lock and can be copied.
+_COUNTING = threading.Lock()
+
+
+class Sampler:
+    """Draws indices below `population`, from a separate stream for each round.
+
+    Attributes:
+        seed: The seed given, or one from the operating system.
+        selections: How many times `next` has succeeded, which is the number of its next round.
+    """
+
+    def __init__(self, population: int, replace: bool | None, seed: int | None) -> None:
+        if not isinstance(replace, bool | np.bool_ | None):
+            raise TypeError(f"Expected `replace` to be True or False, found {replace!r}.")
+        self.population = population
+        self.seed = secrets.randbits(128) if seed is None else _natural("seed", seed)
+        self.selections = 0
+        self._seeded = seed is not None
+        self._replace = None if replace is None else bool(replace)
+
+    def restarted(self) -> "Sampler":
+        """A sampler for a new iterator: the same stream if a seed was given, or else a new one."""
+        if not self._seeded:
+            return Sampler(self.population, self._replace, None)
+        fresh = copy.copy(self)
+        fresh.selections = 0
+        return fresh
+
+    def next(self, k: int | None) -> NDArray[np.uint64]:
+        """The next round's indices. Call it straight from the public method, for its warning."""
+        k = self._cohort_size(k)
+        with _COUNTING:
+            round_number = self.selections
+            self.selections += 1
+        return self._draw(k, round_number)
+
+    def by_round(self, k: int) -> Callable[[int], NDArray[np.uint64]]:
+        """A function from a round's number to its indices. Call it as you would `next`."""
+        k = self._cohort_size(k)
+        return lambda round_number: self._draw(k, _natural("round_number", round_number))
+
+    def state(self) -> dict[str, Any]:
+        """JSON data for `from_state`."""
+        return {
+            "algorithm": ALGORITHM,
+            "seed": f"{self.seed:x}",
+            "replace": self._replace,
+            "selections": self.selections,
+        }
+
+    @classmethod
+    def from_state(cls, population: int, state: dict[str, Any]) -> "Sampler":
+        if state["algorithm"] != ALGORITHM:
+            raise ValueError(f"Expected the algorithm {ALGORITHM}, found {state['algorithm']}.")
+        sampler = cls(population, state["replace"], int(state["seed"], 16))
+        sampler.selections = _natural("selections", state["selections"])
+        return sampler
+
+    def _draw(self, k: int, round_number: int) -> NDArray[np.uint64]:
+        key = hashlib.sha256(f"fedcore-cohort:{self.seed:x}:{round_number:x}".encode()).digest()
+        return _core.draw_indices(key, self.population, k, self._replace is not False)
+
+    def _cohort_size(self, k: int | None) -> int:
+        if k is None:
+            raise ValueError("Expected `k`, the number of clients to select, found None.")
+        k = _natural("k", k)
+        if self._replace is False and k > self.population:
+            raise ValueError(
+                f"Expected `k` to be at most the number of clients, {self.population}, since "
+                f"`replace` is False, found {k}."
+            )
+        if k > MAX_COHORT:
+            raise ValueError(f"Expected `k` to be at most {MAX_COHORT:,}, found {k:,}.")
+        if self._replace is None and k == self.population > 1:
+            warnings.warn(
+                f"Selecting {k} of {k} clients with replacement does not give every client once: "
+                "some come twice and others are left out. Give the source `replace=False` for "
+                "distinct clients, or `replace=True` to keep this behaviour without the warning.",
+                stacklevel=4,
+            )
+        return k
+
+
+def _natural(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"Expected `{name}` to be an integer, found {value!r}.")
+    if value < 0:
+        raise ValueError(f"Expected `{name}` to be at least 0, found {value}.")
+    return operator.index(value)
