@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +103,19 @@ def test_calls_from_several_threads():
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda modulus: kernels.modular_sum(array, modulus), range(1, 17))
     assert [set(result.tolist()) for result in results] == [{7500 % m} for m in range(1, 17)]
+
+
+def test_other_threads_run_during_a_sum():
+    array, go, ran = np.ones((1000, 1000), np.int32), threading.Event(), threading.Event()
+    interval = sys.getswitchinterval()
+    # From here the GIL changes hands only when its holder lets go of it.
+    sys.setswitchinterval(1000)
+    try:
+        threading.Thread(target=lambda: go.wait() and ran.set()).start()
+        go.set()
+        assert any(kernels.bounded_sum(array, 1).size and ran.is_set() for _ in range(5000))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcore import _core
 from fedcore.program.data_source import FederatedDataSource, FederatedDataSourceIterator
 from fedcore.program.sampler import Sampler
 from fedcore.types import FederatedType
@@ -33,6 +34,8 @@ class _Sampled:
 
     def _cohort(self, indices: NDArray[np.uint64]) -> list[Any]:
         clients = self._clients
+        if isinstance(clients, tuple):
+            return _core.take_items(clients, indices)
         return [clients[index] for index in indices.tolist()]
 
 

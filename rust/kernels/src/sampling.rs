@@ -75,31 +75,45 @@ impl Generator {
         population: u64,
         out: &mut [u64],
     ) -> Result<(), TryReserveError> {
-        assert!(out.len() as u64 <= population);
-        let dense = population / 4 <= out.len() as u64;
-        let k = out.len();
-        let swaps = (0..).zip(out).map(|(place, slot)| {
-            let other = place + self.below(population - place);
-            (place, other, slot)
-        });
-        if dense {
-            let mut deck = Vec::new();
-            deck.try_reserve_exact(population as usize)?;
-            deck.extend(0..population);
-            for (place, other, slot) in swaps {
-                *slot = deck[other as usize];
-                deck[other as usize] = deck[place as usize];
-            }
+        let k = out.len() as u64;
+        assert!(k <= population);
+        if population / 4 <= k {
+            let mut rest = Vec::new();
+            rest.try_reserve_exact((population - k) as usize)?;
+            rest.extend(k..population);
+            self.shuffle(population, out, |place, value| {
+                std::mem::replace(&mut rest[(place - k) as usize], value)
+            });
         } else {
-            // The same shuffle, remembering only the places whose value has moved.
+            // Remember only the places whose value has moved.
             let mut moved = FxHashMap::default();
-            moved.try_reserve(k)?;
-            for (place, other, slot) in swaps {
-                let displaced = moved.get(&place).copied().unwrap_or(place);
-                *slot = moved.insert(other, displaced).unwrap_or(other);
-            }
+            moved.try_reserve(out.len())?;
+            self.shuffle(population, out, |place, value| {
+                moved.insert(place, value).unwrap_or(place)
+            });
         }
         Ok(())
+    }
+
+    /// `out` is the front of the deck. `exchange` puts a value at a place beyond it, and returns
+    /// the value that was there.
+    fn shuffle(
+        &mut self,
+        population: u64,
+        out: &mut [u64],
+        mut exchange: impl FnMut(u64, u64) -> u64,
+    ) {
+        out.iter_mut()
+            .zip(0..)
+            .for_each(|(slot, place)| *slot = place);
+        for place in 0..out.len() {
+            let other = place as u64 + self.below(population - place as u64);
+            if other < out.len() as u64 {
+                out.swap(place, other as usize);
+            } else {
+                out[place] = exchange(other, out[place]);
+            }
+        }
     }
 }
 

@@ -1,11 +1,12 @@
 //! Client sampling. `fedcore.program` chooses the key and checks the user's arguments.
 
 use fedcore_kernels::sampling::Generator;
-use numpy::{PyArray1, PyArrayMethods};
-use pyo3::exceptions::{PyMemoryError, PyValueError};
+use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1};
+use pyo3::exceptions::{PyIndexError, PyMemoryError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
 
-use crate::sums::uninitialized;
+use crate::sums::bulk::{run_bulk, uninitialized};
 
 /// Draws `k` indices below `population` from the stream of a 32-byte `key`.
 #[pyfunction]
@@ -25,15 +26,34 @@ fn draw_indices<'py>(
     let indices = uninitialized(py, k)?;
     // SAFETY: nothing else refers to the new array, and the kernel only writes to it.
     let out = unsafe { indices.as_slice_mut() }?;
+    let bytes = size_of_val(out);
     if replace {
-        py.detach(|| generator.with_replacement(population, out));
+        run_bulk(py, bytes, || generator.with_replacement(population, out));
     } else {
-        py.detach(|| generator.without_replacement(population, out))
+        run_bulk(py, bytes, || generator.without_replacement(population, out))
             .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
     }
     Ok(indices)
 }
 
+/// The items at `indices`, as a list.
+#[pyfunction]
+fn take_items<'py>(
+    items: &Bound<'py, PyTuple>,
+    indices: PyReadonlyArray1<u64>,
+) -> PyResult<Bound<'py, PyList>> {
+    let slots = items.as_slice();
+    let indices = indices.as_slice()?;
+    if let Some(index) = indices.iter().find(|&&index| index >= slots.len() as u64) {
+        return Err(PyIndexError::new_err(format!("There is no item {index}.")));
+    }
+    PyList::new(
+        items.py(),
+        indices.iter().map(|&index| &slots[index as usize]),
+    )
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(draw_indices, module)?)
+    module.add_function(wrap_pyfunction!(draw_indices, module)?)?;
+    module.add_function(wrap_pyfunction!(take_items, module)?)
 }

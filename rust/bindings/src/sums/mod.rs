@@ -1,15 +1,16 @@
 //! The secure-sum kernels on NumPy arrays. `fedcore.kernels` is their public face.
 
 mod arrays;
+pub mod bulk;
 
 use fedcore_kernels::sums::{self, Integer, Machine, SumError};
-use numpy::{Element, PyArray1, PyArrayDescrMethods, PyArrayMethods};
+use numpy::{Element, PyArrayDescrMethods, PyArrayMethods};
 use pyo3::exceptions::{PyException, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyInt, PyTuple};
 
 use arrays::Input;
+use bulk::{run_bulk, uninitialized};
 
 pyo3::create_exception!(
     fedcore._core,
@@ -70,14 +71,19 @@ fn sum<'py, T: Integer + Element>(
     let py = input.py();
     let clients = input.clients::<T>();
     let width = clients.width();
-    let machine = Machine::for_input(input.count.saturating_mul(width * size_of::<T>()));
+    let bytes = input.count.saturating_mul(width * size_of::<T>());
+    let machine = Machine::for_input(bytes);
     let totals = uninitialized::<T>(py, width)?;
     // SAFETY: nothing else refers to the new array, and the kernel only writes to it.
     let out = unsafe { totals.as_slice_mut() }?;
     let outcome = match operation {
-        Operation::Bounded(max) => py.detach(|| sums::bounded_sum(&clients, max, out, machine)),
+        Operation::Bounded(max) => {
+            run_bulk(py, bytes, || sums::bounded_sum(&clients, max, out, machine))
+        }
         Operation::Modular(modulus) => match modulus.extract() {
-            Ok(modulus) => py.detach(|| sums::modular_sum(&clients, modulus, out, machine)),
+            Ok(modulus) => run_bulk(py, bytes, || {
+                sums::modular_sum(&clients, modulus, out, machine)
+            }),
             Err(_) => Err(SumError::Modulus),
         },
     };
@@ -85,13 +91,6 @@ fn sum<'py, T: Integer + Element>(
         Ok(()) => unflatten(totals.into_any(), &input.shape, &clients.memory_order()),
         Err(error) => Err(explain::<T>(error, input, operation)?),
     }
-}
-
-/// `numpy.empty`, whose failure is a `MemoryError` where `PyArray1::new` would panic.
-pub fn uninitialized<T: Element>(py: Python<'_>, len: usize) -> PyResult<Bound<'_, PyArray1<T>>> {
-    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let empty = EMPTY.import(py, "numpy", "empty")?;
-    Ok(empty.call1((len, T::get_dtype(py)))?.cast_into()?)
 }
 
 /// Gives `shape` to totals that were written with their axes in `order`.
