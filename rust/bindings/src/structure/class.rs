@@ -1,30 +1,43 @@
 //! The `Struct` class.
 
-use std::sync::{Arc, OnceLock};
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
 
 use pyo3::exceptions::{PyAttributeError, PyIndexError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyIterator, PyList, PySlice, PyString, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit, ffi};
+use smallvec::SmallVec;
 
-use super::fault::{Outcome, class_name};
+use super::cpython::UnderGil;
+use super::fault::{self, Outcome, class_name};
 use super::kind::{Kind, kind_of};
 use super::layout::{Layout, is_underscored};
+
 use super::trail::Pace;
 use super::{Object, convert, equality, fields, hashing, pickling, release, text};
 
+/// The smallest Structs, which are the most numerous, hold their values in place.
+pub type Values = SmallVec<[Py<PyAny>; 2]>;
+
 pub struct Contents {
-    pub layout: Arc<Layout>,
-    pub values: Box<[Py<PyAny>]>,
-    pub hash: OnceLock<isize>,
+    pub layout: Rc<Layout>,
+    pub values: Values,
+    /// `UNHASHED` until first needed.
+    pub hash: Cell<isize>,
 }
 
 impl Contents {
-    pub fn new<'py>(names: Vec<Object<'py>>, values: Vec<Object<'py>>) -> Outcome<Self> {
+    /// Takes the values out of `values`. `names` has one for each, or is empty for no names.
+    #[inline(always)]
+    pub fn new<'py>(names: &mut [Object<'py>], values: &mut Vec<Object<'py>>) -> Outcome<Self> {
+        let layout = Layout::of(names, values)?;
+        let mut taken = Values::with_capacity(values.len());
+        taken.extend(values.drain(..).map(Bound::unbind));
         Ok(Self {
-            layout: Layout::of(names, &values)?,
-            values: values.into_iter().map(Bound::unbind).collect(),
-            hash: OnceLock::new(),
+            layout,
+            values: taken,
+            hash: Cell::new(hashing::UNHASHED),
         })
     }
 
@@ -38,7 +51,11 @@ impl Contents {
 
 impl Drop for Contents {
     fn drop(&mut self) {
-        release::release(std::mem::take(&mut self.values));
+        // SAFETY: contents are dropped only by a call or deallocation that Python makes.
+        release::release(
+            unsafe { Python::assume_attached() },
+            std::mem::take(&mut self.values),
+        );
     }
 }
 
@@ -57,16 +74,16 @@ impl Drop for Contents {
 pub struct Struct {
     /// Set by `__init__`, so that a subclass can choose its own arguments. Until then the Struct
     /// cannot be read or put in another, which rules out cycles made of Structs alone.
-    contents: OnceLock<Contents>,
+    contents: UnderGil<OnceCell<Contents>>,
 }
 
 impl Struct {
     pub fn create<'py>(
         py: Python<'py>,
-        names: Vec<Object<'py>>,
-        values: Vec<Object<'py>>,
+        names: &mut [Object<'py>],
+        values: &mut Vec<Object<'py>>,
     ) -> Outcome<Object<'py>> {
-        let contents = Contents::new(names, values)?.into();
+        let contents = UnderGil(Contents::new(names, values)?.into());
         let created = Bound::new(py, Self { contents })?;
         untrack_if_acyclic(&created);
         Ok(created.into_any())
@@ -116,11 +133,11 @@ impl Struct {
     /// Builds a `class`, going through its own constructor if it is a subclass.
     fn construct<'py>(
         class: &Bound<'py, PyType>,
-        names: Vec<Object<'py>>,
-        values: Vec<Object<'py>>,
+        mut names: Vec<Object<'py>>,
+        mut values: Vec<Object<'py>>,
     ) -> PyResult<Object<'py>> {
         let py = class.py();
-        let plain = Self::create(py, names, values)?;
+        let plain = Self::create(py, &mut names, &mut values)?;
         if class.is(py.get_type::<Self>()) {
             return Ok(plain);
         }
@@ -174,7 +191,7 @@ impl Struct {
     #[pyo3(signature = (*_args, **_kwargs), text_signature = "(elements)")]
     fn allocate(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Self {
         Self {
-            contents: OnceLock::new(),
+            contents: UnderGil(OnceCell::new()),
         }
     }
 
@@ -186,7 +203,7 @@ impl Struct {
             values.push(value);
             pace.advance(this.py(), 1)?;
         }
-        Self::fill(this, Contents::new(names, values)?)
+        Self::fill(this, Contents::new(&mut names, &mut values)?)
     }
 
     /// Returns a Struct with a named field for each keyword, in the order given.
@@ -196,9 +213,7 @@ impl Struct {
         class: &Bound<'py, PyType>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
-        let (names, values) = kwargs
-            .map(|kwargs| kwargs.iter().unzip())
-            .unwrap_or_default();
+        let (names, values) = kwargs.into_iter().flatten().unzip();
         Self::construct(class, names, values)
     }
 
@@ -244,23 +259,26 @@ impl Struct {
             return Ok(PyTuple::new(py, (0..range.slicelength).map(at))?.into_any());
         }
         // SAFETY: the key is live. Without an exception class, the call clamps a huge index.
-        let mut index = unsafe { ffi::PyNumber_AsSsize_t(key.as_ptr(), std::ptr::null_mut()) };
-        if index == -1
+        let given = unsafe { ffi::PyNumber_AsSsize_t(key.as_ptr(), std::ptr::null_mut()) };
+        if given == -1
             && let Some(error) = PyErr::take(py)
         {
             return Err(error);
         }
         // As in TFF, a negative `int` is out of range, but a NumPy integer counts from the end.
-        if index < 0 && !key.is_instance_of::<PyInt>() {
-            index += values.len() as isize;
-        }
+        let from_end = given < 0 && !key.is_instance_of::<PyInt>();
+        let index = if from_end {
+            given + values.len() as isize
+        } else {
+            given
+        };
         let value = usize::try_from(index)
             .ok()
             .and_then(|index| values.get(index));
         value.map(|value| value.bind(py).clone()).ok_or_else(|| {
             let length = values.len();
             PyIndexError::new_err(format!(
-                "Index {key} is out of range for a Struct of length {length}."
+                "Index {given} is out of range for a Struct of length {length}."
             ))
         })
     }
@@ -290,7 +308,7 @@ impl Struct {
             let names = layout
                 .into_iter()
                 .flat_map(|layout| layout.names(name.py()));
-            let known = fields::some_names(names);
+            let (name, known) = (fault::text(name), fields::some_names(names));
             PyAttributeError::new_err(format!("The Struct has no field '{name}'; it has {known}."))
         })
     }

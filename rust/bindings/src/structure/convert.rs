@@ -56,13 +56,13 @@ impl<'py> Fold<'py> for ToStruct {
     fn leave(
         &mut self,
         _: &mut Reader<'py>,
-        node: Node<'py>,
+        node: &mut Node<'py>,
         changed: bool,
     ) -> Outcome<Object<'py>> {
         if !changed && node.source.is_exact_instance_of::<Struct>() {
-            return Ok(node.source);
+            return Ok(node.source.clone());
         }
-        Struct::create(node.source.py(), node.keys, node.values)
+        Struct::create(node.source.py(), &mut node.keys, &mut node.values)
     }
 }
 
@@ -123,7 +123,7 @@ impl<'py> Fold<'py> for FromStruct {
     fn leave(
         &mut self,
         reader: &mut Reader<'py>,
-        node: Node<'py>,
+        node: &mut Node<'py>,
         changed: bool,
     ) -> Outcome<Object<'py>> {
         let py = node.source.py();
@@ -131,11 +131,11 @@ impl<'py> Fold<'py> for FromStruct {
             return if changed {
                 rebuild(reader, node)
             } else {
-                Ok(node.source)
+                Ok(node.source.clone())
             };
         }
         if self.allows_tuples && node.keys.is_empty() {
-            return Ok(PyTuple::new(py, node.values)?.into_any());
+            return Ok(PyTuple::new(py, &node.values)?.into_any());
         }
         let is_unnamed = |&index: &usize| node.keys.get(index).is_none_or(|name| name.is_none());
         if let Some(index) = (0..node.values.len()).find(is_unnamed) {
@@ -148,6 +148,6 @@ impl<'py> Fold<'py> for FromStruct {
                 "Expected a Struct with names for {wanted}, but field {index} is unnamed."
             )));
         }
-        Ok(ordered_dict(py)?.call1((dict_of(py, node.keys, node.values)?,))?)
+        Ok(ordered_dict(py)?.call1((dict_of(py, &node.keys, &node.values)?,))?)
     }
 }

@@ -1,14 +1,15 @@
 //! Compares the structure of two nests.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple, PyType};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 
 use super::Object;
 use super::class::Struct;
-use super::fault::Outcome;
+use super::describe::{describe, describe_both, describe_name, nothing};
+use super::fault::{Outcome, repr};
 use super::kind::{Kind, claimed_class, kind_of};
 use super::layout::same_name;
 use super::lockstep;
@@ -28,7 +29,7 @@ pub fn is_same_structure<'py>(a: &Object<'py>, b: &Object<'py>) -> PyResult<bool
         &Struct::argument("b", b)?.layout,
     );
     if left.sealed || right.sealed {
-        return Ok(Arc::ptr_eq(left, right));
+        return Ok(Rc::ptr_eq(left, right));
     }
     Walk::run(
         &mut Comparison {
@@ -178,7 +179,7 @@ impl<'py> Visit<'_, 'py> {
             && let Some(swap) = common.windows(2).find(|two| two[0] > two[1])
         {
             self.report("order", None, || {
-                let (first, second) = (b.keys[swap[0]].repr()?, b.keys[swap[1]].repr()?);
+                let (first, second) = (repr(&b.keys[swap[0]])?, repr(&b.keys[swap[1]])?);
                 Ok((
                     format!("{first} before {second}"),
                     format!("{second} before {first}"),
@@ -265,51 +266,5 @@ fn plainly_alike(a: &Object<'_>, b: &Object<'_>) -> PyResult<bool> {
             }
         }
         _ => false,
-    })
-}
-
-fn nothing() -> String {
-    "nothing".into()
-}
-
-fn describe_name(name: &Object<'_>) -> PyResult<String> {
-    Ok(if name.is_none() {
-        "no name".into()
-    } else {
-        format!("the name {}", name.repr()?)
-    })
-}
-
-fn describe(value: &Object<'_>) -> PyResult<String> {
-    describe_as(value, PyTypeMethods::name)
-}
-
-fn describe_as<'py>(
-    value: &Object<'py>,
-    name: fn(&Bound<'py, PyType>) -> PyResult<Bound<'py, PyString>>,
-) -> PyResult<String> {
-    let (py, class) = (value.py(), claimed_class(value)?);
-    Ok(match kind_of(value)? {
-        Kind::Leaf => format!("a leaf ({})", name(&class)?),
-        Kind::NamedTuple => {
-            let fields = class.getattr(intern!(py, "_fields"))?;
-            format!("{}{}", name(&class)?, fields.repr()?)
-        }
-        _ => name(&class)?.to_string(),
-    })
-}
-
-/// Describes two values so that they read differently, even if their classes share a name.
-fn describe_both(a: &Object<'_>, b: &Object<'_>) -> PyResult<(String, String)> {
-    let (left, right) = (describe(a)?, describe(b)?);
-    if left != right {
-        return Ok((left, right));
-    }
-    let qualified = |value| describe_as(value, PyTypeMethods::fully_qualified_name);
-    let (left, right) = (qualified(a)?, qualified(b)?);
-    Ok(if left == right {
-        (left, format!("another class named {right}"))
-    } else {
-        (left, right)
     })
 }

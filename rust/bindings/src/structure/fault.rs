@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
 use super::Object;
 
@@ -60,7 +61,7 @@ pub fn format_path(path: Vec<Object<'_>>) -> PyResult<String> {
     let subscripts = |steps: &[Object<'_>]| -> PyResult<String> {
         steps
             .iter()
-            .map(|step| Ok(format!("[{}]", step.repr()?)))
+            .map(|step| Ok(format!("[{}]", repr(step)?)))
             .collect()
     };
     if path.len() <= 3 * PATH_ENDS {
@@ -80,5 +81,14 @@ pub fn class_name(value: &Object<'_>) -> String {
     value
         .get_type()
         .name()
-        .map_or_else(|_| "object".into(), |name| name.to_string())
+        .map_or_else(|_| "object".into(), |name| text(&name))
+}
+
+/// Use this, not `Display`, which calls `str` and so can swallow an error or a pending Ctrl-C.
+pub fn text(string: &Bound<'_, PyString>) -> String {
+    string.to_string_lossy().into_owned()
+}
+
+pub fn repr(value: &Object<'_>) -> PyResult<String> {
+    Ok(text(&value.repr()?))
 }

@@ -6,7 +6,7 @@ use pyo3::types::{PyDict, PyIterator, PyList, PyString};
 
 use super::Object;
 use super::class::Struct;
-use super::fault::class_name;
+use super::fault::{class_name, repr, text};
 use super::kind::{Kind, kind_of};
 use super::node::Reader;
 use super::rebuild::rebuild;
@@ -106,13 +106,13 @@ pub fn update_struct<'py>(
             }
         }
         if let Some(name) = unused.keys().iter().next() {
-            let (class, known) = (class(), some_names(node.keys.iter()));
+            let (class, name, known) = (class(), repr(&name)?, some_names(node.keys.iter()));
             return Err(refuse(format!(
-                "The {class} has no field '{name}'; it has {known}."
+                "The {class} has no field {name}; it has {known}."
             )));
         }
     }
-    Ok(rebuild(&mut reader, node)?)
+    Ok(rebuild(&mut reader, &mut node)?)
 }
 
 /// Lists the first few names, for an error message.
@@ -121,7 +121,7 @@ pub fn some_names<'a, 'py: 'a>(names: impl Iterator<Item = &'a Object<'py>>) -> 
     let shown: Vec<_> = names
         .by_ref()
         .take(NAMES_SHOWN)
-        .map(|name| format!("'{}'", name.to_string_lossy()))
+        .map(|name| format!("'{}'", text(name)))
         .collect();
     match (shown.join(", "), names.next()) {
         (shown, _) if shown.is_empty() => "no named fields".into(),

@@ -25,10 +25,11 @@ pub trait Fold<'py> {
     fn enter(&mut self, value: &Object<'py>, kind: Kind) -> Outcome<Action<'py>>;
 
     /// Gives a container's result. `changed` says whether any of `node.values` was replaced.
+    /// The keys and values may be taken.
     fn leave(
         &mut self,
         reader: &mut Reader<'py>,
-        node: Node<'py>,
+        node: &mut Node<'py>,
         changed: bool,
     ) -> Outcome<Object<'py>>;
 }
@@ -36,7 +37,7 @@ pub trait Fold<'py> {
 struct Frame<'py> {
     node: Node<'py>,
     /// The order to visit the children in; empty for the order they stand in.
-    order: Box<[usize]>,
+    order: Vec<usize>,
     visited: usize,
     changed: bool,
     shared: bool,
@@ -58,87 +59,105 @@ impl<'py> Frame<'py> {
     }
 }
 
+/// The containers that the walk is inside. The frames past `depth` are kept for their buffers.
+#[derive(Default)]
+struct Stack<'py> {
+    frames: Vec<Frame<'py>>,
+    depth: usize,
+    reader: Reader<'py>,
+    trail: Trail,
+}
+
 /// Walks the container `root`, on which `enter` is not called.
 pub fn fold<'py, F: Fold<'py>>(
     folder: &mut F,
     root: &Object<'py>,
     kind: Kind,
 ) -> PyResult<Object<'py>> {
-    let mut frames = Vec::new();
-    run(folder, root, kind, &mut frames).map_err(|fault| {
+    let mut stack = Stack::default();
+    stack.run(folder, root, kind).map_err(|fault| {
+        let open = stack.frames[..stack.depth].iter();
         fault.at(|| {
-            frames
-                .iter()
-                .map(|frame| frame.node.step(frame.position()))
+            open.map(|frame| frame.node.step(frame.position()))
                 .collect()
         })
     })
 }
 
-fn run<'py, F: Fold<'py>>(
-    folder: &mut F,
-    root: &Object<'py>,
-    kind: Kind,
-    frames: &mut Vec<Frame<'py>>,
-) -> Outcome<Object<'py>> {
-    let (mut reader, mut trail) = (Reader::default(), Trail::default());
-    // Each entry holds its container, so that no other can take that address.
-    let mut results: FxHashMap<Address, (Object<'py>, Object<'py>)> = FxHashMap::default();
-    let mut next = Some((root.clone(), kind, false));
-    loop {
-        if let Some((container, kind, shared)) = next.take() {
-            trail.enter(&container)?;
-            let node = reader.read(&container, kind)?;
-            let sorts = F::SORTS_KEYS && kind == Kind::Mapping;
-            let order = if sorts {
-                node.sorted_positions()?.into()
-            } else {
-                Box::default()
-            };
-            frames.push(Frame {
+impl<'py> Stack<'py> {
+    #[inline(always)]
+    fn open<F: Fold<'py>>(
+        &mut self,
+        container: Object<'py>,
+        kind: Kind,
+        shared: bool,
+    ) -> Outcome<()> {
+        self.trail.enter(&container)?;
+        if self.depth == self.frames.len() {
+            let node = Node::unread(container.clone(), kind);
+            self.frames.push(Frame {
                 node,
-                order,
+                order: Vec::new(),
                 visited: 0,
                 changed: false,
                 shared,
             });
         }
-        let top = frames
-            .last_mut()
-            .expect("the walk returns when it leaves the root");
-        while next.is_none() && top.visited < top.node.values.len() {
-            let value = &top.node.values[top.position()];
-            let kind = kind_of(value)?;
-            match folder.enter(value, kind)? {
-                Action::Keep => top.visited += 1,
-                Action::Replace(result) => top.settle(result),
-                Action::Descend => {
-                    let shared = F::SHARES_RESULTS && is_shared(value);
-                    match shared.then(|| results.get(&value.as_ptr())).flatten() {
-                        Some((_, result)) => top.settle(result.clone()),
-                        None => next = Some((value.clone(), kind, shared)),
+        let frame = &mut self.frames[self.depth];
+        (frame.node.source, frame.node.kind) = (container, kind);
+        (frame.visited, frame.changed, frame.shared) = (0, false, shared);
+        self.reader.fill(&mut frame.node)?;
+        frame.order.clear();
+        if F::SORTS_KEYS && kind == Kind::Mapping {
+            frame.node.sort_positions(&mut frame.order)?;
+        }
+        self.depth += 1;
+        Ok(())
+    }
+
+    fn run<F: Fold<'py>>(
+        &mut self,
+        folder: &mut F,
+        root: &Object<'py>,
+        kind: Kind,
+    ) -> Outcome<Object<'py>> {
+        // Each entry holds its container, so that no other can take that address.
+        let mut results: FxHashMap<Address, (Object<'py>, Object<'py>)> = FxHashMap::default();
+        self.open::<F>(root.clone(), kind, false)?;
+        'walk: loop {
+            let top = &mut self.frames[self.depth - 1];
+            while let Some(value) = top.node.values.get(top.position()) {
+                let kind = kind_of(value)?;
+                match folder.enter(value, kind)? {
+                    Action::Keep => top.visited += 1,
+                    Action::Replace(result) => top.settle(result),
+                    Action::Descend => {
+                        let shared = F::SHARES_RESULTS && is_shared(value);
+                        if shared && let Some((_, result)) = results.get(&value.as_ptr()) {
+                            top.settle(result.clone());
+                        } else {
+                            let container = value.clone();
+                            self.open::<F>(container, kind, shared)?;
+                            continue 'walk;
+                        }
                     }
                 }
             }
-        }
-        if next.is_none()
-            && let Some(Frame {
-                node,
-                changed,
-                shared,
-                ..
-            }) = frames.pop()
-        {
-            trail.leave(&node.source);
-            reader.pace.advance(root.py(), 1)?;
-            let kept = shared.then(|| node.source.clone());
-            let result = folder.leave(&mut reader, node, changed)?;
-            if let Some(source) = kept {
-                results.insert(source.as_ptr(), (source, result.clone()));
+            self.depth -= 1;
+            self.trail.leave(&top.node.source);
+            self.reader.pace.advance(root.py(), 1)?;
+            let result = folder.leave(&mut self.reader, &mut top.node, top.changed)?;
+            top.node.keys.clear();
+            top.node.values.clear();
+            if top.shared {
+                results.insert(
+                    top.node.source.as_ptr(),
+                    (top.node.source.clone(), result.clone()),
+                );
             }
-            match frames.last_mut() {
-                Some(parent) => parent.settle(result),
-                None => return Ok(result),
+            match self.depth {
+                0 => return Ok(result),
+                depth => self.frames[depth - 1].settle(result),
             }
         }
     }

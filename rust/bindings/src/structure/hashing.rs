@@ -14,10 +14,13 @@ use super::fold::{Action, Fold, fold};
 use super::kind::{Kind, inherits};
 use super::node::{Node, Reader};
 
+/// No Python object has this hash.
+pub const UNHASHED: isize = -1;
+
 pub fn hash(this: &Bound<'_, Struct>) -> PyResult<isize> {
     match this.get().contents()?.hash.get() {
-        Some(&hash) => Ok(hash),
-        None => fold(&mut Hashing, this, Kind::Struct)?.hash(),
+        UNHASHED => fold(&mut Hashing, this, Kind::Struct)?.hash(),
+        hash => Ok(hash),
     }
 }
 
@@ -42,7 +45,7 @@ impl<'py> Fold<'py> for Hashing {
         let descends = match kind {
             Kind::Struct => {
                 inherits(value, &py.get_type::<Struct>(), ffi::Py_tp_hash)
-                    && Struct::contents_of(value)?.hash.get().is_none()
+                    && Struct::contents_of(value)?.hash.get() == UNHASHED
             }
             Kind::Tuple | Kind::NamedTuple => [ffi::Py_tp_hash, ffi::Py_tp_iter]
                 .into_iter()
@@ -56,20 +59,25 @@ impl<'py> Fold<'py> for Hashing {
         })
     }
 
-    fn leave(&mut self, _: &mut Reader<'py>, node: Node<'py>, _: bool) -> Outcome<Object<'py>> {
+    fn leave(
+        &mut self,
+        _: &mut Reader<'py>,
+        node: &mut Node<'py>,
+        _: bool,
+    ) -> Outcome<Object<'py>> {
         let Node {
             source,
             kind,
             keys,
-            mut values,
+            values,
         } = node;
         let py = source.py();
-        if kind == Kind::Struct {
-            values.push(PyTuple::new(py, keys)?.into_any());
+        if *kind == Kind::Struct {
+            values.push(PyTuple::new(py, &*keys)?.into_any());
         }
-        let mut hash = PyTuple::new(py, values)?.hash()?;
-        if kind == Kind::Struct {
-            hash = *Struct::contents_of(&source)?.hash.get_or_init(|| hash);
+        let hash = PyTuple::new(py, &*values)?.hash()?;
+        if *kind == Kind::Struct {
+            Struct::contents_of(source)?.hash.set(hash);
         }
         Ok(Bound::new(py, Hashed(hash))?.into_any())
     }

@@ -9,6 +9,7 @@ use pyo3::{ffi, intern};
 
 use super::Object;
 use super::class::Struct;
+use super::cpython::class_stamp;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -37,20 +38,9 @@ const KINDS: [Kind; 10] = {
 /// Each entry is a class's `stamp` with its kind in the low byte. It holds no reference.
 static KNOWN: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
 
-/// A number that only this class has, and that changes when the class does, with its cache entry.
-///
-/// This is the one use of a CPython internal: `tp_version_tag`, which is never reused, and is
-/// zeroed when a class is modified. Registering with `Mapping` or `Sequence` changes only flags.
 #[inline(always)]
 fn stamp(value: &Object<'_>) -> Option<(u64, &'static AtomicU64)> {
-    // SAFETY: a live object's class is live, and the GIL keeps it from changing under the read.
-    let (tag, flags) = unsafe {
-        let class = ffi::Py_TYPE(value.as_ptr());
-        ((*class).tp_version_tag, (*class).tp_flags)
-    };
-    let registered = (flags & (ffi::Py_TPFLAGS_SEQUENCE | ffi::Py_TPFLAGS_MAPPING)) as u32;
-    let stamp = u64::from(tag) << 32 | u64::from(registered) << 8;
-    (tag != 0).then(|| (stamp, &KNOWN[tag as usize % KNOWN.len()]))
+    class_stamp(value).map(|stamp| (stamp, &KNOWN[(stamp >> 32) as usize % KNOWN.len()]))
 }
 
 /// Whether `value` is of a class already found to be a leaf. Runs no Python code.
@@ -61,6 +51,10 @@ pub fn is_known_leaf(value: &Object<'_>) -> bool {
 
 #[inline(always)]
 pub fn kind_of(value: &Object<'_>) -> PyResult<Kind> {
+    if is_known_leaf(value) {
+        return Ok(Kind::Leaf);
+    }
+
     if let Some((stamp, entry)) = stamp(value)
         && let Ok(low_byte) = u8::try_from(entry.load(Relaxed) ^ stamp)
         && let Some(&kind) = KINDS.get(usize::from(low_byte))
@@ -136,7 +130,10 @@ fn kind_of_class(class: &Bound<'_, PyType>) -> PyResult<Kind> {
         } else if class.is_subclass_of::<PyList>()? {
             Kind::List
         } else if class.is_subclass_of::<PyTuple>()? {
-            if class.hasattr(intern!(py, "_fields"))? {
+            let names = class.getattr_opt(intern!(py, "_fields"))?;
+            if names.is_some_and(|names| {
+                names.is_instance_of::<PyTuple>() || names.is_instance_of::<PyList>()
+            }) {
                 Kind::NamedTuple
             } else {
                 Kind::Tuple

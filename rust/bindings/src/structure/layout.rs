@@ -3,18 +3,21 @@
 //! A layout refers to the layouts below it by a serial number that is never reused. The Structs
 //! keep those layouts alive, so freeing a layout never frees another.
 
+use std::cell::{OnceCell, RefCell, RefMut};
 use std::hash::Hasher;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::rc::{Rc, Weak};
 
 use hashbrown::HashTable;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use rustc_hash::FxHasher;
+use smallvec::SmallVec;
 
 use super::Object;
 use super::class::Struct;
-use super::fault::{Fault, Outcome, class_name};
+use super::cpython::{UnderGil, same_text};
+use super::fault::{Fault, Outcome, class_name, text};
 use super::kind::{Kind, kind_of};
 use super::trail::check_depth;
 
@@ -52,21 +55,21 @@ pub struct Layout {
     pub height: usize,
     serial: Slot,
     hash: u64,
-    positions: OnceLock<Py<PyDict>>,
+    positions: OnceCell<Py<PyDict>>,
 }
 
 struct Registry {
-    /// No Python code runs, and no layout is dropped, while this is locked.
+    /// No Python code runs, and no layout is dropped, while this is borrowed.
     layouts: HashTable<(u64, Weak<Layout>)>,
     last_serial: u64,
 }
 
-fn registry() -> MutexGuard<'static, Registry> {
-    static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+fn registry() -> RefMut<'static, Registry> {
+    static REGISTRY: UnderGil<RefCell<Registry>> = UnderGil(RefCell::new(Registry {
         layouts: HashTable::new(),
         last_serial: Slot::CONTAINER.0,
-    });
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+    }));
+    REGISTRY.borrow_mut()
 }
 
 /// How many distinct layouts are in use; for the tests that they are freed.
@@ -76,13 +79,9 @@ pub fn live_layouts() -> usize {
 }
 
 /// Whether two values are one object, or equal exact strings. Runs no Python code.
-#[inline]
+#[inline(always)]
 pub fn same_name(a: &Object<'_>, b: &Object<'_>) -> bool {
-    a.is(b)
-        || a.is_exact_instance_of::<PyString>()
-            && b.is_exact_instance_of::<PyString>()
-            // SAFETY: both are live strings, for which the comparison cannot fail.
-            && unsafe { ffi::PyUnicode_Compare(a.as_ptr(), b.as_ptr()) } == 0
+    a.is(b) || matches!((a.cast_exact(), b.cast_exact()), (Ok(a), Ok(b)) if same_text(a, b))
 }
 
 /// An exact `str`, whose hash and equality run no user code, with the same text as `text`.
@@ -93,12 +92,12 @@ pub fn exact_text<'py>(text: &Bound<'py, PyString>) -> PyResult<Object<'py>> {
 
 impl Layout {
     /// The layout of these fields. `names` has one for each value, or is empty for none at all.
-    pub fn of<'py>(mut names: Vec<Object<'py>>, values: &[Object<'py>]) -> Outcome<Arc<Self>> {
+    pub fn of<'py>(mut names: &mut [Object<'py>], values: &[Object<'py>]) -> Outcome<Rc<Self>> {
         let mut hasher = FxHasher::default();
         if names.iter().all(|name| name.is_none()) {
-            names.clear();
+            names = &mut [];
         }
-        for name in &mut names {
+        for name in names.iter_mut() {
             if !name.is_exact_instance_of::<PyString>() && !name.is_none() {
                 *name = exact_text(name.cast().map_err(|_| not_a_name(name))?)?;
             }
@@ -106,12 +105,12 @@ impl Layout {
         }
 
         let (mut sealed, mut leaves, mut below) = (true, 0_usize, 0);
-        let mut slots = Vec::with_capacity(values.len());
-        for value in values {
-            let slot = match kind_of(value)? {
+        let mut slots = SmallVec::<[Slot; 16]>::from_elem(Slot::LEAF, values.len());
+        for (index, (value, slot)) in values.iter().zip(slots.iter_mut()).enumerate() {
+            *slot = match kind_of(value)? {
                 Kind::Leaf => {
                     leaves = leaves.saturating_add(1);
-                    Slot::LEAF
+                    continue;
                 }
                 Kind::Struct => {
                     let inner = &Struct::contents_of(value)?.layout;
@@ -126,35 +125,36 @@ impl Layout {
                 }
             };
             hasher.write_u64(slot.0);
-            slots.push(slot);
+            hasher.write_usize(index);
         }
 
+        hasher.write_usize(slots.len());
         let hash = hasher.finish();
-        if let Some(layout) = Self::find(hash, &names, &slots) {
+        if let Some(layout) = Self::find(hash, names, &slots) {
             return Ok(layout);
         }
         check_depth(below)?;
-        check_names(&names)?;
+        check_names(names)?;
         // Nothing since `find` has run Python code, so no other thread has added this layout.
         let mut registry = registry();
         registry.last_serial += 1;
-        let layout = Arc::new(Self {
-            names: names.into_iter().map(Bound::unbind).collect(),
-            slots: slots.into(),
+        let layout = Rc::new(Self {
+            names: names.iter().map(|name| name.clone().unbind()).collect(),
+            slots: slots.into_boxed_slice(),
             sealed,
             leaves,
             height: below + 1,
             serial: Slot(registry.last_serial),
             hash,
-            positions: OnceLock::new(),
+            positions: OnceCell::new(),
         });
         registry
             .layouts
-            .insert_unique(hash, (hash, Arc::downgrade(&layout)), |entry| entry.0);
+            .insert_unique(hash, (hash, Rc::downgrade(&layout)), |entry| entry.0);
         Ok(layout)
     }
 
-    fn find(hash: u64, names: &[Object<'_>], slots: &[Slot]) -> Option<Arc<Self>> {
+    fn find(hash: u64, names: &[Object<'_>], slots: &[Slot]) -> Option<Rc<Self>> {
         let registry = registry();
         let candidates = registry
             .layouts
@@ -260,6 +260,7 @@ fn check_names(names: &[Object<'_>]) -> Outcome<()> {
     let mut seen = HashTable::with_capacity(names.len());
     for name in names.iter().filter_map(|name| name.cast::<PyString>().ok()) {
         if is_underscored(name) && RESERVED.iter().any(|reserved| name == reserved) {
+            let name = text(name);
             return Err(Fault::wrong_value(format!(
                 "The field name '{name}' is reserved."
             )));
@@ -269,6 +270,7 @@ fn check_names(names: &[Object<'_>]) -> Outcome<()> {
             other_hash == hash && same_name(name, other)
         };
         if seen.find(hash, is_repeat).is_some() {
+            let name = text(name);
             return Err(Fault::wrong_value(format!(
                 "The field name '{name}' is duplicated."
             )));

@@ -114,8 +114,13 @@ impl<'py> Fold<'py> for Gather<'py> {
         Ok(Action::Keep)
     }
 
-    fn leave(&mut self, _: &mut Reader<'py>, node: Node<'py>, _: bool) -> Outcome<Object<'py>> {
-        Ok(node.source)
+    fn leave(
+        &mut self,
+        _: &mut Reader<'py>,
+        node: &mut Node<'py>,
+        _: bool,
+    ) -> Outcome<Object<'py>> {
+        Ok(node.source.clone())
     }
 }
 
@@ -136,7 +141,7 @@ impl<'py, F: FnMut() -> Outcome<Object<'py>>> Fold<'py> for Refill<F> {
     fn leave(
         &mut self,
         reader: &mut Reader<'py>,
-        node: Node<'py>,
+        node: &mut Node<'py>,
         _: bool,
     ) -> Outcome<Object<'py>> {
         rebuild(reader, node)

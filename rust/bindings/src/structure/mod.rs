@@ -7,6 +7,8 @@ use pyo3::prelude::*;
 
 mod class;
 mod convert;
+mod cpython;
+mod describe;
 mod diff;
 mod equality;
 mod fault;

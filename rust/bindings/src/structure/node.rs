@@ -1,5 +1,8 @@
 //! Reads one container of any kind into its keys and values.
 
+use std::collections::hash_map::Entry;
+
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyList, PyString, PyTuple, PyType};
 use pyo3::{ffi, intern};
@@ -7,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use super::Object;
 use super::class::Struct;
-use super::fault::{Fault, Outcome, class_name};
+use super::cpython::prefetch_entries;
+use super::fault::{Fault, Outcome, class_name, repr, text};
 use super::kind::{Kind, claimed_class};
 use super::trail::{Address, Pace};
 
@@ -21,6 +25,15 @@ pub struct Node<'py> {
 }
 
 impl<'py> Node<'py> {
+    pub fn unread(source: Object<'py>, kind: Kind) -> Self {
+        Self {
+            source,
+            kind,
+            keys: Vec::new(),
+            values: Vec::new(),
+        }
+    }
+
     /// The step of a path that leads to a child: its key or name, or else its position.
     pub fn step(&self, index: usize) -> Object<'py> {
         match self.keys.get(index) {
@@ -29,39 +42,47 @@ impl<'py> Node<'py> {
         }
     }
 
-    /// The children's positions in the order of their keys.
-    pub fn sorted_positions(&self) -> Outcome<Vec<usize>> {
+    /// Fills the empty `order` with the children's positions, in the order of their keys.
+    pub fn sort_positions(&self, order: &mut Vec<usize>) -> Outcome<()> {
         let (py, keys) = (self.source.py(), &self.keys);
         if keys
             .iter()
             .all(|key| key.is_exact_instance_of::<PyString>())
         {
-            let mut order: Vec<usize> = (0..keys.len()).collect();
+            order.extend(0..keys.len());
             order.sort_by(|&a, &b| {
                 // SAFETY: both are live strings, for which the comparison cannot fail.
                 unsafe { ffi::PyUnicode_Compare(keys[a].as_ptr(), keys[b].as_ptr()) }.cmp(&0)
             });
-            return Ok(order);
+            return Ok(());
         }
+        let unordered =
+            |why| Fault::wrong_type(format!("A mapping's leaves go in key order, but {why}."));
         // Python sorts, since Rust's sort may panic on an inconsistent order.
-        let (order, options) = (PyList::new(py, 0..keys.len())?, PyDict::new(py));
+        let (sorted, options) = (PyList::new(py, 0..keys.len())?, PyDict::new(py));
         options.set_item(
             "key",
             PyTuple::new(py, keys)?.getattr(intern!(py, "__getitem__"))?,
         )?;
-        order.call_method(intern!(py, "sort"), (), Some(&options))?;
-        let order: Vec<usize> = order.extract()?;
+        match sorted.call_method(intern!(py, "sort"), (), Some(&options)) {
+            // Without a traceback, it is Python's own complaint and not one from a user's `__lt__`.
+            Err(error)
+                if error.is_instance_of::<PyTypeError>(py) && error.traceback(py).is_none() =>
+            {
+                return Err(unordered(text(&error.value(py).str()?)));
+            }
+            other => other?,
+        };
+        *order = sorted.extract()?;
         // Sets and NaN sort without complaint, but two equal mappings might sort differently.
         for pair in order.windows(2) {
             let (before, after) = (&keys[pair[0]], &keys[pair[1]]);
             if !before.lt(after)? {
-                let (before, after) = (before.repr()?, after.repr()?);
-                return Err(Fault::wrong_type(format!(
-                    "A mapping's leaves go in key order, but {before} and {after} have no order."
-                )));
+                let (before, after) = (repr(before)?, repr(after)?);
+                return Err(unordered(format!("{before} and {after} have no order")));
             }
         }
-        Ok(order)
+        Ok(())
     }
 }
 
@@ -81,62 +102,84 @@ pub struct Reader<'py> {
 
 impl<'py> Reader<'py> {
     pub fn read(&mut self, source: &Object<'py>, kind: Kind) -> Outcome<Node<'py>> {
-        let py = source.py();
-        let (keys, values): (Vec<_>, Vec<_>) = match kind {
-            Kind::Leaf => Default::default(),
-            Kind::Struct => {
-                let contents = Struct::contents_of(source)?;
-                let names = contents.layout.names(py).cloned().collect();
-                (names, contents.values(py).cloned().collect())
-            }
-            Kind::Mapping => match source.cast_exact::<PyDict>() {
-                Ok(dict) => dict.iter().unzip(),
-                Err(_) => {
-                    let keys = self.items(source)?;
-                    let values = keys.iter().map(|key| source.get_item(key));
-                    let values = values.collect::<PyResult<_>>()?;
-                    (keys, values)
-                }
-            },
-            Kind::NamedTuple => {
-                let keys = self.items(&claimed_class(source)?.getattr(intern!(py, "_fields"))?)?;
-                (keys, self.items(source)?)
-            }
-            Kind::Attrs | Kind::Dataclass => {
-                let attributes = self.attributes(&claimed_class(source)?, kind)?;
-                let names = attributes.iter().map(|attribute| &attribute.name);
-                let values = names.clone().map(|name| source.getattr(name));
-                let values = values.collect::<PyResult<_>>()?;
-                (names.map(|name| name.clone().into_any()).collect(), values)
-            }
-            Kind::List | Kind::Tuple | Kind::Sequence | Kind::View => {
-                (Vec::new(), self.items(source)?)
-            }
-        };
-        if kind == Kind::NamedTuple && keys.len() != values.len() {
-            let (class, names, items) = (class_name(source), keys.len(), values.len());
-            return Err(Fault::wrong_value(format!(
-                "This {class} has {names} names in `_fields` but {items} items."
-            )));
-        }
-        self.pace.advance(py, 1 + values.len())?;
-        Ok(Node {
-            source: source.clone(),
+        let mut node = Node::unread(source.clone(), kind);
+        self.fill(&mut node)?;
+        Ok(node)
+    }
+
+    /// Reads `node.source` into the node's keys and values, which are empty.
+    #[inline]
+    pub fn fill(&mut self, node: &mut Node<'py>) -> Outcome<()> {
+        let Node {
+            source,
             kind,
             keys,
             values,
-        })
+        } = node;
+        let py = source.py();
+        match *kind {
+            Kind::Leaf => {}
+            Kind::Struct => {
+                let contents = Struct::contents_of(source)?;
+                keys.extend(contents.layout.names(py).cloned());
+                values.extend(contents.values(py).cloned());
+            }
+            Kind::Mapping => match source.cast_exact::<PyDict>() {
+                Ok(dict) => {
+                    keys.reserve(dict.len());
+                    values.reserve(dict.len());
+                    for (key, value) in dict {
+                        prefetch_entries(&value);
+                        keys.push(key);
+                        values.push(value);
+                    }
+                }
+                Err(_) => {
+                    self.iterate(source, keys)?;
+                    for key in keys {
+                        values.push(source.get_item(&*key)?);
+                    }
+                }
+            },
+            Kind::NamedTuple => {
+                self.iterate(
+                    &claimed_class(source)?.getattr(intern!(py, "_fields"))?,
+                    keys,
+                )?;
+                self.iterate(source, values)?;
+                if keys.len() != values.len() {
+                    let (class, names, items) = (class_name(source), keys.len(), values.len());
+                    return Err(Fault::wrong_value(format!(
+                        "This {class} has {names} names in `_fields` but {items} items."
+                    )));
+                }
+            }
+            Kind::Attrs | Kind::Dataclass => {
+                for Attribute { name, .. } in self.attributes(&claimed_class(source)?, *kind)? {
+                    keys.push(name.clone().into_any());
+                    values.push(source.getattr(name)?);
+                }
+            }
+            Kind::List | Kind::Tuple | Kind::Sequence | Kind::View => {
+                self.iterate(source, values)?
+            }
+        }
+        Ok(self.pace.advance(py, 1 + values.len())?)
     }
 
-    /// What iteration gives, which the container's length bounds.
-    fn items(&mut self, source: &Object<'py>) -> Outcome<Vec<Object<'py>>> {
+    /// Fills the empty `items` with what iteration gives, which the container's length bounds.
+    fn iterate(&mut self, source: &Object<'py>, items: &mut Vec<Object<'py>>) -> Outcome<()> {
         if let Ok(list) = source.cast_exact::<PyList>() {
-            return Ok(list.iter().collect());
+            // SAFETY: each index is in range, and no code runs that could change the list.
+            let item = |index| unsafe { list.get_item_unchecked(index) };
+            items.extend((0..list.len()).map(item));
+            return Ok(());
         }
         if let Ok(tuple) = source.cast_exact::<PyTuple>() {
-            return Ok(tuple.as_slice().to_vec());
+            items.extend_from_slice(tuple.as_slice());
+            return Ok(());
         }
-        let (length, mut items) = (source.len()?, Vec::new());
+        let length = source.len()?;
         if items.try_reserve_exact(length).is_err() {
             let class = class_name(source);
             return Err(Fault::too_large(format!(
@@ -154,7 +197,7 @@ impl<'py> Reader<'py> {
             items.push(item);
             self.pace.advance(source.py(), 1)?;
         }
-        Ok(items)
+        Ok(())
     }
 
     pub fn attributes(
@@ -162,7 +205,6 @@ impl<'py> Reader<'py> {
         class: &Bound<'py, PyType>,
         kind: Kind,
     ) -> PyResult<&[Attribute<'py>]> {
-        use std::collections::hash_map::Entry;
         let known = match self.attributes.entry(class.as_ptr()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert((class.clone(), list_attributes(class, kind)?)),

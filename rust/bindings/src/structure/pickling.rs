@@ -9,9 +9,9 @@
 //! keys of a dict or names of a Struct, and then the children coded 0.
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple, PyType};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple, PyType};
+use pyo3::{IntoPyObjectExt, intern};
 use rustc_hash::FxHashMap;
 
 use super::Object;
@@ -75,8 +75,30 @@ fn state_of<'py>(this: &Bound<'py, Struct>) -> PyResult<Object<'py>> {
         return get_state.call1((this,));
     }
     // Before Python 3.11, `object` has no `__getstate__`.
+    let (slots, member) = (
+        PyDict::new(py),
+        py.import("types")?.getattr("MemberDescriptorType")?,
+    );
+    for class in this.get_type().mro() {
+        for item in class
+            .getattr("__dict__")?
+            .call_method0("items")?
+            .try_iter()?
+        {
+            let (name, attribute): (Bound<'_, PyString>, Object<'_>) = item?.extract()?;
+            if attribute.is_instance(&member)?
+                && let Some(value) = this.getattr_opt(&name)?
+            {
+                slots.set_item(name, value)?;
+            }
+        }
+    }
     let attributes = this.getattr_opt(intern!(py, "__dict__"))?;
-    Ok(attributes.unwrap_or_else(|| py.None().into_bound(py)))
+    if slots.is_empty() {
+        attributes.into_bound_py_any(py)
+    } else {
+        (attributes, slots).into_bound_py_any(py)
+    }
 }
 
 /// Applies a state as `pickle` does.
@@ -163,11 +185,16 @@ impl<'py> Fold<'py> for Plan<'py> {
         Ok(Action::Keep)
     }
 
-    fn leave(&mut self, _: &mut Reader<'py>, node: Node<'py>, _: bool) -> Outcome<Object<'py>> {
+    fn leave(
+        &mut self,
+        _: &mut Reader<'py>,
+        node: &mut Node<'py>,
+        _: bool,
+    ) -> Outcome<Object<'py>> {
         let Node {
             source,
             kind,
-            mut keys,
+            keys,
             values,
         } = node;
         let (py, shared) = (source.py(), self.open.pop());
@@ -179,10 +206,10 @@ impl<'py> Fold<'py> for Plan<'py> {
             self.items.push(source.get_type().into_any());
             if matches!(kind, Kind::Struct | Kind::Mapping) {
                 keys.resize(values.len(), py.None().into_bound(py));
-                self.items.append(&mut keys);
+                self.items.append(keys);
             }
             self.codes.push(values.len());
-            for (value, child) in values.into_iter().zip(children) {
+            for (value, child) in values.drain(..).zip(children) {
                 self.codes.push(child.code);
                 self.items.extend((child.code == 0).then_some(value));
             }
@@ -193,7 +220,7 @@ impl<'py> Fold<'py> for Plan<'py> {
             self.shared.insert(source.as_ptr(), (source.clone(), note));
         }
         self.notes.push(note);
-        Ok(source)
+        Ok(source.clone())
     }
 }
 
@@ -240,21 +267,21 @@ fn damaged() -> PyErr {
 
 fn build<'py>(
     class: &Bound<'py, PyType>,
-    keys: Vec<Object<'py>>,
-    values: Vec<Object<'py>>,
+    mut keys: Vec<Object<'py>>,
+    mut values: Vec<Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let (py, new) = (class.py(), intern!(class.py(), "__new__"));
     if class.is(py.get_type::<Struct>()) {
-        Ok(Struct::create(py, keys, values)?)
+        Ok(Struct::create(py, &mut keys, &mut values)?)
     } else if class.is_subclass_of::<Struct>()? {
         // As with any unpickled object, the subclass's constructor does not run.
         let blank = py.get_type::<Struct>().call_method1(new, (class,))?;
-        Struct::fill(blank.cast()?, Contents::new(keys, values)?)?;
+        Struct::fill(blank.cast()?, Contents::new(&mut keys, &mut values)?)?;
         Ok(blank)
     } else if class.is(py.get_type::<PyDict>()) {
-        Ok(dict_of(py, keys, values)?.into_any())
+        Ok(dict_of(py, &keys, &values)?.into_any())
     } else if class.is(ordered_dict(py)?) {
-        class.call1((dict_of(py, keys, values)?,))
+        class.call1((dict_of(py, &keys, &values)?,))
     } else if class.is(py.get_type::<PyList>()) {
         Ok(PyList::new(py, values)?.into_any())
     } else if class.is_subclass_of::<PyTuple>()? {

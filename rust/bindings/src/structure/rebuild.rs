@@ -11,7 +11,7 @@ use super::fault::Outcome;
 use super::kind::{Kind, claimed_class};
 use super::node::{Node, Reader};
 
-pub fn rebuild<'py>(reader: &mut Reader<'py>, node: Node<'py>) -> Outcome<Object<'py>> {
+pub fn rebuild<'py>(reader: &mut Reader<'py>, node: &mut Node<'py>) -> Outcome<Object<'py>> {
     static DEFAULT_DICT: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let Node {
         source,
@@ -20,10 +20,11 @@ pub fn rebuild<'py>(reader: &mut Reader<'py>, node: Node<'py>) -> Outcome<Object
         values,
     } = node;
     let py = source.py();
-    if kind == Kind::Struct {
+    if *kind == Kind::Struct {
         return Struct::create(py, keys, values);
     }
-    let class = claimed_class(&source)?;
+    let (kind, class) = (*kind, claimed_class(source)?);
+    let values = values.as_slice();
     Ok(match kind {
         Kind::Mapping => {
             let dict = dict_of(py, keys, values)?;
@@ -64,11 +65,11 @@ pub fn rebuild<'py>(reader: &mut Reader<'py>, node: Node<'py>) -> Outcome<Object
 
 pub fn dict_of<'py>(
     py: Python<'py>,
-    keys: Vec<Object<'py>>,
-    values: Vec<Object<'py>>,
+    keys: &[Object<'py>],
+    values: &[Object<'py>],
 ) -> PyResult<Bound<'py, PyDict>> {
     let dict = PyDict::new(py);
-    keys.into_iter()
+    keys.iter()
         .zip(values)
         .try_for_each(|(key, value)| dict.set_item(key, value))?;
     Ok(dict)

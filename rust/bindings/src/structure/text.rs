@@ -3,9 +3,10 @@
 //! The standard containers inside are written here as Python would write them, because Python's
 //! own `repr` recurses.
 
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 use pyo3::{ffi, intern};
 
 use super::Object;
@@ -106,13 +107,21 @@ pub fn write<'py>(root: &Bound<'py, Struct>, style: Style) -> PyResult<Object<'p
     while let Some(frame) = writer.frames.pop() {
         writer.resume(frame)?;
     }
-    let bytes = pyo3::types::PyBytes::new(py, &writer.text);
+    let bytes = PyBytes::new_with(py, writer.text.len(), |bytes| {
+        bytes.copy_from_slice(&writer.text);
+        Ok(())
+    })?;
     bytes.call_method1(intern!(py, "decode"), ("utf-8", "surrogatepass"))
 }
 
 impl<'py> Writer<'py> {
-    fn put(&mut self, text: &str) {
-        self.text.extend(text.as_bytes());
+    /// A nest of shared parts can be small and yet have more text than memory holds.
+    fn put(&mut self, text: impl AsRef<[u8]>) -> PyResult<()> {
+        self.text
+            .try_reserve(text.as_ref().len())
+            .map_err(|_| PyMemoryError::new_err(()))?;
+        self.text.extend(text.as_ref());
+        Ok(())
     }
 
     fn put_string(&mut self, text: &Bound<'py, PyString>) -> PyResult<()> {
@@ -120,20 +129,19 @@ impl<'py> Writer<'py> {
             Ok(text) => self.put(text),
             Err(_) => {
                 let encode = text.py().get_type::<PyString>().getattr("encode")?;
-                self.text.extend(
+                self.put(
                     encode
                         .call1((text, "utf-8", "surrogatepass"))?
                         .extract::<&[u8]>()?,
-                );
+                )
             }
         }
-        Ok(())
     }
 
     fn open(&mut self, value: &Object<'py>, kind: Kind, form: &'static Form) -> Outcome<()> {
         if let Some(again) = form.again {
             if self.trail.holds(value) {
-                self.put(again);
+                self.put(again)?;
                 return Ok(());
             }
             self.trail.enter(value)?;
@@ -142,7 +150,7 @@ impl<'py> Writer<'py> {
         if kind == Kind::NamedTuple {
             self.put_string(&value.get_type().name()?)?;
         }
-        self.put(form.open);
+        self.put(form.open)?;
         self.frames.push(Frame {
             node: self.reader.read(value, kind)?,
             form,
@@ -160,17 +168,17 @@ impl<'py> Writer<'py> {
         } = frame;
         let py = node.source.py();
         if written > 0 && form.key == Keys::Paired {
-            self.put(")");
+            self.put(")")?;
         }
         let Some(value) = node.values.get(written).cloned() else {
-            self.put(form.close);
+            self.put(form.close)?;
             if form.again.is_some() {
                 self.trail.leave(&node.source);
             }
             return Ok(());
         };
         if written > 0 {
-            self.put(form.between);
+            self.put(form.between)?;
         }
         let key = node
             .keys
@@ -208,9 +216,9 @@ impl<'py> Writer<'py> {
             Keys::Keyword if !key.is_none() => ("", key.str()?, "="),
             _ => return Ok(()),
         };
-        self.put(before);
+        self.put(before)?;
         self.put_string(&text)?;
-        self.put(after);
+        self.put(after)?;
         Ok(())
     }
 }

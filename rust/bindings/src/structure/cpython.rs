@@ -1,0 +1,88 @@
+//! What the walkers assume of CPython beyond its public API: the GIL, and a few layouts.
+
+use std::ops::Deref;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+
+use super::Object;
+
+/// Data that is touched only with the GIL held, and so needs no atomic operations.
+pub struct UnderGil<T>(pub T);
+
+// SAFETY: the module declares that it uses the GIL, and the structure code never releases it. A
+// value of this type is reached only from calls, traversals and deallocations made by Python.
+unsafe impl<T> Send for UnderGil<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for UnderGil<T> {}
+
+impl<T> Deref for UnderGil<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// A number that only `value`'s class has and that changes when the class does, with its low byte
+/// clear. A class has none until an attribute is first looked up on it.
+///
+/// CPython never reuses a `tp_version_tag`, and zeroes it when the class is modified. Registering
+/// the class as a `Mapping` or `Sequence` changes only its flags.
+#[inline(always)]
+pub fn class_stamp(value: &Object<'_>) -> Option<u64> {
+    // SAFETY: a live object's class is live, and the GIL keeps it from changing under the read.
+    let (tag, flags) = unsafe {
+        let class = value.get_type_ptr();
+        ((*class).tp_version_tag, (*class).tp_flags)
+    };
+    let registered = (flags & (ffi::Py_TPFLAGS_SEQUENCE | ffi::Py_TPFLAGS_MAPPING)) as u32;
+    (tag != 0).then(|| u64::from(tag) << 32 | u64::from(registered) << 8)
+}
+
+/// Starts loading a dict's table, which lies apart from the dict, ahead of a visit. Waiting for
+/// these tables is otherwise most of the time that a walk over many small dicts takes.
+#[inline(always)]
+pub fn prefetch_entries(value: &Object<'_>) {
+    if let Ok(dict) = value.cast_exact::<PyDict>() {
+        // SAFETY: the object is a live dict.
+        let table = unsafe {
+            (*dict.as_ptr().cast::<ffi::PyDictObject>())
+                .ma_keys
+                .cast::<u8>()
+        };
+        (0..4).for_each(|line| prefetch(table.wrapping_add(64 * line)));
+    }
+}
+
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    // SAFETY: a prefetch is only a hint, valid for any address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// Compares the text of two strings. Short Latin-1 ones, as most names are, cost no call.
+#[inline(always)]
+pub fn same_text(a: &Bound<'_, PyString>, b: &Bound<'_, PyString>) -> bool {
+    let (a, b) = (a.as_ptr(), b.as_ptr());
+    // SAFETY: both are live strings, for which the comparison cannot fail. One of the one-byte kind
+    // has a byte of data for each character. PyO3 reads the kind rightly on little-endian targets.
+    unsafe {
+        #[cfg(target_endian = "little")]
+        if [a, b]
+            .iter()
+            .all(|&text| ffi::PyUnicode_KIND(text) == ffi::PyUnicode_1BYTE_KIND)
+        {
+            let [a, b] = [a, b].map(|text| {
+                let length = ffi::PyUnicode_GET_LENGTH(text) as usize;
+                std::slice::from_raw_parts(ffi::PyUnicode_1BYTE_DATA(text).cast_const(), length)
+            });
+            return a.len() == b.len() && if a.len() < 8 { a.iter().eq(b) } else { a == b };
+        }
+        ffi::PyUnicode_Compare(a, b) == 0
+    }
+}
