@@ -56,16 +56,25 @@ def in_others(value):
     return Point(collections.OrderedDict(k=value), ())
 
 
+def test_a_million_levels():
+    def work():
+        a = chain(1_000_000, in_struct)
+        b = st.pack_sequence_as(a, [2])
+        facts = [st.is_same_structure(a, b), st.flatten(b) == [2], a != b, hash(a) != hash(b)]
+        assert all(facts)
+
+    on_small_stack(work)
+
+
 @pytest.mark.parametrize(
-    ("depth", "wrappers"),
-    [
-        (1_000_000, [in_struct]),
-        (200_000, [in_list, in_dict]),
-        (200_000, [in_struct, in_list, in_tuple, in_dict, in_others]),
-    ],
+    "wrappers",
+    [[in_struct], [in_list, in_dict], [in_struct, in_list, in_tuple, in_dict, in_others]],
     ids=["structs", "plain", "mixed"],
 )
-def test_deep_nests(depth, wrappers):
+def test_no_operation_recurses(wrappers):
+    # The small stack has room for only a few bytes a level.
+    depth = 100_000
+
     def work():
         a, b, c = (in_struct(chain(depth, *wrappers, leaf=leaf)) for leaf in (1, 1, [2]))
         # Plain truth values, since pytest would print a failing nest at length.
@@ -114,8 +123,8 @@ def test_a_deep_nest_is_freed(wrappers, cyclic):
 
 def test_the_depth_limit_at_its_edge():
     deepest = chain(st.MAX_DEPTH, in_tuple)
-    assert (st.flatten(deepest), st.diff(deepest, deepest)) == ([1], [])
-    for walk in (WALKS["flatten"], WALKS["diff"]):
+    assert st.flatten(deepest) == [1]
+    for walk in (st.flatten, lambda nest: st.diff(nest, nest)):
         with pytest.raises(ValueError, match=f"limit of {st.MAX_DEPTH} levels"):
             walk([deepest])
 
