@@ -32,8 +32,17 @@ impl Contents {
     #[inline(always)]
     pub fn new<'py>(names: &mut [Object<'py>], values: &mut Vec<Object<'py>>) -> Outcome<Self> {
         let layout = Layout::of(names, values)?;
-        let mut taken = Values::with_capacity(values.len());
-        taken.extend(values.drain(..).map(Bound::unbind));
+        let mut values = values.drain(..).map(Bound::unbind);
+        let taken = if values.len() == 2
+            && let (Some(a), Some(b)) = (values.next(), values.next())
+        {
+            // Filling a `SmallVec` piece by piece and then moving it stalls the processor.
+            Values::from_buf([a, b])
+        } else {
+            let mut taken = Values::with_capacity(values.len());
+            taken.extend(values);
+            taken
+        };
         Ok(Self {
             layout,
             values: taken,
