@@ -420,7 +420,9 @@ def _to_type(obj: Any, path: containers.Path) -> Type:
         for index, (name, spec) in enumerate(zip(names, specs, strict=True))
     ]
     is_pair_list = isinstance(obj, list | tuple) and any(map(_is_named_pair, obj))
-    container = None if is_pair_list and type(obj) in (list, tuple) else containers.container_of(obj)
+    container = (
+        None if is_pair_list and type(obj) in (list, tuple) else containers.container_of(obj)
+    )
     return struct_type(names, children, container)
 
 

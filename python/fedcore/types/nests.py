@@ -71,6 +71,20 @@ def result_builder(kind: StructType) -> containers.Builder:
     return containers.builder(containers.plain_container(kind._names), kind._names)
 
 
+def pack_result(kind: Type, flat: Iterator[Any]) -> Any:
+    """As `pack`, with the containers of `result_builder`."""
+    if isinstance(kind, StructType):
+        return result_builder(kind)([pack_result(child, flat) for child in kind])
+    return next(flat)
+
+
+def skeleton(kind: Type, flat: Iterator[Any]) -> Any:
+    """As `pack`, in `Struct`s alone: users' containers may refuse stand-ins for their fields."""
+    if isinstance(kind, StructType):
+        return containers.builder(None, kind._names)([skeleton(child, flat) for child in kind])
+    return next(flat)
+
+
 def align(kind: StructType, names: Names) -> Sequence[int] | None:
     """For each field of `kind`, which of the given fields fills it; None if they do not fit.
 

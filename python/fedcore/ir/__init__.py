@@ -1,0 +1,1 @@
+"""The intermediate representation of computations. Internal; nothing here loads TensorFlow."""

@@ -1,0 +1,117 @@
+"""Computations, and the decorator logic that federated and local ones share."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from fedcore.ir import nodes, printing
+from fedcore.tracing.context import get_context_stack
+from fedcore.tracing.signatures import PythonFunction, Signature
+from fedcore.types import FunctionType, StructType, Type, arrays, to_type
+from fedcore.types.nests import Where
+
+Tracer: TypeAlias = Callable[[PythonFunction, Signature, Any], nodes.Node]
+
+
+class TypedObject(abc.ABC):
+    """Anything with a `type_signature`."""
+
+    @property
+    @abc.abstractmethod
+    def type_signature(self) -> Any:
+        """The object's type."""
+
+
+class Computation(TypedObject):
+    """A typed function. What a call does depends on the current context."""
+
+    def __init__(self, node: nodes.Node, signature: Signature) -> None:
+        self._node = node
+        self._signature = signature
+
+    @property
+    def type_signature(self) -> FunctionType:
+        return self._node.type
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        argument = self._signature.pack(self._node.type.parameter, args, kwargs)
+        return get_context_stack().current.invoke(self, argument)
+
+    def __str__(self) -> str:
+        return printing.to_text(self._node)
+
+    def __repr__(self) -> str:
+        return f"<Computation {self._signature.name}: {self._node.type}>"
+
+
+class PolymorphicComputation:
+    """A function declared without types. It is traced once for each type that it is called on."""
+
+    def __init__(self, function: PythonFunction, tracer: Tracer) -> None:
+        self._function = function
+        self._tracer = tracer
+        self._traced: dict[tuple[Type | None, bool], Computation] = {}
+
+    def fn_for_argument_type(self, arg_type: Type | None) -> Computation:
+        """The computation for a parameter of this type."""
+        return self._specialise(arg_type, is_many=False)
+
+    def _specialise(self, parameter: Type | None, is_many: bool) -> Computation:
+        if (parameter, is_many) not in self._traced:
+            traced = _trace(self._function, self._tracer, parameter, is_many)
+            self._traced.setdefault((parameter, is_many), traced)
+        return self._traced[parameter, is_many]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        argument, is_many = self._function.gather(args, kwargs)
+        parameter = arrays.infer_type(argument, Where(f"{self._function.name}, argument"))
+        return get_context_stack().current.invoke(self._specialise(parameter, is_many), argument)
+
+    def __repr__(self) -> str:
+        return f"<polymorphic Computation {self._function.name}>"
+
+
+def node_of(comp: Any, argument_name: str = "comp") -> nodes.Node:
+    """The IR of a computation that a user passed as `argument_name`."""
+    if isinstance(comp, Computation):
+        return comp._node
+    advice = "Give it its parameter types." if isinstance(comp, PolymorphicComputation) else ""
+    raise Where(argument_name).mismatch("a computation", repr(comp), advice)
+
+
+def signature_of(comp: Computation) -> Signature:
+    return comp._signature
+
+
+def _trace(
+    function: PythonFunction, tracer: Tracer, parameter: Type | None, is_many: bool
+) -> Computation:
+    parameter, signature = function.declare(parameter, is_many)
+    return _named_after(function, Computation(tracer(function, signature, parameter), signature))
+
+
+def _named_after(function: PythonFunction, wrapper: Any) -> Any:
+    functools.update_wrapper(wrapper, function.function, updated=())
+    return wrapper
+
+
+def wrap(tracer: Tracer, args: tuple[Any, ...]) -> Any:
+    """Serves `@wrapper`, `@wrapper(*types)` and `wrapper(function, *types)`."""
+    has_function = bool(args) and callable(args[0]) and not isinstance(args[0], type)
+    specs = args[1:] if has_function else args
+    types = [] if len(specs) == 1 and specs[0] is None else [to_type(spec) for spec in specs]
+
+    def decorate(python_function: Callable[..., Any]) -> Any:
+        if not callable(python_function):
+            raise TypeError(f"Expected a function to decorate, found {python_function!r}.")
+        function = PythonFunction(python_function)
+        if len(types) > 1:
+            return _trace(function, tracer, StructType.unnamed(*types), is_many=True)
+        if types or not function.takes_arguments:
+            return _trace(function, tracer, types[0] if types else None, is_many=False)
+        return _named_after(function, PolymorphicComputation(function, tracer))
+
+    return decorate(args[0]) if has_function else decorate

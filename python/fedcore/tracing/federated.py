@@ -1,0 +1,32 @@
+"""The `federated_computation` decorator."""
+
+from typing import Any
+
+from fedcore.ir import nodes
+from fedcore.tracing import computation, values
+from fedcore.tracing.context import get_context_stack
+from fedcore.tracing.signatures import PythonFunction, Signature
+from fedcore.types import FunctionType
+from fedcore.types.nests import Where
+
+
+def federated_computation(*args: Any) -> Any:
+    """Traces a Python function of federated intrinsics and other computations.
+
+    Use it as `@federated_computation(*types)` or as `federated_computation(function, *types)`.
+    The body runs once, on symbolic `Value`s. Without types, a function that has parameters is
+    traced for each type that it is called on.
+    """
+    return computation.wrap(_trace, args)
+
+
+def _trace(function: PythonFunction, signature: Signature, parameter_type: Any) -> nodes.Node:
+    parameter = None
+    if parameter_type is not None:
+        parameter = nodes.Reference(parameter_type, signature.parameter_name or "args")
+    context = values.FederatedContext()
+    with get_context_stack().install(context):
+        returned = function.call(signature, parameter_type, parameter and values.Value(parameter))
+        result = values.to_node(returned, Where(f"{signature.name}, result"))
+    kind = FunctionType(parameter_type, result.type)
+    return nodes.Lambda(kind, signature.name, parameter, tuple(context.bindings), result)

@@ -1,0 +1,276 @@
+"""The intrinsics and their type rules. `runtime.lowering` says how each is evaluated."""
+
+from typing import Any
+
+import numpy as np
+
+from fedcore.ir import nodes, secure
+from fedcore.tracing import values
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.operands import Operands, at_clients, at_server, zipped_type
+from fedcore.tracing.values import Value
+from fedcore.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    nests,
+    tensors,
+)
+from fedcore.types.nests import Where
+
+
+def federated_value(value: Any, placement: Any) -> Value:
+    """Places an unplaced value at the `SERVER`, or equally at all `CLIENTS`."""
+    call = Operands("federated_value")
+    node = call.unplaced(value, "value")
+    return call.emit(FederatedType(node.type, call.placement(placement), all_equal=True), node)
+
+
+def federated_eval(fn: Any, placement: Any) -> Value:
+    """Runs a computation without parameters at the `SERVER`, or once at each of the `CLIENTS`."""
+    call = Operands("federated_eval")
+    function = call.function(fn, "fn", None)
+    return call.emit(FederatedType(function.type.result, call.placement(placement)), function)
+
+
+def federated_broadcast(value: Any) -> Value:
+    """Sends a value at the server to every client."""
+    call = Operands("federated_broadcast")
+    node = call.placed(value, "value", SERVER)
+    return call.emit(FederatedType(node.type.member, CLIENTS, all_equal=True), node)
+
+
+def federated_zip(value: Any) -> Value:
+    """Turns a struct of values with one placement into a struct at that placement."""
+    call = Operands("federated_zip")
+    node = values.to_node(value, call.where("value"))
+    if not isinstance(node.type, StructType):
+        raise call.where("value").mismatch("a struct of placed values", node.type)
+    return call.emit(zipped_type(node.type, call.where("value")), node)
+
+
+def federated_map(fn: Any, arg: Any) -> Value:
+    """Applies `fn` where `arg` is: at the server, or at each client."""
+    call = Operands("federated_map")
+    node = call.placed(arg, "arg")
+    function = call.function(fn, "fn", node.type.member)
+    placement = node.type.placement
+    node = values.conform(
+        node, FederatedType(function.type.parameter, placement), call.where("arg")
+    )
+    return call.emit(FederatedType(function.type.result, placement), function, node)
+
+
+def federated_sum(value: Any) -> Value:
+    """The sum over the clients. Integers wrap on overflow, and no clients give zeros."""
+    call = Operands("federated_sum")
+    node = call.placed(value, "value", CLIENTS)
+    call.summable(node.type.member, "value")
+    return call.emit(at_server(node.type.member), node)
+
+
+def federated_mean(value: Any, weight: Any = None) -> Value:
+    """The mean over the clients, weighted by one number a client if given; NaN for no clients."""
+    call = Operands("federated_mean")
+    node = call.placed(value, "value", CLIENTS)
+    call.summable(node.type.member, "value", _is_inexact, "a floating-point")
+    if weight is None:
+        return call.emit(at_server(node.type.member), node)
+    weights = call.placed(weight, "weight", CLIENTS)
+    member = weights.type.member
+    if not (isinstance(member, TensorType) and member.shape == () and _is_real(member.dtype)):
+        raise call.where("weight").mismatch("one real number at each client", weights.type)
+    return Operands("federated_weighted_mean").emit(at_server(node.type.member), node, weights)
+
+
+def federated_min(value: Any) -> Value:
+    """The elementwise minimum over the clients; the dtype's largest value for no clients."""
+    return _extreme(Operands("federated_min"), value)
+
+
+def federated_max(value: Any) -> Value:
+    """The elementwise maximum over the clients; the dtype's smallest value for no clients."""
+    return _extreme(Operands("federated_max"), value)
+
+
+def _extreme(call: Operands, value: Any) -> Value:
+    node = call.placed(value, "value", CLIENTS)
+    call.summable(node.type.member, "value", _is_real, "an integer or floating-point")
+    return call.emit(at_server(node.type.member), node)
+
+
+def _is_real(dtype: tensors.DType) -> bool:
+    return tensors.is_integer(dtype) or tensors.is_floating(dtype)
+
+
+def _is_inexact(dtype: tensors.DType) -> bool:
+    return tensors.is_floating(dtype) or dtype.kind == "c"
+
+
+def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, report: Any) -> Value:
+    """A custom aggregation of a value at the clients.
+
+    `accumulate(state, member)` folds the clients into `zero`, `merge(state, state)` joins the
+    states of groups of clients, and `report(state)` gives the result at the server. A backend may
+    start any number of groups from `zero`, so it should be neutral for `merge`.
+    """
+    return aggregate(value, zero, accumulate, merge, report, kernel=None)
+
+
+def aggregate(
+    value: Any, zero: Any, accumulate: Any, merge: Any, report: Any, kernel: secure.Kernel | None
+) -> Value:
+    call = Operands("federated_aggregate")
+    node = call.placed(value, "value", CLIENTS)
+    start, step = _fold(call, zero, accumulate, "accumulate", node.type.member)
+    state = step.type.result
+    join = call.function_of(merge, "merge", StructType.unnamed(state, state))
+    nests.check_assignable(step.type.parameter[0], join.type.result, call.where("merge, result"))
+    finish = call.function_of(report, "report", state)
+    return call.emit(at_server(finish.type.result), node, start, step, join, finish, kernel=kernel)
+
+
+def _fold(
+    call: Operands, zero: Any, fn: Any, argument: str, element: Type
+) -> tuple[nodes.Node, nodes.Node]:
+    """The first state and the step function of a fold over values of type `element`."""
+    declared = getattr(getattr(fn, "type_signature", None), "parameter", None)
+    if isinstance(declared, StructType) and len(declared) == 2:
+        zero = values.conform(zero, declared[0], call.where("zero"))
+    start = call.unplaced(zero, "zero")
+    step = call.function_of(fn, argument, StructType.unnamed(start.type, element))
+    state = step.type.parameter[0]
+    nests.check_assignable(state, step.type.result, call.where(f"{argument}, result"))
+    return start, step
+
+
+def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> Value:
+    """Gives each client the sequence of `select_fn(server_val, key)` for its int32 keys.
+
+    `max_key` bounds the keys. It is a hint for backends, and is not checked.
+    """
+    return _select(Operands("federated_select"), client_keys, max_key, server_val, select_fn)
+
+
+def federated_secure_select(
+    client_keys: Any, max_key: Any, server_val: Any, select_fn: Any
+) -> Value:
+    """As `federated_select`, for a backend that hides the keys. fedcore's give no privacy."""
+    return _select(Operands(secure.SELECT), client_keys, max_key, server_val, select_fn)
+
+
+def _select(call: Operands, client_keys: Any, max_key: Any, server_val: Any, fn: Any) -> Value:
+    key = TensorType(np.int32)
+    keys = call.placed(client_keys, "client_keys", CLIENTS)
+    nests.check_assignable(
+        at_clients(TensorType(np.int32, [None])), keys.type, call.where("client_keys")
+    )
+    limit = values.conform(max_key, at_server(key), call.where("max_key"))
+    table = call.placed(server_val, "server_val", SERVER)
+    function = call.function_of(fn, "select_fn", StructType.unnamed(table.type.member, key))
+    return call.emit(at_clients(SequenceType(function.type.result)), keys, limit, table, function)
+
+
+def federated_secure_sum(value: Any, max_input: Any) -> Value:
+    """The exact sum of integers that each lie between 0 and `max_input`, inclusive.
+
+    `max_input` is one integer, or one for each tensor of `value`. fedcore simulates secure sums;
+    it gives no privacy.
+    """
+    return _secure_sum(secure.BOUNDED_SUM, value, max_input)
+
+
+def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Value:
+    """The exact sum of integers that each lie between 0 and `2**bitwidth - 1`, inclusive.
+
+    `bitwidth` is one integer from 0 to 62, or one for each tensor of `value`. fedcore simulates
+    secure sums; it gives no privacy.
+    """
+    return _secure_sum(secure.BITWIDTH_SUM, value, bitwidth)
+
+
+def federated_secure_modular_sum(value: Any, modulus: Any) -> Value:
+    """The exact sum of any integers, reduced to the range from 0 to `modulus - 1`.
+
+    `modulus` is one integer, or one for each tensor of `value`. fedcore simulates secure sums; it
+    gives no privacy.
+    """
+    return _secure_sum(secure.MODULAR_SUM, value, modulus)
+
+
+def _secure_sum(name: str, value: Any, bound: Any) -> Value:
+    call = Operands(name)
+    node = call.placed(value, "value", CLIENTS)
+    call.summable(node.type.member, "value", tensors.is_integer, "an integer")
+    argument = secure.BOUND_NAMES[name]
+    bounds = _bounds(call.unplaced(bound, argument), node.type.member, call.where(argument))
+    return call.emit(at_server(node.type.member), node, bounds)
+
+
+def _bounds(bound: nodes.Node, member: Any, where: Where) -> nodes.Node:
+    """`bound` with its fields in the order of `member`'s; one integer covers a whole struct."""
+    kind = bound.type
+    if isinstance(kind, TensorType):
+        if tensors.is_integer(kind.dtype) and tensors.num_elements_in_shape(kind.shape) == 1:
+            return bound
+    elif isinstance(kind, StructType) and isinstance(member, StructType):
+        order = nests.align(member, nests.names_of(kind))
+        if order is not None:
+            fields = [
+                _bounds(nodes.select(bound, index), child, where.field(key))
+                for index, (key, child) in zip(order, nests.keyed(member), strict=True)
+            ]
+            return values.tuple_node(nests.names_of(member), fields, None)
+    each = f", or one for each tensor of {member}" if isinstance(member, StructType) else ""
+    raise where.mismatch(f"one integer{each}", kind)
+
+
+def sequence_map(fn: Any, arg: Any) -> Value:
+    """Applies `fn` to each element of a sequence, placed or not."""
+    call = Operands("sequence_map")
+    node, element = _sequence(call, arg, "arg")
+    if isinstance(node.type, FederatedType):
+        return _where_placed(lambda items: sequence_map(fn, items), node)
+    function = call.function_of(fn, "fn", element)
+    return call.emit(SequenceType(function.type.result), function, node)
+
+
+def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
+    """Folds a sequence, placed or not, into `zero` with `op(state, element)`."""
+    call = Operands("sequence_reduce")
+    node, element = _sequence(call, value, "value")
+    if isinstance(node.type, FederatedType):
+        if isinstance(values.to_node(zero, call.where("zero")).type, FederatedType):
+            both = call.placed((node, zero), "zero")
+            return _where_placed(lambda pair: sequence_reduce(pair[0], pair[1], op), both)
+        return _where_placed(lambda items: sequence_reduce(items, zero, op), node)
+    start, step = _fold(call, zero, op, "op", element)
+    # An empty sequence gives back `zero`, so the result's type must cover it.
+    covers_zero = step.type.result.is_assignable_from(start.type)
+    return call.emit(step.type.result if covers_zero else step.type.parameter[0], node, start, step)
+
+
+def sequence_sum(value: Any) -> Value:
+    """The sum of the elements of a sequence, placed or not."""
+    call = Operands("sequence_sum")
+    node, element = _sequence(call, value, "value")
+    if isinstance(node.type, FederatedType):
+        return _where_placed(sequence_sum, node)
+    call.summable(element, "value")
+    return call.emit(element, node)
+
+
+def _sequence(call: Operands, value: Any, argument: str) -> tuple[nodes.Node, Type]:
+    node = values.to_node(value, call.where(argument))
+    member = node.type.member if isinstance(node.type, FederatedType) else node.type
+    if not isinstance(member, SequenceType):
+        raise call.where(argument).mismatch("a sequence", node.type)
+    return node, member.element
+
+
+def _where_placed(body: Any, node: nodes.Node) -> Value:
+    return federated_map(federated_computation(body, node.type.member), node)
