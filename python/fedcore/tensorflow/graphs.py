@@ -1,0 +1,152 @@
+"""Traced TensorFlow functions as protocol buffers, which can be rewritten and sent elsewhere."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from fedcore.tensorflow import private
+
+Library: TypeAlias = Mapping[str, Any]
+
+_serial = itertools.count()
+# The graphs called by the function being traced, whose definitions it must bring along.
+_callees: contextvars.ContextVar[list[Graph]] = contextvars.ContextVar("fedcore_callees")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """A function from tensors to tensors, with every function that it calls."""
+
+    main: Any
+    library: Library
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+    # Eager tensors that the function closes over: its last arguments.
+    captures: tuple[Any, ...] = ()
+    # TensorFlow keeps a py_function's callable only while the trace that made it lives.
+    owners: tuple[Any, ...] = ()
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        """Calls the function from the one that `trace` is tracing."""
+        _callees.get().append(self)
+        is_stateful = self.main.signature.is_stateful
+        call = tf.raw_ops.StatefulPartitionedCall if is_stateful else tf.raw_ops.PartitionedCall
+        results = call(
+            args=[*arguments, *self.captures],
+            Tout=[spec.dtype for spec in self.outputs],
+            f=tf.compat.v1.NameAttrList(name=self.main.signature.name),
+        )
+        if not self.outputs:
+            return []
+        for result, spec in zip(results, self.outputs, strict=True):
+            result.set_shape(spec.shape)
+        return list(results)
+
+    @functools.cached_property
+    def definitions(self) -> dict[str, Any]:
+        """`main` and the functions that it can reach, by name."""
+        found = {self.main.signature.name: self.main}
+        pending = [self.main]
+        while pending:
+            for node in pending.pop().node_def:
+                names = [node.op] if node.op in self.library else []
+                for name in (*names, *(function.name for function in function_attrs(node))):
+                    if name not in found and name in self.library:
+                        found[name] = self.library[name]
+                        pending.append(found[name])
+        return found
+
+    def nodes(self) -> Iterator[Any]:
+        for definition in self.definitions.values():
+            yield from definition.node_def
+
+    def rewritten(self, edit: Callable[[Any], None]) -> Graph:
+        """A graph of edited copies of every function, all under new names."""
+        names = {name: unique_name(name) for name in self.definitions}
+        library = {}
+        for name, definition in self.definitions.items():
+            library[names[name]] = copy = copy_of(definition, names[name])
+            for node in copy.node_def:
+                node.op = names.get(node.op, node.op)
+                for function in function_attrs(node):
+                    function.name = names.get(function.name, function.name)
+            edit(copy)
+        main = library[names[self.main.signature.name]]
+        return dataclasses.replace(self, main=main, library=library)
+
+
+def unique_name(name: str) -> str:
+    return f"{name.partition('__fedcore')[0]}__fedcore{next(_serial)}"
+
+
+def copy_of(definition: Any, name: str) -> Any:
+    copy = private.FunctionDef()
+    copy.CopyFrom(definition)
+    copy.signature.name = name
+    return copy
+
+
+def function_attrs(node: Any) -> Iterator[Any]:
+    """The attributes of `node` that name functions."""
+    for attr in node.attr.values():
+        kind = attr.WhichOneof("value")
+        if kind == "func":
+            yield attr.func
+        elif kind == "list":
+            yield from attr.list.func
+
+
+def concrete_function(function: Callable[..., Any], specs: Iterable[Any], name: str) -> Any:
+    """Traces `function`, from tensors to a list of tensors, exactly once and as it is written."""
+
+    def flat(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    flat.__name__ = name
+    with tf.init_scope():
+        return tf.function(flat, autograph=False).get_concrete_function(*specs)
+
+
+def from_concrete(concrete: Any, callees: Sequence[Graph] = ()) -> Graph:
+    library = {item.signature.name: item for item in concrete.graph.as_graph_def().library.function}
+    for callee in callees:
+        library.update(callee.definitions)
+    captures = tuple(concrete.captured_inputs)
+    inputs = concrete.inputs[: len(concrete.inputs) - len(captures)]
+    return Graph(
+        concrete.function_def,
+        library,
+        tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs),
+        tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in concrete.outputs),
+        captures,
+        (concrete, *(callee.owners for callee in callees)),
+    )
+
+
+def trace(function: Callable[..., Any], specs: Iterable[Any], name: str) -> Graph:
+    """Traces `function`, from tensors to a list of tensors. It may call other `Graph`s."""
+    callees: list[Graph] = []
+    token = _callees.set(callees)
+    try:
+        return from_concrete(concrete_function(function, specs, name), callees)
+    finally:
+        _callees.reset(token)
+
+
+def from_definition(definition: Any, library: Library) -> Graph:
+    """A library function as a `Graph`; the tensors that it closes over are among its inputs."""
+    inputs = []
+    for index, argument in enumerate(definition.signature.input_arg):
+        shape = None
+        if index in definition.arg_attr and "_output_shapes" in definition.arg_attr[index].attr:
+            (shape,) = definition.arg_attr[index].attr["_output_shapes"].list.shape
+        inputs.append(tf.TensorSpec(shape, tf.as_dtype(argument.type)))
+    outputs = (tf.TensorSpec(None, tf.as_dtype(o.type)) for o in definition.signature.output_arg)
+    return Graph(definition, library, tuple(inputs), tuple(outputs))

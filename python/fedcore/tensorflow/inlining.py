@@ -1,0 +1,158 @@
+"""Inlines calls and drops dead nodes, so that a loop body is one flat list of kernels.
+
+In a FunctionDef an input is `argument`, `node:output_name:index`, or `^node` for an ordering.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.tensorflow import graphs
+from fedcore.tensorflow.graphs import Graph
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+
+
+def data_inputs(node: Any) -> list[str]:
+    return [name for name in node.input if not name.startswith("^")]
+
+
+def control_inputs(node: Any) -> list[str]:
+    return [name for name in node.input if name.startswith("^")]
+
+
+def producer(name: str) -> str:
+    return name.lstrip("^").partition(":")[0]
+
+
+def make_node(name: str, op: str, inputs: Iterable[str]) -> Any:
+    return tf.compat.v1.NodeDef(name=name, op=op, input=inputs)
+
+
+def inline(graph: Graph) -> Graph:
+    """`graph` with the plain calls in each of its functions replaced by their bodies."""
+    flattened: dict[str, Any] = {}
+
+    def flatten(name: str) -> Any:
+        if name not in flattened:
+            body = Body(graph.definitions[name])
+            for node in list(body.nodes.values()):
+                callee = (
+                    graph.definitions.get(node.attr["f"].func.name) if node.op in _CALLS else None
+                )
+                if callee is not None and not _must_stay_a_call(node, callee):
+                    body.expand(node, flatten(callee.signature.name))
+            flattened[name] = body.finish(name)
+        return flattened[name]
+
+    library = {name: flatten(name) for name in graph.definitions}
+    return dataclasses.replace(graph, main=library[graph.main.signature.name], library=library)
+
+
+def _must_stay_a_call(node: Any, callee: Any) -> bool:
+    return any(
+        key in holder.attr and holder.attr[key].b
+        for holder in (node, callee)
+        for key in ("_XlaMustCompile", "_noinline")
+    )
+
+
+class Body:
+    """An editable copy of a function's nodes."""
+
+    def __init__(self, definition: Any) -> None:
+        self._definition = graphs.copy_of(definition, definition.signature.name)
+        self.nodes = {node.name: node for node in self._definition.node_def}
+        # Inputs that now mean something else.
+        self.aliases: dict[str, str] = {}
+        self._effects = list(definition.control_ret.values())
+
+    def expand(self, call: Any, callee: Any) -> None:
+        """Replaces `call` by the nodes of `callee`, and a NoOp that stands for their end."""
+        prefix = f"{call.name}/{callee.signature.name.partition('__fedcore')[0].lstrip('_')}/"
+        parameters = (argument.name for argument in callee.signature.input_arg)
+        arguments = dict(zip(parameters, data_inputs(call), strict=True))
+
+        def renamed(name: str) -> str:
+            if name.startswith("^"):
+                return "^" + producer(renamed(name[1:]))
+            return arguments.get(name) or prefix + name
+
+        gate = []
+        if control_inputs(call):
+            self._add(make_node(prefix + "start", "NoOp", control_inputs(call)))
+            gate = [f"^{prefix}start"]
+        computed = {node.name for node in callee.node_def if node.op != "Const"}
+        for original in callee.node_def:
+            node = tf.compat.v1.NodeDef()
+            node.CopyFrom(original)
+            node.name = prefix + original.name
+            node.input[:] = map(renamed, original.input)
+            if original.name in computed and computed.isdisjoint(map(producer, original.input)):
+                node.input.extend(gate)
+            node.device = node.device or call.device
+            self._add(node)
+
+        results = [renamed(callee.ret[output.name]) for output in callee.signature.output_arg]
+        for index, result in enumerate(results):
+            self.aliases[f"{call.name}:output:{index}"] = result
+        effects = [prefix + name for name in callee.control_ret.values()]
+        self._effects += effects
+        ends = [f"^{producer(name)}" for name in (*effects, *results)]
+        self._add(make_node(call.name, "NoOp", [*gate, *ends]))
+
+    def _add(self, node: Any) -> None:
+        self.nodes[node.name] = node
+
+    def resolve(self, name: str) -> str:
+        while name in self.aliases:
+            name = self.aliases[name]
+        return name
+
+    def _skip_copies(self) -> None:
+        for node in self.nodes.values():
+            if node.op == "Identity" and len(node.input) == 1 and not node.device:
+                self.aliases[f"{node.name}:output:0"] = node.input[0]
+        for node in self.nodes.values():
+            if node.op == "OptionalGetValue" and len(node.input) == 1:
+                source = self.nodes.get(producer(self.resolve(node.input[0])))
+                if source is not None and source.op == "OptionalFromValue":
+                    for index, name in enumerate(data_inputs(source)):
+                        self.aliases[f"{node.name}:components:{index}"] = name
+
+    def finish(self, name: str) -> Any:
+        """The edited function, with only the nodes that it needs, each after its inputs."""
+        self._skip_copies()
+        for node in self.nodes.values():
+            # An argument is no node, so nothing can wait for it.
+            waits = [wait for wait in control_inputs(node) if wait[1:] in self.nodes]
+            node.input[:] = [*map(self.resolve, data_inputs(node)), *dict.fromkeys(waits)]
+            if "_class" in node.attr:
+                del node.attr["_class"]
+        source = self._definition
+        result = type(source)(attr=source.attr, arg_attr=source.arg_attr)
+        result.signature.CopyFrom(source.signature)
+        result.signature.name = name
+        result.ret.update({key: self.resolve(value) for key, value in source.ret.items()})
+        effects = list(dict.fromkeys(self._effects))
+        result.signature.control_output[:] = effects
+        result.control_ret.update({effect: effect for effect in effects})
+        roots = [*effects, *(result.ret[output.name] for output in source.signature.output_arg)]
+        result.node_def.extend(self._in_order(roots))
+        return result
+
+    def _in_order(self, roots: Sequence[str]) -> list[Any]:
+        ordered = []
+        seen = set()
+        pending = [(producer(root), False) for root in reversed(roots)]
+        while pending:
+            name, is_ready = pending.pop()
+            if is_ready:
+                ordered.append(self.nodes[name])
+            elif name in self.nodes and name not in seen:
+                seen.add(name)
+                pending.append((name, True))
+                pending.extend((producer(item), False) for item in self.nodes[name].input)
+        return ordered

@@ -1,0 +1,54 @@
+"""A local computation as the runtime sees it: a function from leaves to leaves."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.tensorflow import effects, failures, fresh_state, graphs, specs
+from fedcore.tensorflow.executable import Executable
+from fedcore.types import Type
+
+
+class LocalFunction:
+    """`function`, which maps one tensor for each of `parameters` to a list of tensors.
+
+    It is traced when it is first needed.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], parameters: Sequence[Type]) -> None:
+        self.name = name
+        self.parameters = tuple(parameters)
+        self._function = function
+        self._copies = itertools.count()
+
+    @functools.cached_property
+    def concrete(self) -> Any:
+        """The function as TensorFlow code calls it."""
+        inputs = specs.leaf_specs(self.parameters)
+        return fresh_state.trace_with_fresh_state(self._function, inputs, self.name)
+
+    @functools.cached_property
+    def graph(self) -> graphs.Graph:
+        return graphs.from_concrete(self.concrete)
+
+    @functools.cached_property
+    def is_pure(self) -> bool:
+        return effects.is_pure(self.graph)
+
+    def graph_to_compile(self) -> graphs.Graph:
+        """The graph, with random numbers that no other compiled copy of it draws."""
+        return effects.with_own_random_streams(self.graph, next(self._copies))
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        return Executable(self.graph_to_compile())
+
+    def run(self, arguments: Sequence[Any], client: int | None = None) -> list[Any]:
+        """Runs the function once, on eager tensors."""
+        try:
+            return self._executable(arguments)
+        except tf.errors.OpError as error:
+            raise failures.explain(error, self.name, client) from None

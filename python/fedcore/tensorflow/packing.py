@@ -1,0 +1,167 @@
+"""Many tensors, or a dataset's elements, as a few arrays that a graph can index.
+
+Tensors of one type are packed by how much of their shape the type fixes:
+
+    all of it            [stacked]
+    all but the length   [rows, starts, stops]    item i is rows[starts[i]:stops[i]]
+    less                 the same for the flattened items, and again for their shapes
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.tensorflow import specs
+from fedcore.types import SequenceType, TensorType, contains, tensors
+from fedcore.types.arrays import Array
+
+_INDEX = tf.TensorSpec([], tf.int64)
+# A trailing axis of 1, because slicing takes vectors.
+_OFFSETS = tf.TensorSpec([None, 1], tf.int64)
+
+
+def is_fixed(kind: TensorType) -> bool:
+    return tensors.is_shape_fully_defined(kind.shape)
+
+
+def fixed_size(kind: TensorType) -> int:
+    """The bytes of a tensor of fixed shape, counting a string as a reference."""
+    count = tensors.num_elements_in_shape(kind.shape) or 0
+    return count * tensors.storage_dtype(kind.dtype).itemsize
+
+
+def is_rows(kind: TensorType) -> bool:
+    return bool(kind.shape) and not is_fixed(kind) and None not in (kind.shape or ())[1:]
+
+
+def part_specs(kind: TensorType) -> list[Any]:
+    dtype = specs.tf_dtype(kind.dtype)
+    if is_fixed(kind):
+        return [tf.TensorSpec([None, *(kind.shape or ())], dtype)]
+    if is_rows(kind):
+        return [tf.TensorSpec(kind.shape, dtype), _OFFSETS, _OFFSETS]
+    flat = [tf.TensorSpec([None], dtype), _OFFSETS, _OFFSETS]
+    return [*flat, tf.TensorSpec([None], tf.int64), _OFFSETS, _OFFSETS]
+
+
+def pack(items: Sequence[Array] | Array, kind: TensorType) -> list[Array]:
+    dtype = tensors.storage_dtype(kind.dtype)
+    shape: Any = kind.shape
+    if is_fixed(kind):
+        if dtype == object and not isinstance(items, np.ndarray):  # noqa: E721
+            return [np.stack(items) if items else np.empty((0, *shape), dtype)]
+        return [np.asarray(items, dtype).reshape(len(items), *shape)]
+    if is_rows(kind):
+        return _concatenate(list(items), np.empty((0, *shape[1:]), dtype))
+    flat = _concatenate([item.ravel() for item in items], np.empty(0, dtype))
+    shapes = [np.array(item.shape, np.int64) for item in items]
+    return [*flat, *_concatenate(shapes, np.empty(0, np.int64))]
+
+
+def _concatenate(items: list[Array], empty: Array) -> list[Array]:
+    lengths = np.fromiter(map(len, items), np.int64, len(items))
+    stops = np.cumsum(lengths)
+    return row_parts(np.concatenate([empty, *items]), stops - lengths, stops)
+
+
+def row_parts(rows: Array, starts: Array, stops: Array) -> list[Array]:
+    return [rows, starts[:, None], stops[:, None]]
+
+
+def item(parts: Sequence[Any], index: Any, kind: TensorType) -> Any:
+    """In a graph: one of the packed tensors."""
+    if is_fixed(kind):
+        return _gather(parts[0], index)
+    found = _slice(parts[:3], index)
+    if not is_rows(kind):
+        found = tf.reshape(found, _slice(parts[3:], index))
+    found.set_shape(kind.shape)
+    return found
+
+
+def _gather(tensor: Any, index: Any) -> Any:
+    return tf.raw_ops.GatherV2(params=tensor, indices=index, axis=0)
+
+
+def _slice(parts: Sequence[Any], index: Any) -> Any:
+    rows, starts, stops = parts
+    return tf.raw_ops.StridedSlice(
+        input=rows,
+        begin=_gather(starts, index),
+        end=_gather(stops, index),
+        strides=tf.ones([1], tf.int64),
+    )
+
+
+def can_pack(kind: SequenceType) -> bool:
+    return bool(specs.component_types(kind)) and not contains(kind, specs.is_composite)
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedSequences:
+    """Several clients' sequences: client i has the elements `starts[i]` to `stops[i]`."""
+
+    # The packed tensors of all elements, for one component after another in a dataset's order.
+    parts: Sequence[Array]
+    starts: Array
+    stops: Array
+
+
+def pack_sequences(
+    clients: Sequence[Sequence[Sequence[Array]]], kind: SequenceType
+) -> PackedSequences:
+    """Packs sequences whose elements are lists of arrays in a dataset's order."""
+    parts = []
+    for index, component in enumerate(specs.component_types(kind)):
+        parts += pack([element[index] for client in clients for element in client], component)
+    lengths = np.fromiter(map(len, clients), np.int64, len(clients))
+    stops = np.cumsum(lengths)
+    return PackedSequences(parts, stops - lengths, stops)
+
+
+def sequence_part_specs(kind: SequenceType) -> list[Any]:
+    return [spec for component in specs.component_types(kind) for spec in part_specs(component)]
+
+
+def sequences_specs(kind: SequenceType) -> list[Any]:
+    """The specs of the starts, the stops and the parts of a `PackedSequences`."""
+    offsets = tf.TensorSpec([None], tf.int64)
+    return [offsets, offsets, *sequence_part_specs(kind)]
+
+
+def bundle(parts: Sequence[Any], start: Any, stop: Any) -> Any:
+    """One client's packed sequence as a scalar variant, which can stand in for its dataset.
+
+    The variant refers to the tensors and copies nothing.
+    """
+    return tf.raw_ops.OptionalFromValue(components=[start, stop, *parts])
+
+
+class Elements:
+    """In a graph: the elements in a `bundle`."""
+
+    def __init__(self, variant: Any, kind: SequenceType) -> None:
+        self._kind = kind
+        held = [_INDEX, _INDEX, *sequence_part_specs(kind)]
+        self.start, self.stop, *self._parts = tf.raw_ops.OptionalGetValue(
+            optional=variant,
+            output_types=[spec.dtype for spec in held],
+            output_shapes=[spec.shape for spec in held],
+        )
+
+    def at(self, index: Any) -> list[Any]:
+        """The tensors of an element, in a dataset's order."""
+        parts = iter(self._parts)
+        return [
+            item([next(parts) for _ in part_specs(component)], index, component)
+            for component in specs.component_types(self._kind)
+        ]
+
+    def as_dataset(self) -> Any:
+        """The variant of a real dataset of the elements."""
+        element = tf.autograph.experimental.do_not_convert(lambda index: tuple(self.at(index)))
+        dataset = tf.data.Dataset.range(self.start, self.stop).map(element)
+        return specs.to_variant(dataset)

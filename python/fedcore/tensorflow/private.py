@@ -1,0 +1,109 @@
+"""Every use of TensorFlow's private API. `tests/tensorflow/test_private.py` watches each one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorflow.core.framework import dataset_options_pb2, function_pb2
+from tensorflow.python.eager import cancellation, context, execute
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    constant_op,
+    function_def_to_graph,
+    ops,
+)
+
+FunctionDef: Any = function_pb2.FunctionDef
+Cancellation: Any = cancellation.CancellationManager
+
+# The shared_name that makes a VarHandleOp give a new variable each time it runs.
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+
+def register_function(definition: Any) -> None:
+    context.context().add_function_def(definition)
+
+
+def unregister_function(name: str) -> None:
+    context.context().remove_function(name)
+
+
+def default_config() -> Any:
+    """The ConfigProto that reflects the user's `tf.config` settings."""
+    return context.context().config
+
+
+def run_op(
+    name: str, outputs: int, inputs: Sequence[Any], attrs: tuple[Any, ...], cancel: Any = None
+) -> list[Any]:
+    """Runs an op or a registered function at once, for a tenth of the public route's overhead."""
+    if cancel is None:
+        return execute.quick_execute(name, outputs, inputs, attrs, context.context()) or []
+    return (
+        execute.execute_with_cancellation(name, outputs, inputs, attrs, context.context(), cancel)
+        or []
+    )
+
+
+def eager_tensor(value: Any, dtype: Any) -> Any:
+    return constant_op.convert_to_eager_tensor(value, context.context(), dtype)
+
+
+def array_view(tensor: Any) -> Any:
+    """The tensor's memory as an array, uncopied. It must not be written to."""
+    return tensor._numpy()
+
+
+def next_tensor_id() -> int:
+    return ops.uid()
+
+
+def tensor_id(tensor: Any) -> int:
+    """Eager tensors are numbered as they are made, by the counter behind `next_tensor_id`."""
+    return tensor._id
+
+
+def call_with_captures(concrete: Any, arguments: Sequence[Any], captures: Sequence[Any]) -> Any:
+    return concrete._call_flat(list(arguments), list(captures))
+
+
+def read_only_inputs(graph: Any) -> Sequence[int]:
+    """The positions of the resource inputs that a traced function never writes to."""
+    return auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+
+
+def to_graph_def(definition: Any, shapes: Sequence[Any]) -> tuple[Any, dict[str, str]]:
+    """A function's body as a GraphDef, and each of its tensors' names there."""
+    return function_def_to_graph.function_def_to_graph_def(definition, list(shapes))
+
+
+def dataset_class(dataset: Any) -> str:
+    """The name of a built-in dataset's class, such as `BatchDataset`; empty for users' classes."""
+    kind = type(dataset)
+    return kind.__name__.lstrip("_") if kind.__module__.startswith("tensorflow.") else ""
+
+
+def dataset_inputs(dataset: Any) -> list[Any]:
+    return dataset._inputs()
+
+
+def dataset_functions(dataset: Any) -> list[Any]:
+    """The concrete functions that one step of a pipeline calls."""
+    return [wrapper.function for wrapper in dataset._functions()]
+
+
+def sliced_tensors(dataset: Any) -> list[Any]:
+    """The tensors behind `Dataset.from_tensor_slices`."""
+    return dataset._tensors
+
+
+def batching(dataset: Any) -> tuple[int, bool]:
+    """The `batch_size` and `drop_remainder` of `Dataset.batch`."""
+    return int(array_view(dataset._batch_size)), bool(array_view(dataset._drop_remainder))
+
+
+def untuned_options() -> bytes:
+    """Serialised `tf.data.Options` that turn off autotuning and the default rewrites."""
+    options = dataset_options_pb2.Options()
+    options.autotune_options.enabled = False
+    options.optimization_options.apply_default_optimizations = False
+    return options.SerializeToString()

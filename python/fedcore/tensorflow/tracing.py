@@ -1,0 +1,126 @@
+"""The `tensorflow.computation` decorator."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.ir import nodes
+from fedcore.tensorflow import sequences, specs
+from fedcore.tensorflow.local import LocalFunction
+from fedcore.tracing import computation as computations
+from fedcore.tracing.context import SyncContext, get_context_stack
+from fedcore.tracing.signatures import PythonFunction, Signature
+from fedcore.types import (
+    FunctionType,
+    SequenceType,
+    TensorType,
+    Type,
+    arrays,
+    containers,
+    core,
+    is_tensorflow_compatible_type,
+    nests,
+)
+from fedcore.types.nests import Where
+
+
+def computation(*args: Any) -> Any:
+    """Traces TensorFlow code into a computation on unplaced data.
+
+    Use it as `@computation(*types)` or as `computation(function, *types)`. Without types, a
+    function that has parameters is traced for each type that it is called on. Variables and tables
+    that the function creates are new in every call. As in TFF, Python's `if` and `for` work on
+    tensors only inside a `tf.function`.
+    """
+    return computations.wrap(_trace, args)
+
+
+def _trace(function: PythonFunction, signature: Signature, parameter: Any) -> nodes.Node:
+    if not is_tensorflow_compatible_type(parameter):
+        raise signature.where.mismatch(
+            "tensors, sequences and structs of them",
+            parameter,
+            "Use federated_map to apply a local computation to a placed value.",
+        )
+    result_types = []
+
+    def flat(*tensors: Any) -> list[Any]:
+        argument = None if parameter is None else from_tensors(parameter, tensors)
+        with get_context_stack().install(_TensorFlowContext()):
+            returned = function.call(signature, parameter, argument)
+        outputs: list[Any] = []
+        result_types.append(_capture(returned, Where(f"{signature.name}, result"), outputs))
+        return outputs
+
+    local = LocalFunction(signature.name, flat, nests.leaf_types(parameter))
+    local.concrete  # noqa: B018 - tracing finds the result's type
+    return nodes.Local(FunctionType(parameter, result_types[-1]), signature.name, local)
+
+
+def from_tensors(kind: Type, tensors: Sequence[Any]) -> Any:
+    """The value that TensorFlow code sees, from one tensor for each leaf of `kind`."""
+    leaves = (
+        specs.to_dataset(tensor, leaf) if isinstance(leaf, SequenceType) else tensor
+        for tensor, leaf in zip(tensors, nests.leaf_types(kind), strict=True)
+    )
+    return nests.pack(kind, leaves)
+
+
+def _capture(value: Any, where: Where, outputs: list[Any]) -> Type:
+    """The type of what a function returned. Its tensors are added to `outputs`."""
+    core.check_depth(len(where.path))
+    if isinstance(value, tf.data.Dataset):
+        outputs.append(specs.to_variant(value))
+        return SequenceType(value.element_spec)
+    if (found := containers.fields(value)) is not None:
+        names, items = found
+        children = [
+            _capture(item, where.field(index if name is None else name), outputs)
+            for index, (name, item) in enumerate(zip(names, items, strict=True))
+        ]
+        return core.struct_type(names, children, containers.container_of(value))
+    tensor = _to_tensor(value, None, where)
+    outputs.append(tensor)
+    try:
+        return TensorType(tensor.dtype, tensor.shape)
+    except TypeError:
+        raise where.mismatch("a boolean, numeric or string tensor", tensor.dtype.name) from None
+
+
+def _to_tensor(value: Any, kind: TensorType | None, where: Where) -> Any:
+    if tf.is_tensor(value) or hasattr(value, "__tf_tensor__"):
+        return tf.convert_to_tensor(value)
+    if any(tf.is_tensor(item) for item in tf.nest.flatten(value)):
+        return tf.stack(value)
+    wanted: Any = arrays.infer_type(value, where) if kind is None else kind
+    if not isinstance(wanted, TensorType):
+        raise where.mismatch("a tensor", wanted)
+    return tf.constant(arrays.to_array(value, wanted, where), specs.tf_dtype(wanted.dtype))
+
+
+def to_tensors(value: Any, kind: Type, where: Where) -> Iterator[Any]:
+    """One tensor for each leaf of `kind`, from a value that TensorFlow code holds."""
+    for item, leaf, place in nests.flatten(value, kind, where):
+        if isinstance(leaf, SequenceType):
+            yield specs.to_variant(sequences.conform_dataset(item, leaf, place))
+        else:
+            tensor = _to_tensor(item, leaf, place)
+            nests.check_assignable(leaf, TensorType(tensor.dtype, tensor.shape), place)
+            yield tensor
+
+
+class _TensorFlowContext(SyncContext):
+    """Makes a call from one local computation to another part of the caller's graph."""
+
+    def invoke(self, comp: computations.Computation, arg: Any) -> Any:
+        node = computations.node_of(comp)
+        signature = computations.signature_of(comp)
+        if not isinstance(node, nodes.Local):
+            raise ValueError(
+                f"The federated computation {signature.name} cannot be called inside a "
+                "tensorflow.computation; only other local computations can."
+            )
+        parameter = node.type.parameter
+        tensors = [] if parameter is None else to_tensors(arg, parameter, signature.where)
+        return from_tensors(node.type.result, node.function.concrete(*tensors))
