@@ -3,8 +3,42 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import GenericAlias
 from typing import Any, Final, Generic, SupportsIndex, overload
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import Self, TypeVar, disjoint_base
 
+__all__ = [
+    "DEBUG_BUILD",
+    "MAX_DEPTH",
+    "OutOfRange",
+    "Struct",
+    "__version__",
+    "bounded_sum",
+    "draw_indices",
+    "find_differences",
+    "flatten",
+    "format_path",
+    "from_container",
+    "has_field",
+    "is_same_structure",
+    "iter_elements",
+    "live_layouts",
+    "map_leaves",
+    "modular_sum",
+    "name_list",
+    "name_list_with_nones",
+    "name_to_index_map",
+    "pack_sequence_as",
+    "restore_struct",
+    "take_items",
+    "to_elements",
+    "to_odict",
+    "to_odict_or_tuple",
+    "uniform_arrays",
+    "update_struct",
+]
+
+__version__: Final[str]
 DEBUG_BUILD: Final[bool]
 
 # Structures
@@ -62,3 +96,17 @@ def to_odict_or_tuple(
     struct: Struct, recursive: bool = True
 ) -> OrderedDict[str, Any] | tuple[Any, ...]: ...
 def update_struct(structure: _T, **kwargs: object) -> _T: ...
+
+# Sums and sampling
+
+class OutOfRange(Exception): ...
+
+def bounded_sum(
+    values: object, max_input: int, convert: Callable[[object, int | None], NDArray[Any]]
+) -> NDArray[Any]: ...
+def modular_sum(
+    values: object, modulus: int, convert: Callable[[object, int | None], NDArray[Any]]
+) -> NDArray[Any]: ...
+def uniform_arrays(items: list[Any]) -> bool: ...
+def draw_indices(key: bytes, population: int, k: int, replace: bool) -> NDArray[np.uint64]: ...
+def take_items(items: tuple[Any, ...], indices: NDArray[np.uint64]) -> list[Any]: ...

@@ -10,6 +10,7 @@ mod sums;
 #[pymodule(gil_used = true)]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DEBUG_BUILD", cfg!(debug_assertions))?;
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     structure::register(module)?;
     sums::register(module)?;
     sampling::register(module)

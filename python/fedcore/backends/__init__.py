@@ -1,0 +1,11 @@
+"""Where and how computations run."""
+
+from typing import TYPE_CHECKING
+
+from fedcore._lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from fedcore.backends import mapreduce, native, test
+
+__all__ = ["mapreduce", "native", "test"]
+__getattr__, __dir__ = lazy_attributes(__name__, dict.fromkeys(__all__))

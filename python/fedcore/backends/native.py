@@ -1,0 +1,42 @@
+"""The default backend, which runs computations in this process.
+
+The names are TFF's; fedcore has no C++ worker.
+"""
+
+from typing import Any
+
+from fedcore.runtime.context import Evaluator, ExecutionContext, refuse_secure_intrinsics
+from fedcore.tracing.context import SyncContext, set_default_context
+
+__all__ = ["create_sync_local_cpp_execution_context", "set_sync_local_cpp_execution_context"]
+
+
+def create_sync_local_cpp_execution_context(
+    default_num_clients: int = 0,
+    max_concurrent_computation_calls: int = -1,
+    stream_structs: bool = False,
+    *,
+    evaluator: Evaluator = "fused",
+    use_kernels: bool = True,
+) -> SyncContext:
+    """A context that runs computations in this process, and refuses secure intrinsics.
+
+    Args:
+        default_num_clients: The number of clients when no argument is placed at the clients.
+        max_concurrent_computation_calls: The most threads to use; below 1, one for each core.
+        stream_structs: Without effect, since nothing is sent to another process.
+        evaluator: "fused", or "plain" for the slow client-by-client reference.
+        use_kernels: If False, rewritten secure sums run their TensorFlow bodies, not Rust.
+    """
+    return ExecutionContext(
+        refuse_secure_intrinsics,
+        default_num_clients,
+        max_concurrent_computation_calls,
+        evaluator,
+        use_kernels,
+    )
+
+
+def set_sync_local_cpp_execution_context(*args: Any, **kwargs: Any) -> None:
+    """Makes `create_sync_local_cpp_execution_context(*args, **kwargs)` the default context."""
+    set_default_context(create_sync_local_cpp_execution_context(*args, **kwargs))

@@ -1,0 +1,33 @@
+"""The local context that rewrites secure intrinsics by itself."""
+
+from typing import Any
+
+from fedcore.backends.test.rewrite import replace_secure_nodes
+from fedcore.runtime.context import Evaluator, ExecutionContext
+from fedcore.tracing.context import SyncContext, set_default_context
+
+
+def create_sync_test_cpp_execution_context(
+    default_num_clients: int = 0,
+    max_concurrent_computation_calls: int = -1,
+    stream_structs: bool = False,
+    *,
+    evaluator: Evaluator = "fused",
+    use_kernels: bool = True,
+) -> SyncContext:
+    """As `native.create_sync_local_cpp_execution_context`, and it runs secure intrinsics.
+
+    It simulates them, and gives no privacy.
+    """
+    return ExecutionContext(
+        replace_secure_nodes,
+        default_num_clients,
+        max_concurrent_computation_calls,
+        evaluator,
+        use_kernels,
+    )
+
+
+def set_sync_test_cpp_execution_context(*args: Any, **kwargs: Any) -> None:
+    """Makes `create_sync_test_cpp_execution_context(*args, **kwargs)` the default context."""
+    set_default_context(create_sync_test_cpp_execution_context(*args, **kwargs))

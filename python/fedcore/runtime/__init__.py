@@ -1,0 +1,1 @@
+"""Arguments in, evaluation, results out. Internal; `docs/architecture.md` has the outline."""

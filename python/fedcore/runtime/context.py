@@ -1,0 +1,119 @@
+"""The context that runs computations in this process."""
+
+import operator
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import tensorflow as tf
+
+from fedcore.ir import nodes, secure
+from fedcore.runtime import looping, plain, plans, workers
+from fedcore.runtime.arguments import Arguments
+from fedcore.runtime.plans import Plan
+from fedcore.runtime.program import Apply, Slot
+from fedcore.runtime.results import Results
+from fedcore.runtime.scheduling import Pass
+from fedcore.tracing.computation import Computation, node_of, signature_of
+from fedcore.tracing.context import SyncContext
+
+Evaluator: TypeAlias = Literal["fused", "plain"]
+Rewrite: TypeAlias = Callable[[nodes.Node], nodes.Node]
+
+# Shared by all contexts, so that a new context compiles nothing again.
+_plans: weakref.WeakKeyDictionary[nodes.Node, dict[Any, Plan]] = weakref.WeakKeyDictionary()
+
+
+def refuse_secure_intrinsics(root: nodes.Node) -> nodes.Node:
+    for node in nodes.walk(root):
+        if isinstance(node, nodes.Intrinsic) and node.name in secure.INTRINSICS:
+            raise NotImplementedError(
+                f"This context does not run {node.name}, because it cannot keep clients' values "
+                "private. To simulate it, pass the computation through "
+                "backends.test.replace_secure_intrinsics_with_bodies, or use the test context: "
+                "backends.test.set_sync_test_cpp_execution_context()."
+            )
+    return root
+
+
+class ExecutionContext(SyncContext):
+    """Runs computations synchronously. `rewrite` deals with their secure intrinsics."""
+
+    def __init__(
+        self,
+        rewrite: Rewrite,
+        default_num_clients: int,
+        max_concurrent_computation_calls: int,
+        evaluator: Evaluator,
+        use_kernels: bool,
+    ) -> None:
+        self._default_clients = _integer("default_num_clients", default_num_clients)
+        if self._default_clients < 0:
+            raise ValueError(
+                f"default_num_clients: expected 0 or more, found {default_num_clients}."
+            )
+        if evaluator not in ("fused", "plain"):
+            raise ValueError(f"evaluator: expected 'fused' or 'plain', found {evaluator!r}.")
+        limit = _integer("max_concurrent_computation_calls", max_concurrent_computation_calls)
+        cores = workers.available_cores()
+        self.threads = min(limit, cores) if limit > 0 else cores
+        self.evaluator = evaluator
+        self._rewrite = rewrite
+        self.use_kernels = bool(use_kernels)
+
+    def plan(self, node: nodes.Node, functions: Sequence[nodes.Node] = ()) -> Plan:
+        key = (self._rewrite, self.use_kernels, *functions)
+        if (plan := _plans.get(node, {}).get(key)) is not None:
+            return plan
+        with looping.compiling:
+            made = _plans.setdefault(node, {})
+            if key not in made:
+                # Of the plans that hold other computations, only the latest is worth its memory.
+                for stale in [old for old in made if functions and old[2:]]:
+                    del made[stale]
+                rewritten = list(map(self._rewrite, functions))
+                made[key] = plans.make_plan(self._rewrite(node), rewritten, self.use_kernels)
+            return made[key]
+
+    def invoke(self, comp: Computation, arg: Any) -> Any:
+        node, signature = node_of(comp), signature_of(comp)
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                f"{signature.name} was called while TensorFlow was building a graph. Call it "
+                "eagerly, or wrap the calling code in tensorflow.computation."
+            )
+        arguments = Arguments(arg, node.type.parameter, signature.where)
+        plan = self.plan(node, [leaf for leaf in arguments.leaves if isinstance(leaf, nodes.Node)])
+        clients = self._default_clients if arguments.clients is None else arguments.clients
+        values: dict[Any, Any] = {**plan.constants}
+        values.update(zip(plan.parameters, arguments.leaves, strict=True))
+        for item, spent in zip(plan.order, plan.spent, strict=True):
+            if isinstance(item, Apply):
+                results = item.function.run([values[slot] for slot in item.inputs])
+            else:
+                states = self.run_pass(plan, item, values, range(clients))
+                results = [
+                    result
+                    for reduction, state in zip(item.reductions, states, strict=True)
+                    for result in reduction.reducer.finish(state)
+                ]
+            values.update(zip(item.outputs, results, strict=True))
+            for slot in spent:
+                del values[slot]
+        leaves = [values[slot] for slot in plan.outputs]
+        return Results(leaves, clients, (plan, arguments.datasets)).build(node.type.result)
+
+    def run_pass(
+        self, plan: Plan, step: Pass, values: Mapping[Slot, Any], clients: range
+    ) -> list[Any]:
+        """The state of each of the pass's reductions after all `clients`."""
+        if self.evaluator == "plain":
+            return plain.run_pass(step, values, clients)
+        return plan.fused[step].run(values, clients, self.threads)
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: expected an integer, found {value!r}.") from None

@@ -1,0 +1,187 @@
+"""The fast evaluation of a pass: chunks of clients, one TensorFlow call each, on all cores."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.runtime import columns, looping, plain, scheduling, workers
+from fedcore.runtime.columns import TensorColumn
+from fedcore.runtime.program import Apply, Block, Reduce, Slot, unique
+from fedcore.runtime.reducers import Elementwise
+from fedcore.runtime.scheduling import Pass
+from fedcore.tensorflow import effects, specs
+from fedcore.tensorflow.local import LocalFunction
+from fedcore.tensorflow.vectorising import NeedsLoopError, Vectorised
+
+# What a chunk may copy in and stack up. With the window of waiting chunks, this bounds memory.
+_CHUNK_BYTES = 8 << 20
+# Without a map nothing is stacked, and the kernels do best on long runs.
+_UNMAPPED_CHUNK_BYTES = 64 << 20
+_MAX_LOOPED_CLIENTS = 2048
+_MIN_VECTORISED_CLIENTS = 4096
+_MAX_VECTORISED_CLIENTS = 1 << 17
+# Spare chunks let a thread that drew quick clients take work from the others.
+_CHUNKS_PER_THREAD = 3
+
+
+class FusedPass:
+    """A pass, with whatever has been compiled for it."""
+
+    def __init__(self, step: Pass) -> None:
+        self._pass = step
+        made = set(step.block.outputs)
+        # These are reduced inside the loop, so their inputs are never stacked.
+        self._carried: list[Any] = [
+            item
+            for item in step.reductions
+            if isinstance(item.reducer, Elementwise) and item.members[0] in made
+        ]
+        carried = set(self._carried)
+        others = (item for item in step.reductions if item not in carried)
+        self._stacked = unique(slot for item in others for slot in item.members if slot in made)
+
+    @functools.cached_property
+    def vectorised(self) -> Vectorised | str:
+        """The block lifted to whole chunks, or the reason why it is looped."""
+        try:
+            Vectorised.check_types([slot.type for slot in self._varying_slots()])
+            return Vectorised(looping.client_function(self._pass.block, carried=0))
+        except NeedsLoopError as error:
+            return str(error)
+
+    def _varying_slots(self) -> tuple[Slot, ...]:
+        return self._pass.block.parameters + self._pass.block.outputs
+
+    @functools.cached_property
+    def loop(self) -> looping.BlockLoop:
+        block = self._pass.block
+        reducers = [item.reducer for item in self._carried]
+        before = tuple(Slot(reducer.carried_type) for reducer in reducers)
+        after = tuple(Slot(reducer.carried_type) for reducer in reducers)
+        inputs = (*before, *(item.members[0] for item in self._carried))
+
+        def combine(*leaves: Any) -> list[Any]:
+            return [r.combine(leaves[i], leaves[len(before) + i]) for i, r in enumerate(reducers)]
+
+        combiner = LocalFunction("aggregate", combine, [slot.type for slot in inputs])
+        steps = (*block.steps, *([Apply(combiner, inputs, after, True)] if reducers else []))
+        whole = Block(before + block.parameters, block.captured, steps, after + self._stacked)
+        return looping.BlockLoop(whole, len(before), block.name)
+
+    @functools.cached_property
+    def _neutral_values(self) -> list[Any]:
+        reducers = [item.reducer for item in self._carried]
+        return [
+            specs.to_tensor(np.full(r.carried_type.shape, r.neutral(), r.carried_type.dtype))
+            for r in reducers
+        ]
+
+    @functools.cached_property
+    def why_one_thread(self) -> str | None:
+        traced = [step.function.graph for step in self._pass.block.steps]
+        if any(map(effects.has_seeded_randomness, traced)):
+            return "seeded random ops must see the clients in order"
+        if any(map(effects.calls_python, traced)):
+            return "it calls Python, which may not be safe on several"
+        return None
+
+    def run(self, values: Mapping[Slot, Any], clients: range, threads: int) -> list[Any]:
+        """The state of each reduction after all `clients`."""
+        reductions = self._pass.reductions
+        parameters = [[values[slot] for slot in item.parameters] for item in reductions]
+        states = [
+            item.reducer.start(given) for item, given in zip(reductions, parameters, strict=True)
+        ]
+        if not clients:
+            return states
+        if self._pass.block.steps:
+            with looping.compiling:
+                # Compiled here, where Ctrl-C can reach it.
+                self.vectorised, self.loop  # noqa: B018
+                threads = 1 if self.why_one_thread else threads
+
+        def digest(rows: range, stopper: workers.Stopper) -> tuple[range, list[Any]]:
+            chunk = clients[rows.start : rows.stop]
+            members = self._members(values, rows, chunk, stopper)
+            return chunk, [
+                item.reducer.digest(given, found, chunk.start)
+                for item, given, found in zip(reductions, parameters, members, strict=True)
+            ]
+
+        chunks = self._chunks(values, len(clients), threads)
+        with contextlib.closing(workers.in_order(digest, chunks, threads)) as digested:
+            for chunk, digests in digested:
+                states = [
+                    item.reducer.absorb(given, state, found, chunk, plain=False)
+                    for item, given, state, found in zip(
+                        reductions, parameters, states, digests, strict=True
+                    )
+                ]
+        return states
+
+    def _chunks(self, values: Mapping[Slot, Any], count: int, threads: int) -> Iterator[range]:
+        """Consecutive rows. Only the data and `threads` decide them, never the timing."""
+        share = -(-count // (threads * _CHUNKS_PER_THREAD if threads > 1 else 1))
+        sizes: Any = sum(values[slot].sizes() for slot in self._pass.inputs if slot.per_client)
+        budget = _CHUNK_BYTES
+        if not self._pass.block.steps:
+            most, budget = count, _UNMAPPED_CHUNK_BYTES
+        elif isinstance(self.vectorised, Vectorised):
+            most = min(max(share, _MIN_VECTORISED_CLIENTS), _MAX_VECTORISED_CLIENTS)
+            sizes = sizes + self.vectorised.bytes_per_client
+        else:
+            most = min(share, _MAX_LOOPED_CLIENTS)
+            sizes = sizes + sum(map(scheduling.bytes_of, self._stacked))
+        if not np.ndim(sizes):
+            step = max(min(most, budget // max(sizes, 1)), 1)
+            yield from (range(i, min(i + step, count)) for i in range(0, count, step))
+            return
+        ends = np.cumsum(sizes)
+        if threads > 1 and self._pass.block.steps:
+            budget = min(budget, int(ends[-1]) // (threads * _CHUNKS_PER_THREAD) + 1)
+        start = 0
+        while start < count:
+            used = ends[start - 1] if start else 0
+            fitting = int(np.searchsorted(ends, used + budget, side="right"))
+            stop = max(min(fitting, start + most), start + 1)
+            yield range(start, stop)
+            start = stop
+
+    def _members(
+        self, values: Mapping[Slot, Any], rows: range, clients: range, stopper: workers.Stopper
+    ) -> list[Sequence[Any]]:
+        """For each reduction, the columns that it reads from one chunk."""
+        block = self._pass.block
+        inputs = [values[slot].chunk(rows.start, rows.stop) for slot in block.parameters]
+        shared = [values[slot] for slot in block.captured]
+        made = self._vectorised_outputs(inputs, shared, len(rows)) if block.steps else {}
+        reduced: dict[Reduce, Any] = {}
+        if made is None:
+            totals, outputs = self.loop.run(self._neutral_values, inputs, shared, clients, stopper)
+            made = dict(zip(self._stacked, outputs, strict=True))
+            for item, total in zip(self._carried, totals, strict=True):
+                # The chunk's total stands in for its clients, as a column of one.
+                kind = item.reducer.carried_type
+                reduced[item] = [TensorColumn(kind, specs.to_array(total)[None])]
+        return [
+            reduced.get(item) or plain.member_columns(item, made, values, rows)
+            for item in self._pass.reductions
+        ]
+
+    def _vectorised_outputs(
+        self, inputs: Sequence[Any], shared: Sequence[Any], count: int
+    ) -> dict[Slot, columns.Column] | None:
+        if not isinstance(self.vectorised, Vectorised):
+            return None
+        stacked = [specs.to_tensor(column.stacked()) for column in inputs]
+        try:
+            results = self.vectorised(count, [*stacked, *shared])
+        except tf.errors.OpError:
+            # The loop finds the client at fault.
+            return None
+        outputs = self._pass.block.outputs
+        return {s: TensorColumn(s.type, r) for s, r in zip(outputs, results, strict=True)}

@@ -1,0 +1,175 @@
+"""What happens to the clients' values as chunks of them stream past."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.runtime import columns
+from fedcore.runtime.columns import Column
+from fedcore.tensorflow import specs
+from fedcore.types import TensorType, tensors
+from fedcore.types.arrays import Array
+
+
+class Reducer(abc.ABC):
+    """`digest` runs on many chunks at once; `absorb` then takes them in the clients' order.
+
+    That fixed order makes a result the same, bit for bit, however the threads are scheduled.
+    `parameters` are the eager tensors of the step's parameter slots.
+    """
+
+    name: str
+
+    @abc.abstractmethod
+    def start(self, parameters: Sequence[Any]) -> Any:
+        """The state for no clients."""
+
+    def digest(self, parameters: Sequence[Any], members: Sequence[Any], first: int) -> Any:
+        """What `absorb` needs of one chunk's columns. `first` is its first client's index."""
+        return members
+
+    def absorb(
+        self, parameters: Sequence[Any], state: Any, digest: Any, clients: range, plain: bool
+    ) -> Any:
+        """The state after one more chunk."""
+        return self.merge(parameters, state, digest)
+
+    @abc.abstractmethod
+    def merge(self, parameters: Sequence[Any], earlier: Any, later: Any) -> Any:
+        """The state of two consecutive groups of clients."""
+
+    @abc.abstractmethod
+    def finish(self, state: Any) -> list[Any]:
+        """The step's outputs."""
+
+
+class Collect(Reducer):
+    """Keeps a column, for a result or for a later pass."""
+
+    name = "keep"
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+
+    def start(self, parameters: Sequence[Any]) -> list[Column]:
+        return []
+
+    def merge(self, parameters: Sequence[Any], earlier: Any, later: Any) -> list[Column]:
+        earlier.extend(later)
+        return earlier
+
+    def finish(self, state: Any) -> list[Any]:
+        return [columns.concatenate(self._kind, state)]
+
+
+class Elementwise(Reducer):
+    """A reduction of one tensor that a loop over clients can also carry as it goes."""
+
+    _ufunc: np.ufunc
+
+    def __init__(self, kind: Any) -> None:
+        self.result_type: Any = kind
+        self._state_dtype = kind.dtype
+        self.carried_type = kind
+
+    @abc.abstractmethod
+    def neutral(self) -> Any:
+        """The scalar that changes no result."""
+
+    @abc.abstractmethod
+    def combine(self, carried: Any, value: Any) -> Any:
+        """In a graph: the carried value after one more client."""
+
+    def start(self, parameters: Sequence[Any]) -> Array:
+        return np.full(self.result_type.shape, self.neutral(), self._state_dtype)
+
+    def digest(self, parameters: Sequence[Any], members: Sequence[Any], first: int) -> Array:
+        stacked = members[0].stacked()
+        if len(stacked) == 1:
+            return stacked[0]
+        with np.errstate(all="ignore"):
+            return self._ufunc.reduce(stacked, axis=0, dtype=self._state_dtype)
+
+    def merge(self, parameters: Sequence[Any], earlier: Any, later: Any) -> Array:
+        with np.errstate(all="ignore"):
+            return self._ufunc(earlier, later, out=earlier)
+
+    def finish(self, state: Any) -> list[Any]:
+        with np.errstate(all="ignore"):
+            return [specs.to_tensor(state.astype(self.result_type.dtype, copy=False))]
+
+
+class Sum(Elementwise):
+    """Floats are summed in double precision, so that a million clients lose no accuracy."""
+
+    name = "sum"
+    _ufunc = np.add
+    # Within a chunk, larger tensors are summed in single precision, which is twice as fast.
+    _MAX_WIDE_ELEMENTS = 1024
+
+    def __init__(self, kind: Any, keep_wide: bool = False) -> None:
+        super().__init__(kind)
+        if tensors.is_integer(kind.dtype):
+            return
+        self._state_dtype = np.dtype(np.complex128 if kind.dtype.kind == "c" else np.float64)
+        wide = TensorType(self._state_dtype, kind.shape)
+        if keep_wide:
+            self.result_type = wide
+        if np.prod(kind.shape) <= self._MAX_WIDE_ELEMENTS:
+            self.carried_type = wide
+        elif kind.dtype.itemsize < 4:
+            self.carried_type = TensorType(np.float32, kind.shape)
+
+    def neutral(self) -> int:
+        return 0
+
+    def combine(self, carried: Any, value: Any) -> Any:
+        return carried + tf.cast(value, carried.dtype)
+
+
+class _Extreme(Elementwise):
+    """As in TFF, no clients give the dtype's finite limit; any others give one of their values."""
+
+    _limit: str
+
+    def _finite_limit(self) -> Any:
+        return getattr(specs.tf_dtype(self.result_type.dtype), self._limit)
+
+    def neutral(self) -> Any:
+        limit = self._finite_limit()
+        return limit if tensors.is_integer(self._state_dtype) else np.copysign(np.inf, float(limit))
+
+    def start(self, parameters: Sequence[Any]) -> Any:
+        return None
+
+    def merge(self, parameters: Sequence[Any], earlier: Any, later: Any) -> Any:
+        if earlier is None or later is None:
+            found = later if earlier is None else earlier
+            return None if found is None else np.array(found)
+        return super().merge(parameters, earlier, later)
+
+    def finish(self, state: Any) -> list[Any]:
+        if state is None:
+            state = np.full(self.result_type.shape, self._finite_limit(), self._state_dtype)
+        return super().finish(state)
+
+
+class Min(_Extreme):
+    name = "min"
+    _ufunc = np.minimum
+    _limit = "max"
+
+    def combine(self, carried: Any, value: Any) -> Any:
+        return tf.minimum(carried, value)
+
+
+class Max(_Extreme):
+    name = "max"
+    _ufunc = np.maximum
+    _limit = "min"
+
+    def combine(self, carried: Any, value: Any) -> Any:
+        return tf.maximum(carried, value)

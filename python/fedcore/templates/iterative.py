@@ -1,0 +1,60 @@
+"""A state, and the two computations that make and advance it."""
+
+from typing import Any
+
+from fedcore.tracing.computation import Computation, node_of
+from fedcore.types import StructType, Type
+from fedcore.types.nests import Where
+
+
+class IterativeProcess:
+    """`initialize()` gives the first state, and `next(state, ...)` gives the one after.
+
+    `next` may take more arguments after the state, and may return more results after it.
+    `next_is_multi_arg` says whether it takes more; by default its type decides.
+    """
+
+    def __init__(
+        self,
+        initialize_fn: Computation,
+        next_fn: Computation,
+        next_is_multi_arg: bool | None = None,
+    ) -> None:
+        start = node_of(initialize_fn, "initialize_fn").type
+        step = node_of(next_fn, "next_fn").type
+        if start.parameter is not None:
+            raise Where("initialize_fn").mismatch("a computation without parameters", start)
+        readings = _whole_or_first(step.parameter)
+        if next_is_multi_arg is not None:
+            readings = readings[1:] if next_is_multi_arg else readings[:1]
+        state = next((kind for kind in readings if kind.is_assignable_from(start.result)), None)
+        if state is None:
+            expected = f"a computation whose first parameter takes the state {start.result}"
+            raise Where("next_fn").mismatch(expected, step)
+        if not any(map(state.is_assignable_from, _whole_or_first(step.result))):
+            expected = f"a computation whose first result is the state {state}"
+            raise Where("next_fn").mismatch(expected, step)
+        self._initialize_fn = initialize_fn
+        self._next_fn = next_fn
+        self._state_type = state
+
+    @property
+    def initialize(self) -> Computation:
+        """The computation that gives the first state."""
+        return self._initialize_fn
+
+    @property
+    def next(self) -> Computation:
+        """The computation of one round."""
+        return self._next_fn
+
+    @property
+    def state_type(self) -> Any:
+        """The type of the state."""
+        return self._state_type
+
+
+def _whole_or_first(kind: Type | None) -> list[Type]:
+    if kind is None:
+        return []
+    return [kind, kind[0]] if isinstance(kind, StructType) and len(kind) else [kind]
