@@ -52,7 +52,10 @@ if TYPE_CHECKING:
     from fedcore.types import to_type as to_type
 
 _NAMES = {
-    None: "backends framework kernels program structure templates tensorflow test types",
+    None: """
+        aggregators backends framework kernels learning program simulation structure templates
+        tensorflow test types
+    """,
     "fedcore.tracing.intrinsics": """
         federated_aggregate federated_broadcast federated_eval federated_map federated_max
         federated_mean federated_min federated_secure_select federated_secure_sum
