@@ -1,0 +1,133 @@
+"""Plain sums, and means over any way of summing."""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.aggregators import checks, parts
+from fedcore.aggregators.factory import UnweightedAggregationFactory, WeightedAggregationFactory
+from fedcore.templates import AggregationProcess, MeasuredProcessOutput
+from fedcore.tensorflow import computation
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_value, federated_zip
+from fedcore.tracing.operands import at_clients
+from fedcore.types import CLIENTS, TensorType, tensors
+
+
+class SumFactory(UnweightedAggregationFactory):
+    """`federated_sum` as a process, with no state and no measurements."""
+
+    def create(self, value_type: Any) -> AggregationProcess:
+        kind = checks.tensors_of(value_type, tensors.is_numeric, "numeric", "value_type")
+        return parts.stateless(kind, federated_sum)
+
+
+def sum_or_default(
+    factory: UnweightedAggregationFactory | None, argument: str
+) -> UnweightedAggregationFactory:
+    if factory is None:
+        return SumFactory()
+    checks.instance(factory, argument, UnweightedAggregationFactory)
+    return factory
+
+
+class MeanFactory(WeightedAggregationFactory):
+    """The weighted mean, `sum(weight * value) / sum(weight)`.
+
+    Each sum is made by its own factory, `SumFactory` by default. Weights that add up to zero give
+    NaN, or zeros with `no_nan_division`.
+    """
+
+    def __init__(
+        self,
+        value_sum_factory: UnweightedAggregationFactory | None = None,
+        weight_sum_factory: UnweightedAggregationFactory | None = None,
+        no_nan_division: bool = False,
+    ) -> None:
+        self._value_sum_factory = sum_or_default(value_sum_factory, "value_sum_factory")
+        self._weight_sum_factory = sum_or_default(weight_sum_factory, "weight_sum_factory")
+        checks.instance(no_nan_division, "no_nan_division", bool)
+        self._no_nan_division = no_nan_division
+
+    def create(self, value_type: Any, weight_type: Any) -> AggregationProcess:
+        value_type, weight_type = checks.floats(value_type), checks.weight(weight_type)
+        value_sum = self._value_sum_factory.create(value_type)
+        weight_sum = self._weight_sum_factory.create(weight_type)
+        weigh = _with_each_tensor(tf.multiply, value_type)
+        divide = _with_each_tensor(
+            tf.math.divide_no_nan if self._no_nan_division else tf.divide, value_type
+        )
+
+        def joint_state(of_values: Any, of_weights: Any) -> Any:
+            return federated_zip(
+                OrderedDict(value_sum_process=of_values, weight_sum_process=of_weights)
+            )
+
+        @federated_computation
+        def initialize() -> Any:
+            return joint_state(value_sum.initialize(), weight_sum.initialize())
+
+        @federated_computation(
+            initialize.type_signature.result, at_clients(value_type), at_clients(weight_type)
+        )
+        def weighted_mean(state: Any, value: Any, weight: Any) -> MeasuredProcessOutput:
+            values = value_sum.next(state.value_sum_process, federated_map(weigh, (value, weight)))
+            weights = weight_sum.next(state.weight_sum_process, weight)
+            measured = OrderedDict(mean_value=values.measurements, mean_weight=weights.measurements)
+            return MeasuredProcessOutput(
+                joint_state(values.state, weights.state),
+                federated_map(divide, (values.result, weights.result)),
+                federated_zip(measured),
+            )
+
+        return AggregationProcess(initialize, weighted_mean)
+
+
+class UnweightedMeanFactory(UnweightedAggregationFactory):
+    """The mean, `sum(value) / sum(1)`; NaN for no clients.
+
+    Each sum is made by its own factory, `SumFactory` by default. The count is an int32.
+    """
+
+    def __init__(
+        self,
+        value_sum_factory: UnweightedAggregationFactory | None = None,
+        count_sum_factory: UnweightedAggregationFactory | None = None,
+    ) -> None:
+        self._value_sum_factory = sum_or_default(value_sum_factory, "value_sum_factory")
+        self._count_sum_factory = sum_or_default(count_sum_factory, "count_sum_factory")
+
+    def create(self, value_type: Any) -> AggregationProcess:
+        value_type = checks.floats(value_type)
+        value_sum = self._value_sum_factory.create(value_type)
+        count_sum = self._count_sum_factory.create(TensorType(np.int32))
+        divide = _with_each_tensor(tf.divide, value_type)
+
+        @federated_computation
+        def initialize() -> Any:
+            return federated_zip((value_sum.initialize(), count_sum.initialize()))
+
+        @federated_computation(initialize.type_signature.result, at_clients(value_type))
+        def mean(state: Any, value: Any) -> MeasuredProcessOutput:
+            values = value_sum.next(state[0], value)
+            count = count_sum.next(state[1], federated_value(1, CLIENTS))
+            measured = OrderedDict(mean_value=values.measurements, mean_count=count.measurements)
+            return MeasuredProcessOutput(
+                federated_zip((values.state, count.state)),
+                federated_map(divide, (values.result, count.result)),
+                federated_zip(measured),
+            )
+
+        return AggregationProcess(initialize, mean)
+
+
+def _with_each_tensor(op: Any, value_type: Any) -> Any:
+    """The computation from a value and a number to `op(tensor, number)` for each tensor."""
+
+    @computation
+    def scale(value: Any, number: Any) -> Any:
+        return parts.map_tensors(lambda x: op(x, tf.cast(number, x.dtype)), value, value_type)
+
+    return scale

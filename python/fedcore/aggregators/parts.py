@@ -1,0 +1,40 @@
+"""Small pieces that the factories are built from."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fedcore.templates import AggregationProcess, MeasuredProcessOutput
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import federated_value
+from fedcore.tracing.operands import at_clients
+from fedcore.types import SERVER, Type, nests
+from fedcore.types.nests import Where
+
+
+def flatten(value: Any, kind: Type) -> list[Any]:
+    """The tensors of `value`. Unlike `tf.nest`, this knows every container that types do."""
+    return [tensor for tensor, _, _ in nests.flatten(value, kind, Where("value"))]
+
+
+def pack(kind: Type, flat: Iterable[Any]) -> Any:
+    return nests.pack(kind, iter(flat))
+
+
+def map_tensors(fn: Callable[[Any], Any], value: Any, kind: Type) -> Any:
+    return pack(kind, map(fn, flatten(value, kind)))
+
+
+def nothing() -> Any:
+    """The state or the measurements of a process that has none."""
+    return federated_value((), SERVER)
+
+
+def stateless(value_type: Type, aggregate: Callable[[Any], Any]) -> AggregationProcess:
+    """The process that gives `aggregate(value)`, and keeps and measures nothing."""
+    initialize = federated_computation(nothing)
+
+    @federated_computation(initialize.type_signature.result, at_clients(value_type))
+    def next_fn(state: Any, value: Any) -> MeasuredProcessOutput:
+        return MeasuredProcessOutput(state, aggregate(value), nothing())
+
+    return AggregationProcess(initialize, next_fn)

@@ -1,0 +1,132 @@
+"""Processes whose rounds give a state, a result and measurements, and ways to combine them."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from fedcore.templates.iterative import IterativeProcess
+from fedcore.tracing.computation import Computation
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import federated_zip
+from fedcore.types import SERVER, FederatedType, StructType, nests
+from fedcore.types.nests import Where
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MeasuredProcessOutput:
+    """One round's output: the next `state`, the `result` to use, and `measurements` to look at."""
+
+    state: Any
+    result: Any
+    measurements: Any
+
+
+class MeasuredProcess(IterativeProcess):
+    """An `IterativeProcess` whose `next` returns a `MeasuredProcessOutput`."""
+
+    def __init__(
+        self,
+        initialize_fn: Computation,
+        next_fn: Computation,
+        next_is_multi_arg: bool | None = None,
+    ) -> None:
+        super().__init__(initialize_fn, next_fn, next_is_multi_arg)
+        output = next_fn.type_signature.result
+        where = Where("next_fn, result")
+        if not isinstance(output, StructType) or (
+            output.python_container is not MeasuredProcessOutput
+        ):
+            raise where.mismatch("a MeasuredProcessOutput", output)
+        nests.check_assignable(self.state_type, output.state, where.field("state"))
+
+
+def chain_measured_processes(measured_processes: Mapping[str, MeasuredProcess]) -> MeasuredProcess:
+    """One process that runs the given ones in order, each on the result of the one before.
+
+    Each must have its state and measurements at the server, and a `next(state, value)`. The
+    combined state and measurements are keyed as `measured_processes` is.
+    """
+    initialize = _joint_initialize(measured_processes)
+    inputs = _input_types(measured_processes)
+
+    @federated_computation(_joint_state_type(measured_processes), next(iter(inputs.values())))
+    def chained(state: Any, values: Any) -> MeasuredProcessOutput:
+        outputs = {}
+        for name, process in measured_processes.items():
+            where = Where(f"measured_processes[{name!r}], input")
+            nests.check_assignable(inputs[name], values.type_signature, where)
+            outputs[name] = process.next(state[name], values)
+            values = outputs[name].result
+        return _joint_output(outputs, values)
+
+    return MeasuredProcess(initialize, chained)
+
+
+def concatenate_measured_processes(
+    measured_processes: Mapping[str, MeasuredProcess],
+) -> MeasuredProcess:
+    """One process that runs the given ones side by side, each on its own value.
+
+    Each must have its state and measurements at the server, and a `next(state, value)`. The
+    combined state, values, results and measurements are keyed as `measured_processes` is.
+    """
+    initialize = _joint_initialize(measured_processes)
+
+    @federated_computation(_joint_state_type(measured_processes), _input_types(measured_processes))
+    def concatenated(state: Any, values: Any) -> MeasuredProcessOutput:
+        outputs = {
+            name: process.next(state[name], values[name])
+            for name, process in measured_processes.items()
+        }
+        return _joint_output(outputs, _field_of_each(outputs, "result"))
+
+    return MeasuredProcess(initialize, concatenated)
+
+
+def is_placed_at(kind: Any, placement: Any) -> bool:
+    return isinstance(kind, FederatedType) and kind.placement is placement
+
+
+def _joint_initialize(processes: Mapping[str, MeasuredProcess]) -> Computation:
+    """Checks that the processes can be combined, and gives their first states together."""
+    if not isinstance(processes, Mapping):
+        raise Where("measured_processes").mismatch("a mapping of names", type(processes).__name__)
+    if not processes:
+        raise ValueError("measured_processes: expected at least one process, found none.")
+    for name, process in processes.items():
+        where = Where(f"measured_processes[{name!r}]")
+        if not isinstance(process, MeasuredProcess):
+            raise where.mismatch("a MeasuredProcess", type(process).__name__)
+        if not is_placed_at(process.state_type, SERVER):
+            raise where.mismatch("a state at SERVER", process.state_type)
+        step = process.next.type_signature
+        if not isinstance(step.parameter, StructType) or len(step.parameter) != 2:
+            raise where.mismatch("a next(state, value)", step)
+
+    @federated_computation
+    def initialize() -> Any:
+        return federated_zip(OrderedDict((name, p.initialize()) for name, p in processes.items()))
+
+    return initialize
+
+
+def _joint_state_type(processes: Mapping[str, MeasuredProcess]) -> FederatedType:
+    members = OrderedDict((name, p.state_type.member) for name, p in processes.items())
+    return FederatedType(members, SERVER)
+
+
+def _input_types(processes: Mapping[str, MeasuredProcess]) -> dict[str, Any]:
+    return OrderedDict((name, p.next.type_signature.parameter[1]) for name, p in processes.items())
+
+
+def _field_of_each(outputs: Mapping[str, Any], field: str) -> dict[str, Any]:
+    return OrderedDict((name, output[field]) for name, output in outputs.items())
+
+
+def _joint_output(outputs: Mapping[str, Any], result: Any) -> MeasuredProcessOutput:
+    return MeasuredProcessOutput(
+        federated_zip(_field_of_each(outputs, "state")),
+        result,
+        federated_zip(_field_of_each(outputs, "measurements")),
+    )
