@@ -34,8 +34,12 @@ def trace_with_fresh_state(function: Callable[..., Any], specs: Iterable[Any], n
     return graphs.concrete_function(with_new_state, specs, name)
 
 
-def _create_in_graph(create: Callable[..., Any], **options: Any) -> Any:
-    return create(**{**options, "experimental_enable_variable_lifting": False})
+def _create_in_graph(create: Callable[..., Any], initial_value: Any = None, **options: Any) -> Any:
+    options["experimental_enable_variable_lifting"] = False
+    if tf.is_symbolic_tensor(initial_value):
+        # TensorFlow refuses a bare tensor of the graph even when it does not have to lift it.
+        return create(initial_value=lambda: initial_value, **options)
+    return create(initial_value=initial_value, **options)
 
 
 def _makers_of_hoisted_state(concrete: Any, start: int, name: str) -> dict[int, _Maker]:

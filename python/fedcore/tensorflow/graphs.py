@@ -110,8 +110,7 @@ def concrete_function(function: Callable[..., Any], specs: Iterable[Any], name: 
         return function(*arguments)
 
     flat.__name__ = name
-    with tf.init_scope():
-        return tf.function(flat, autograph=False).get_concrete_function(*specs)
+    return tf.function(flat, autograph=False).get_concrete_function(*specs)
 
 
 def from_concrete(concrete: Any, callees: Sequence[Graph] = ()) -> Graph:

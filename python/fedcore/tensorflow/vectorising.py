@@ -18,7 +18,7 @@ MAX_TENSOR_BYTES = 16 << 10
 # Segment sums and scatters are left out: there, a bad index would reach another client's data.
 _ELEMENTWISE = """
     Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Cast
-    Ceil ClipByValue Cos Cosh Div DivNoNan Elu Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod
+    Ceil Cos Cosh Div DivNoNan Elu Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod
     Greater GreaterEqual Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log
     Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod Mul MulNoNan Neg NotEqual Pow RealDiv
     Reciprocal Relu Relu6 RightShift Rint Round Rsqrt SelectV2 Selu Sigmoid Sign Sin Sinh Softplus
