@@ -6,29 +6,14 @@ that contains itself, or is deeper than `MAX_DEPTH`, raises `ValueError`.
 """
 
 import dataclasses
+import functools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from fedcore import _core
-from fedcore._core import (
-    MAX_DEPTH,
-    Struct,
-    flatten,
-    from_container,
-    has_field,
-    is_same_structure,
-    iter_elements,
-    name_list,
-    name_list_with_nones,
-    name_to_index_map,
-    pack_sequence_as,
-    to_elements,
-    to_odict,
-    to_odict_or_tuple,
-    update_struct,
-)
+from fedcore._core import MAX_DEPTH, Struct, update_struct
 
 __all__ = [
     "MAX_DEPTH",
@@ -54,6 +39,36 @@ __all__ = [
 ]
 
 _DIFFERENCES_SHOWN = 10
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _also_for_types(function: _Function, *, deep: bool = True) -> _Function:
+    """Lets `function` take a `StructType` as an argument, since in TFF that is a Struct."""
+
+    def convert(value: Any) -> Any:
+        as_struct = getattr(type(value), "_fedcore_as_struct", None)
+        return value if as_struct is None else as_struct(value, deep)
+
+    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(convert, args), **{k: convert(v) for k, v in kwargs.items()})
+
+    return cast(_Function, wrapper)
+
+
+flatten = _also_for_types(_core.flatten)
+is_same_structure = _also_for_types(_core.is_same_structure)
+pack_sequence_as = _also_for_types(_core.pack_sequence_as)
+to_odict_or_tuple = _also_for_types(_core.to_odict_or_tuple)
+from_container = _also_for_types(_core.from_container, deep=False)
+has_field = _also_for_types(_core.has_field, deep=False)
+iter_elements = _also_for_types(_core.iter_elements, deep=False)
+name_list = _also_for_types(_core.name_list, deep=False)
+name_list_with_nones = _also_for_types(_core.name_list_with_nones, deep=False)
+name_to_index_map = _also_for_types(_core.name_to_index_map, deep=False)
+to_elements = _also_for_types(_core.to_elements, deep=False)
+to_odict = _also_for_types(_core.to_odict, deep=False)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -88,6 +103,7 @@ class StructureError(ValueError, TypeError):
     differences: Sequence[Difference] = ()
 
 
+@_also_for_types
 def diff(
     a: object, b: object, limit: int | None = 100, *, check_leaves: bool = False
 ) -> list[Difference]:
@@ -106,6 +122,7 @@ def diff(
     return [Difference(*record) for record in records]
 
 
+@_also_for_types
 def assert_same_structure(a: object, b: object, *, check_leaves: bool = False) -> None:
     """Raises `StructureError`, which shows the first differences, unless two nests match.
 
@@ -115,6 +132,7 @@ def assert_same_structure(a: object, b: object, *, check_leaves: bool = False) -
         raise _mismatch("`a` and `b`", differences)
 
 
+@_also_for_types
 def map_structure(fn: Callable[..., object], *structures: object) -> Any:
     """Returns a nest like the first, holding `fn` of the nests' leaves at each place.
 

@@ -15,7 +15,7 @@ from fedcore.types import containers, errors, tensors
 from fedcore.types.placements import PlacementLiteral
 
 MAX_DEPTH = 100
-"""How deeply types may nest. The code that walks them is recursive."""
+"""How deeply structs may nest in a type. The code that walks them is recursive."""
 
 
 class Type(abc.ABC):
@@ -23,7 +23,8 @@ class Type(abc.ABC):
 
     def __init__(self, *key: Hashable) -> None:
         self._key = key
-        self._depth: int = 1 + max((child._depth for child in self.children()), default=-1)
+        inside = max((child._depth for child in self.children()), default=0)
+        self._depth: int = inside + isinstance(self, StructType)
         check_depth(self._depth)
 
     def children(self) -> Iterator[Type]:
@@ -142,6 +143,13 @@ class StructType(Type):
     @functools.cached_property
     def _build(self) -> containers.Builder:
         return containers.builder(self._container, self._names)
+
+    def _fedcore_as_struct(self, deep: bool) -> structure.Struct:
+        """How the functions of `fedcore.structure` see this type."""
+        if not deep:
+            return self._fields
+        inner = [c._fedcore_as_struct(deep) if isinstance(c, StructType) else c for c in self]
+        return structure.Struct(list(zip(self._names, inner, strict=True)))
 
     def children(self) -> Iterator[Type]:
         return iter(self._fields)
