@@ -33,7 +33,7 @@ class Sampler:
         if not isinstance(replace, bool | np.bool_ | None):
             raise TypeError(f"Expected `replace` to be True or False, found {replace!r}.")
         self.population = population
-        self.seed = secrets.randbits(128) if seed is None else _natural("seed", seed)
+        self.seed = secrets.randbits(128) if seed is None else natural("seed", seed)
         self.selections = 0
         self._seeded = seed is not None
         self._replace = None if replace is None else bool(replace)
@@ -48,16 +48,18 @@ class Sampler:
 
     def next(self, k: int | None) -> NDArray[np.uint64]:
         """The next round's indices. Call it straight from the public method, for its warning."""
+        return self._draw(self._cohort_size(k), self._advance())
+
+    def next_numbered(self, k: int | None) -> tuple[NDArray[np.uint64], int]:
+        """As `next`, with the number of that round."""
         k = self._cohort_size(k)
-        with _COUNTING:
-            round_number = self.selections
-            self.selections += 1
-        return self._draw(k, round_number)
+        round_number = self._advance()
+        return self._draw(k, round_number), round_number
 
     def by_round(self, k: int) -> Callable[[int], NDArray[np.uint64]]:
         """A function from a round's number to its indices. Call it as you would `next`."""
         k = self._cohort_size(k)
-        return lambda round_number: self._draw(k, _natural("round_number", round_number))
+        return lambda round_number: self._draw(k, natural("round_number", round_number))
 
     def state(self) -> dict[str, Any]:
         """JSON data for `from_state`."""
@@ -73,8 +75,13 @@ class Sampler:
         if state["algorithm"] != ALGORITHM:
             raise ValueError(f"Expected the algorithm {ALGORITHM}, found {state['algorithm']}.")
         sampler = cls(population, state["replace"], int(state["seed"], 16))
-        sampler.selections = _natural("selections", state["selections"])
+        sampler.selections = natural("selections", state["selections"])
         return sampler
+
+    def _advance(self) -> int:
+        with _COUNTING:
+            self.selections += 1
+            return self.selections - 1
 
     def _draw(self, k: int, round_number: int) -> NDArray[np.uint64]:
         key = hashlib.sha256(f"fedcore-cohort:{self.seed:x}:{round_number:x}".encode()).digest()
@@ -83,7 +90,7 @@ class Sampler:
     def _cohort_size(self, k: int | None) -> int:
         if k is None:
             raise ValueError("Expected `k`, the number of clients to select, found None.")
-        k = _natural("k", k)
+        k = natural("k", k)
         if self._replace is False and k > self.population:
             raise ValueError(
                 f"Expected `k` to be at most the number of clients, {self.population}, since "
@@ -101,9 +108,9 @@ class Sampler:
         return k
 
 
-def _natural(name: str, value: Any) -> int:
+def natural(name: str, value: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"Expected `{name}` to be an integer, found {value!r}.")
-    if value < 0:
-        raise ValueError(f"Expected `{name}` to be at least 0, found {value}.")
+    if value < least:
+        raise ValueError(f"Expected `{name}` to be at least {least}, found {value}.")
     return operator.index(value)

@@ -1,0 +1,74 @@
+"""What ids, labels and features share: columns as NumPy arrays, and errors that name a row."""
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fedcore.types import arrays, tensors
+from fedcore.types.arrays import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The name of a user's column, for error messages."""
+
+    name: str
+    # A pandas index, by which users know their rows.
+    index: Any = None
+
+    @classmethod
+    def of(cls, name: str, column: Any) -> "Origin":
+        return cls(name, column.index if hasattr(column, "iloc") else None)
+
+    def row(self, row: int) -> str:
+        label = row if self.index is None else self.index[row : row + 1].tolist()[0]
+        is_position = isinstance(label, int) and label == row
+        return f"row {row}" if is_position else f"row {row} (index {label!r})"
+
+    def mismatch(self, row: int, expected: str, found: str, advice: str = "") -> str:
+        text = f"{self.name}, {self.row(row)}: expected {expected}, found {found}. {advice}"
+        return text.rstrip()
+
+    def refuse_missing(self, missing: Array, expected: str) -> None:
+        """Raises a ValueError if `missing`, whose first axis is the rows, is true anywhere."""
+        if missing.any():
+            rows = np.flatnonzero(missing.reshape(len(missing), -1).any(axis=1))
+            count = f"{len(rows):,} of {len(missing):,} rows"
+            advice = f"Fill or drop what is missing ({count})."
+            raise ValueError(self.mismatch(int(rows[0]), expected, "a missing value", advice))
+
+
+def as_rows(column: Any, origin: Origin, expected: str) -> Array:
+    """`column` as an array, uncopied where it is one. A list's items stay Python objects."""
+    if isinstance(column, range):
+        return np.arange(column.start, column.stop, column.step)
+    if isinstance(column, list | tuple):
+        return np.fromiter(column, object, len(column))
+    if not arrays.is_array_like(column) or not np.ndim(column):
+        found = "a scalar" if arrays.is_array_like(column) else describe(column)
+        raise TypeError(f"{origin.name}: expected an array with {expected} a row, found {found}.")
+    if np.ma.is_masked(column):
+        origin.refuse_missing(np.ma.getmaskarray(column), expected)
+    # NumPy would turn pandas' integers into floats, to hold what is missing as NaN.
+    if hasattr(column, "isna") and getattr(getattr(column, "dtype", None), "kind", "f") != "f":
+        origin.refuse_missing(np.asarray(column.isna()), expected)
+    array = np.asarray(column.numpy() if tensors.is_tensorflow(column, "Tensor") else column)
+    return array.astype(object) if array.dtype.kind == "T" else array
+
+
+def is_missing(item: Any) -> bool:
+    if isinstance(item, float | np.floating):
+        return bool(item != item)
+    return item is None or type(item).__name__ in ("NAType", "NaTType")
+
+
+def where_true(test: Callable[[Any], Any], items: Iterable[Any]) -> Array:
+    return np.fromiter(map(test, items), bool)
+
+
+def describe(item: Any) -> str:
+    value = item.item() if isinstance(item, np.generic) else item
+    return "None" if item is None else f"the {type(value).__name__} {reprlib.repr(value)}"

@@ -1,0 +1,297 @@
+"""`ClientData`: a federated data set, as client ids and a dataset for each."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.program.sampler import natural
+from fedcore.simulation.datasets import cells, groups, sources, tables
+from fedcore.simulation.datasets.batching import Batching
+from fedcore.tensorflow import computation
+from fedcore.tracing.computation import Computation, PolymorphicComputation
+from fedcore.types.arrays import Array
+
+Seed: TypeAlias = int | Sequence[int] | None
+DatasetFn: TypeAlias = Callable[[Any], tf.data.Dataset]
+
+
+class ClientData(abc.ABC):
+    """A federated data set: client ids, and a `tf.data.Dataset` of examples for each.
+
+    Make one with `from_arrays`, `from_dataframe` or `from_clients_and_tf_fn`. A subclass defines
+    `client_ids`, `serializable_dataset_fn` and `element_type_structure`.
+    """
+
+    @property
+    @abc.abstractmethod
+    def client_ids(self) -> list[Any]:
+        """The id of each client."""
+
+    @property
+    @abc.abstractmethod
+    def serializable_dataset_fn(self) -> DatasetFn:
+        """A function from a client's id to its dataset, which TensorFlow can trace."""
+
+    @property
+    @abc.abstractmethod
+    def element_type_structure(self) -> Any:
+        """The `element_spec` of every client's dataset."""
+
+    @classmethod
+    def from_arrays(cls, arrays: Any, client_ids: Any) -> "ClientData":
+        """Clients that own the rows of some arrays, which are neither copied nor reordered.
+
+        Args:
+            arrays: An array, or a nest of dicts and tuples of them, with one row for each example.
+                They may be memory-mapped, and must not change afterwards.
+            client_ids: The owner of each row: all strings or all integers, in any order.
+
+        Returns:
+            Data whose `client_ids` are sorted. Each client has its rows in their given order.
+
+        Raises:
+            ValueError: For a missing id or value, or unequal lengths.
+            TypeError: For values that cannot be ids or tensors.
+        """
+        from fedcore.simulation.datasets.array_data import ArrayClientData
+
+        owners = groups.group_rows(client_ids, cells.Origin.of("client_ids", client_ids))
+        return ArrayClientData(owners, tables.read_arrays(arrays, int(owners.counts.sum())))
+
+    @classmethod
+    def from_dataframe(cls, frame: Any, client_column: str | int) -> "ClientData":
+        """As `from_arrays`, for a pandas frame whose `client_column` holds each row's owner.
+
+        An example is an `OrderedDict` of the other columns, with their dtypes. `client_column` may
+        also name a level of the index.
+        """
+        from fedcore.simulation.datasets.array_data import ArrayClientData
+
+        ids, table = tables.split_frame(frame, client_column)
+        origin = cells.Origin.of(f"column {client_column!r}", ids)
+        return ArrayClientData(groups.group_rows(ids, origin), table)
+
+    @classmethod
+    def from_clients_and_tf_fn(
+        cls, client_ids: Iterable[Any], serializable_dataset_fn: DatasetFn
+    ) -> "ClientData":
+        """Clients whose datasets come from a function of their id that TensorFlow can trace."""
+        _check_function("serializable_dataset_fn", serializable_dataset_fn)
+        if not isinstance(client_ids, Iterable) or isinstance(client_ids, str | bytes):
+            raise TypeError(f"Expected `client_ids` to be a list of ids, found {client_ids!r}.")
+        ids = list(client_ids)
+        if not ids:
+            raise ValueError("Expected `client_ids` to hold at least one id, found none.")
+        spec = _element_spec("serializable_dataset_fn", serializable_dataset_fn(ids[0]))
+        return _FromFunctions(ids, serializable_dataset_fn, serializable_dataset_fn, spec)
+
+    def create_tf_dataset_for_client(self, client_id: Any) -> tf.data.Dataset:
+        """Returns one client's examples. An id that is not in `client_ids` raises ValueError."""
+        if client_id not in self.client_ids:
+            raise unknown_client(client_id)
+        return self.serializable_dataset_fn(client_id)
+
+    @functools.cached_property
+    def dataset_computation(self) -> Any:
+        """A computation from a client's id to its dataset."""
+
+        def dataset_computation(client_id: Any) -> Any:
+            return self.serializable_dataset_fn(client_id)
+
+        return computation(dataset_computation, self._id_dtype())
+
+    def datasets(
+        self, limit_count: int | None = None, seed: Seed = None
+    ) -> Iterator[tf.data.Dataset]:
+        """Yields the clients' datasets in a random order, up to `limit_count` of them."""
+        ids = self.client_ids
+        count = None if limit_count is None else max(limit_count, 0)
+        order = shuffled_positions(len(ids), seed)[:count]
+        return (self.create_tf_dataset_for_client(ids[position]) for position in order)
+
+    def create_tf_dataset_from_all_clients(self, seed: Seed = None) -> tf.data.Dataset:
+        """Returns every example: client after client, with the clients in a random order."""
+        ids = self.client_ids
+        shuffled = [ids[position] for position in shuffled_positions(len(ids), seed)]
+        clients = tf.data.Dataset.from_tensor_slices(tf.constant(shuffled, self._id_dtype()))
+        return clients.flat_map(self.serializable_dataset_fn)
+
+    def preprocess(self, preprocess_fn: DatasetFn) -> "ClientData":
+        """Returns the same clients, with `preprocess_fn` applied to each one's dataset."""
+        _check_function("preprocess_fn", preprocess_fn)
+        return _Preprocessed(self, preprocess_fn)
+
+    @classmethod
+    def train_test_client_split(
+        cls, client_data: "ClientData", num_test_clients: int, seed: Seed = None
+    ) -> tuple["ClientData", "ClientData"]:
+        """Splits the clients at random into (train, test). No test client is without examples.
+
+        Raises:
+            ValueError: If no client would be left for training, or too few have examples.
+        """
+        wanted = natural("num_test_clients", num_test_clients, least=1)
+        count = client_data._count()
+        if wanted >= count:
+            raise ValueError(
+                f"Expected `num_test_clients` to be below the number of clients, {count}, "
+                f"found {wanted}."
+            )
+        return client_data._split(shuffled_positions(count, seed), wanted)
+
+    def as_data_source(
+        self,
+        batch_size: int | None = None,
+        *,
+        epochs: int = 1,
+        shuffle: bool = False,
+        replace: bool | None = None,
+        seed: int | None = None,
+    ) -> sources.ClientDataSource:
+        """Returns a source that draws cohorts of these clients, uniformly.
+
+        A selected client has `dataset.shuffle(all of it).batch(batch_size).repeat(epochs)`. Data
+        from arrays or a frame goes to the runtime with no `tf.data` object for any client.
+
+        Args:
+            batch_size: The most examples in a batch. None leaves the elements as they are.
+            epochs: How many times a round goes over each client's examples, at most 10,000.
+            shuffle: Whether each epoch of each round takes the examples in a new order.
+            replace: Whether a client may come more than once in a cohort. By default it may.
+            seed: An integer of at least 0 that fixes the cohorts and the shuffling.
+        """
+        plan = Batching.checked(batch_size, epochs, shuffle)
+        return sources.ClientDataSource(self._as_population(), plan, replace, seed)
+
+    def _as_population(self) -> sources.Population:
+        ids = tuple(self.client_ids)
+        if not ids:
+            raise ValueError("Expected `client_ids` to hold at least one id, found none.")
+        create = self.create_tf_dataset_for_client
+        return sources.DatasetPopulation(ids, self.element_type_structure, create)
+
+    def _count(self) -> int:
+        return len(self.client_ids)
+
+    def _first_id(self) -> Any:
+        return next(iter(self.client_ids))
+
+    def _id_dtype(self) -> Any:
+        return tf.int64 if isinstance(self._first_id(), int | np.integer) else tf.string
+
+    def _split(self, order: Array, wanted: int) -> tuple["ClientData", "ClientData"]:
+        """Takes the test clients from the end of `order`."""
+        ids = self.client_ids
+        train = [ids[position] for position in order]
+        test: list[Any] = []
+        empty: list[Any] = []
+        while train and len(test) < wanted:
+            client_id = train.pop()
+            has_examples = any(True for _ in self.create_tf_dataset_for_client(client_id))
+            (test if has_examples else empty).append(client_id)
+        if len(test) < wanted:
+            raise ValueError(
+                f"Expected at least {wanted} clients with examples, for `num_test_clients`, "
+                f"found {len(test)}."
+            )
+        rest = self.serializable_dataset_fn, self.create_tf_dataset_for_client
+        spec = self.element_type_structure
+        return _FromFunctions(train + empty, *rest, spec), _FromFunctions(test, *rest, spec)
+
+
+class _FromFunctions(ClientData):
+    def __init__(self, ids: list[Any], traceable: DatasetFn, create: DatasetFn, spec: Any) -> None:
+        self._ids = ids
+        self._known = frozenset(ids)
+        self._traceable = traceable
+        self._create = create
+        self._spec = spec
+
+    @property
+    def client_ids(self) -> list[Any]:
+        return self._ids
+
+    @property
+    def serializable_dataset_fn(self) -> DatasetFn:
+        return self._traceable
+
+    @property
+    def element_type_structure(self) -> Any:
+        return self._spec
+
+    def create_tf_dataset_for_client(self, client_id: Any) -> tf.data.Dataset:
+        if plain_id(client_id) not in self._known and client_id not in self._ids:
+            raise unknown_client(client_id)
+        return self._create(client_id)
+
+
+class _Preprocessed(ClientData):
+    def __init__(self, base: ClientData, preprocess_fn: DatasetFn) -> None:
+        self._base = base
+        self._preprocess_fn = preprocess_fn
+        example = self.create_tf_dataset_for_client(base._first_id())
+        self._spec = _element_spec("preprocess_fn", example)
+
+    @property
+    def client_ids(self) -> list[Any]:
+        return self._base.client_ids
+
+    @property
+    def serializable_dataset_fn(self) -> DatasetFn:
+        return lambda client_id: self._preprocess_fn(self._base.serializable_dataset_fn(client_id))
+
+    @property
+    def element_type_structure(self) -> Any:
+        return self._spec
+
+    def create_tf_dataset_for_client(self, client_id: Any) -> tf.data.Dataset:
+        return self._preprocess_fn(self._base.create_tf_dataset_for_client(client_id))
+
+    def _first_id(self) -> Any:
+        return self._base._first_id()
+
+    def _id_dtype(self) -> Any:
+        return self._base._id_dtype()
+
+
+def plain_id(client_id: Any) -> Any:
+    """An id as a Python string or integer, though it came from NumPy or TensorFlow."""
+    value = client_id.numpy() if tf.is_tensor(client_id) else client_id
+    value = value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
+def unknown_client(client_id: Any) -> ValueError:
+    found = cells.describe(client_id)
+    return ValueError(f"Expected `client_id` to be one of `client_ids`, found {found}.")
+
+
+def shuffled_positions(count: int, seed: Seed) -> Array:
+    """The order that TFF gives clients for this seed. NumPy never changes `RandomState`."""
+    words = seed if isinstance(seed, Sequence) else [] if seed is None else [seed]
+    if not all(isinstance(word, int | np.integer) and 0 <= word < 2**32 for word in words):
+        raise TypeError(
+            "Expected `seed` to be None, an integer from 0 to 2**32 - 1 or a sequence of them, "
+            f"found {seed!r}."
+        )
+    return np.random.RandomState(seed).permutation(count)
+
+
+def _check_function(name: str, function: Any) -> None:
+    if isinstance(function, Computation | PolymorphicComputation) or not callable(function):
+        raise TypeError(
+            f"Expected `{name}` to be a Python function or a `tf.function`, "
+            f"found a {type(function).__name__}."
+        )
+
+
+def _element_spec(name: str, dataset: Any) -> Any:
+    if not isinstance(dataset, tf.data.Dataset):
+        raise TypeError(
+            f"Expected `{name}` to return a `tf.data.Dataset`, found {type(dataset).__name__}."
+        )
+    return dataset.element_spec

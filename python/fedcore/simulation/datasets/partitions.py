@@ -1,0 +1,119 @@
+"""Deals the rows of a central data set to clients.
+
+Each function returns one client id for each row, from 0 to `num_clients - 1`, for
+`ClientData.from_arrays`. Every client gets at least one row.
+"""
+
+import hashlib
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcore.program.sampler import natural
+from fedcore.simulation.datasets.cells import Origin
+from fedcore.simulation.datasets.groups import Groups, count_within, group_rows
+from fedcore.types.arrays import Array
+
+
+def iid_partition(num_rows: int, num_clients: int, *, seed: int) -> NDArray[np.int64]:
+    """Deals the rows at random, so that clients' sizes differ by at most one."""
+    count = natural("num_rows", num_rows)
+    clients = _checked_clients(num_clients, count)
+    return _random("iid", seed).permutation(count) % clients
+
+
+def dirichlet_partition(
+    labels: Any, num_clients: int, *, alpha: float, seed: int
+) -> NDArray[np.int64]:
+    """Deals each label's rows by shares that are drawn from a symmetric Dirichlet distribution.
+
+    A small `alpha` gives each label to few clients, and a large one approaches a uniform deal. A
+    client that is left with nothing then takes one random row from those that have several.
+
+    Args:
+        labels: An integer, boolean or string for each row.
+        num_clients: At most the number of rows.
+        alpha: The concentration for each client, above 0.
+        seed: An integer of at least 0.
+    """
+    if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real):
+        raise TypeError(f"Expected `alpha` to be a number, found {alpha!r}.")
+    if not 0 < float(alpha) < math.inf:
+        raise ValueError(f"Expected `alpha` to be finite and above 0, found {alpha}.")
+    classes, rows = _by_label(labels)
+    clients = _checked_clients(num_clients, len(rows))
+    random = _random("dirichlet", seed)
+    # Pólya's urn has exactly this distribution, and needs no table of labels by clients: a row
+    # that follows n others of its label joins one of them with probability n / (n + clients alpha).
+    earlier = count_within(classes.counts)
+    joins = random.random_sample(len(rows)) < earlier / (earlier + clients * float(alpha))
+    steps_back = 1 + (random.random_sample(len(rows)) * earlier).astype(np.int64)
+    leaders = np.arange(len(rows)) - joins * steps_back
+    while not np.array_equal(further := leaders[leaders], leaders):
+        leaders = further
+    owners = np.empty(len(rows), np.int64)
+    owners[rows] = random.randint(clients, size=len(rows), dtype=np.int64)[leaders]
+    _fill_empty_clients(owners, clients, random)
+    return owners
+
+
+def shard_partition(
+    labels: Any, num_clients: int, *, shards_per_client: int = 2, seed: int
+) -> NDArray[np.int64]:
+    """Sorts the rows by label, cuts them into even shards, and deals the shards at random.
+
+    Args:
+        labels: An integer, boolean or string for each row.
+        num_clients: How many clients there are. Every shard needs at least one row.
+        shards_per_client: How many shards each gets, and so about how many labels it sees.
+        seed: An integer of at least 0.
+    """
+    classes, rows = _by_label(labels)
+    clients = _checked_clients(num_clients, len(rows))
+    shards = clients * natural("shards_per_client", shards_per_client, least=1)
+    if shards > len(rows):
+        raise ValueError(
+            f"Expected `num_clients * shards_per_client` to be at most the number of rows, "
+            f"{len(rows):,}, found {shards:,}."
+        )
+    random = _random("shard", seed)
+    # Within a label the order is random, so that the order of a file does not shape the shards.
+    shuffled = random.permutation(len(rows))
+    label_of = np.repeat(np.arange(len(classes)), classes.counts)[shuffled]
+    rows = rows[shuffled[np.argsort(label_of, kind="stable")]]
+    shard_of = np.arange(len(rows)) * shards // len(rows)
+    owners = np.empty(len(rows), np.int64)
+    owners[rows] = (random.permutation(shards) % clients)[shard_of]
+    return owners
+
+
+def _by_label(labels: Any) -> tuple[Groups, Array]:
+    classes = group_rows(labels, Origin.of("labels", labels), allow_bool=True)
+    return classes, classes.rows(np.arange(len(classes)))
+
+
+def _checked_clients(num_clients: Any, rows: int) -> int:
+    clients = natural("num_clients", num_clients, least=1)
+    if clients > rows:
+        raise ValueError(
+            f"Expected `num_clients` to be at most the number of rows, {rows:,}, so that every "
+            f"client gets one, found {clients:,}."
+        )
+    return clients
+
+
+def _random(purpose: str, seed: int) -> np.random.RandomState:
+    # Unlike `Generator`, `RandomState` gives the same numbers in every release of NumPy.
+    digest = hashlib.sha256(f"fedcore-{purpose}:{natural('seed', seed):x}".encode()).digest()
+    return np.random.RandomState(np.frombuffer(digest, "<u4"))
+
+
+def _fill_empty_clients(owners: Array, clients: int, random: np.random.RandomState) -> None:
+    empty = np.flatnonzero(np.bincount(owners, minlength=clients) == 0)
+    if len(empty):
+        rows = random.permutation(len(owners))
+        _, kept = np.unique(owners[rows], return_index=True)
+        owners[np.delete(rows, kept)[: len(empty)]] = empty

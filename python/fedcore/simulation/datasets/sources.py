@@ -1,0 +1,173 @@
+"""The data source over a `ClientData`, and its iterators."""
+
+import abc
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fedcore.program import envelope
+from fedcore.program.data_source import FederatedDataSource, FederatedDataSourceIterator
+from fedcore.program.sampler import Sampler
+from fedcore.simulation.datasets import batching, cohorts
+from fedcore.simulation.datasets.batching import Batching
+from fedcore.simulation.datasets.groups import Groups
+from fedcore.simulation.datasets.tables import Table
+from fedcore.types import CLIENTS, FederatedType, SequenceType
+from fedcore.types.arrays import Array
+
+_KIND = "ClientDataSourceIterator"
+_IDS_PER_BLOCK = 65_536
+
+
+class Population(abc.ABC):
+    """The clients that a source draws from."""
+
+    def __init__(self, ids: Sequence[Any] | Array, example_spec: Any) -> None:
+        self.ids = ids
+        self.example_spec = example_spec
+
+    @abc.abstractmethod
+    def cohort(self, selection: cohorts.Selection, kind: SequenceType) -> cohorts.SelectedClients:
+        """The selected clients, as sequences of `kind`."""
+
+    def _identity(self) -> Iterator[bytes]:
+        for start in range(0, len(self.ids), _IDS_PER_BLOCK):
+            block = self.ids[start : start + _IDS_PER_BLOCK]
+            ids = block.tolist() if isinstance(block, np.ndarray) else block
+            yield json.dumps(list(map(str, ids)), separators=(",", ":")).encode()
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Tells populations apart without reading their examples."""
+        digest = hashlib.sha256()
+        for part in self._identity():
+            digest.update(part)
+        return digest.hexdigest()
+
+    @functools.cached_property
+    def iterator_class(self) -> type["ClientDataSourceIterator"]:
+        """A class of its own, through which the class method `from_bytes` finds these clients."""
+        return type(_KIND, (ClientDataSourceIterator,), {"_population": self})
+
+
+class DatasetPopulation(Population):
+    def __init__(self, ids: Sequence[Any], example_spec: Any, create: Callable[[Any], Any]) -> None:
+        super().__init__(ids, example_spec)
+        self._create = create
+
+    def cohort(self, selection: cohorts.Selection, kind: SequenceType) -> cohorts.SelectedClients:
+        return cohorts.DatasetCohort(selection, self.ids, self._create)
+
+
+class ArrayPopulation(Population):
+    def __init__(self, groups: Groups, table: Table) -> None:
+        super().__init__(groups.keys, table.element_spec)
+        self._groups = groups
+        self._table = table
+
+    def cohort(self, selection: cohorts.Selection, kind: SequenceType) -> cohorts.SelectedClients:
+        return cohorts.ArrayCohort(selection, self._groups, self._table, kind)
+
+    def _identity(self) -> Iterator[bytes]:
+        yield from super()._identity()
+        yield self._groups.counts.astype("<i8").tobytes()
+
+
+class _Rounds:
+    """What a source and its iterators share."""
+
+    _population: Any
+
+    def __init__(self, plan: Batching, sampler: Sampler) -> None:
+        self._batching = plan
+        self._sampler = sampler
+        self._member = SequenceType(plan.element_spec(self._population.example_spec))
+
+    @property
+    def federated_type(self) -> FederatedType:
+        """The type of a cohort."""
+        return FederatedType(self._member, CLIENTS)
+
+    @property
+    def seed(self) -> int:
+        """The seed that was given or, without one, drawn. Give it again to repeat a run."""
+        return self._sampler.seed
+
+    def _cohort(self, clients: Array, round_number: int) -> cohorts.SelectedClients:
+        key = batching.round_key(self.seed, round_number)
+        selection = cohorts.Selection(clients.view(np.int64), self._batching, key)
+        return self._population.cohort(selection, self._member)
+
+
+class ClientDataSourceIterator(_Rounds, FederatedDataSourceIterator):
+    """A stream of cohorts from a `ClientData`."""
+
+    _population: ClassVar[Population]  # type: ignore[misc]
+
+    def select(self, k: int | None = None) -> cohorts.SelectedClients:
+        """Returns the next round's `k` clients: a sequence of datasets, with `client_ids`."""
+        return self._cohort(*self._sampler.next_numbered(k))
+
+    def to_bytes(self) -> bytes:
+        """Returns the position in the stream, in a few hundred bytes that hold no examples."""
+        content = {
+            "sampler": self._sampler.state(),
+            "batching": dataclasses.asdict(self._batching),
+            "shuffle_algorithm": batching.SHUFFLE_ALGORITHM,
+            "clients": len(self._population.ids),
+            "fingerprint": self._population.fingerprint,
+        }
+        return envelope.pack(_KIND, content)
+
+    @classmethod
+    def from_bytes(cls, buffer: bytes) -> "ClientDataSourceIterator":
+        """Resumes a stream. Call it on any iterator over the same data, or on that one's type.
+
+        Raises:
+            ValueError: If the bytes are damaged, or come from data with other clients.
+        """
+        population = cls._population
+
+        def restore(content: Any, _: object) -> ClientDataSourceIterator:
+            if content["shuffle_algorithm"] != batching.SHUFFLE_ALGORITHM:
+                raise ValueError(
+                    f"Expected the shuffle {batching.SHUFFLE_ALGORITHM}, "
+                    f"found {content['shuffle_algorithm']}."
+                )
+            if content["fingerprint"] != population.fingerprint:
+                raise ValueError(
+                    f"Expected `buffer` to come from these {len(population.ids):,} clients, found "
+                    f"one from {content['clients']:,} clients with other ids or numbers of rows."
+                )
+            sampler = Sampler.from_state(len(population.ids), content["sampler"])
+            return cls(Batching.checked(**content["batching"]), sampler)
+
+        return envelope.unpack(_KIND, buffer, restore)
+
+
+class ClientDataSource(_Rounds, FederatedDataSource):
+    """Draws cohorts from a `ClientData`, uniformly. See `ClientData.as_data_source`."""
+
+    def __init__(
+        self, population: Population, plan: Batching, replace: bool | None, seed: int | None
+    ) -> None:
+        self._population = population
+        super().__init__(plan, Sampler(len(population.ids), replace, seed))
+
+    def iterator(self) -> ClientDataSourceIterator:
+        """Returns a stream of cohorts: the same each time if a seed was given, or else new."""
+        return self._population.iterator_class(self._batching, self._sampler.restarted())
+
+    def selection_fn(self, k: int) -> Callable[[int], cohorts.SelectedClients]:
+        """Returns a function from a round's number to its cohort of `k` clients.
+
+        The clients and their shuffling depend only on `seed` and that number. With a given seed,
+        round `n` is what an iterator's `select(k)` returns after `n` earlier selections.
+        """
+        clients = self._sampler.by_round(k)
+        return lambda round_number: self._cohort(clients(round_number), round_number)

@@ -1,0 +1,213 @@
+"""A nest of arrays with one row for each example, from users' arrays or frames."""
+
+import collections
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.simulation.datasets import cells
+from fedcore.simulation.datasets.cells import Origin
+from fedcore.tensorflow import specs
+from fedcore.types import arrays, containers, core, tensors
+from fedcore.types.arrays import Array
+
+_VALUE = "a number, a boolean or a string"
+_CONVERT = "Convert it to numbers or strings, or leave it out."
+_SCALAR_KINDS: dict[str, Any] = {
+    "a string": str | bytes,
+    "a boolean": bool | np.bool_,
+    "a number": int | float | complex | np.integer | np.inexact,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    element_spec: Any
+    # In a dataset's order. They are the user's own arrays wherever those can be used.
+    leaves: Sequence[Array]
+
+    @classmethod
+    def of(cls, nest: Any) -> "Table":
+        def spec(leaf: Array) -> Any:
+            return tf.TensorSpec(leaf.shape[1:], specs.tf_dtype(tensors.to_dtype(leaf.dtype)))
+
+        return cls(tf.nest.map_structure(spec, nest), tf.nest.flatten(nest))
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(leaf[:1].nbytes for leaf in self.leaves)
+
+    def gather(self, rows: Array) -> list[Array]:
+        """Copies of some rows of each leaf, as TensorFlow takes them."""
+        # Indexing, since `take` would first copy the whole of an array that is not contiguous.
+        return [_for_tensorflow(leaf[rows]) for leaf in self.leaves]
+
+    def slices(self, leaves: Sequence[Any]) -> Any:
+        """The dataset of gathered rows."""
+        flat = [specs.to_tensor(x) if isinstance(x, np.ndarray) else x for x in leaves]
+        return tf.data.Dataset.from_tensor_slices(tf.nest.pack_sequence_as(self.element_spec, flat))
+
+
+def _for_tensorflow(rows: Array) -> Array:
+    if rows.dtype.kind == "U":
+        rows = np.char.encode(rows, "utf-8").reshape(rows.shape)
+    return np.ascontiguousarray(rows, tensors.storage_dtype(tensors.to_dtype(rows.dtype)))
+
+
+def read_arrays(nest: Any, count: int) -> Table:
+    """The table of a user's nest of arrays, each of which must have `count` rows."""
+    return Table.of(_read_nest(nest, count, ("arrays",)))
+
+
+def _read_nest(nest: Any, count: int, path: containers.Path) -> Any:
+    core.check_depth(len(path))
+    name = containers.path_text(path)
+    if isinstance(nest, np.ndarray) and nest.dtype.names:
+        nest = collections.OrderedDict((field, nest[field]) for field in nest.dtype.names)
+    if tensors.is_tensorflow(nest, "RaggedTensor") or tensors.is_tensorflow(nest, "SparseTensor"):
+        raise TypeError(f"{name}: expected a dense array, found a {type(nest).__name__}.")
+    # As in tf.data, a list holds rows and a tuple holds fields.
+    try:
+        fields = None if isinstance(nest, list) else containers.fields(nest)
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
+    if fields is None:
+        return _read_leaf(nest, count, Origin.of(name, nest))
+    names, values = fields
+    if not names:
+        raise ValueError(f"{name}: expected at least one array, found none.")
+    children = [
+        _read_nest(value, count, (*path, index if key is None else key))
+        for index, (key, value) in enumerate(zip(names, values, strict=True))
+    ]
+    is_kept = isinstance(nest, tuple) or type(nest) is dict or hasattr(nest, "__attrs_attrs__")
+    container = type(nest) if is_kept else containers.plain_container(names) or tuple
+    return containers.builder(container, names)(children)
+
+
+def split_frame(frame: Any, client_column: Any) -> tuple[Any, Table]:
+    """A frame's client ids, and the table of its other columns."""
+    if not isinstance(frame, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        raise TypeError(f"frame: expected a pandas DataFrame, found {type(frame).__name__}.")
+    labels = frame.columns.tolist()
+    for label in labels:
+        if not isinstance(label, str | int) or label == "":
+            raise TypeError(
+                "frame: expected columns named by integers or by strings that are not empty, "
+                f"found {cells.describe(label)}. Rename it."
+            )
+    for name, count in collections.Counter(map(str, labels)).items():
+        if count > 1:
+            raise ValueError(f"frame: expected one column named {name!r}, found {count}.")
+    if client_column in labels:
+        ids = frame[client_column]
+    elif client_column is not None and client_column in frame.index.names:
+        ids = frame.index.get_level_values(client_column)
+    else:
+        raise ValueError(f"client_column: expected one of {labels}, found {client_column!r}.")
+    features = collections.OrderedDict(
+        (str(label), _read_leaf(column, len(frame), Origin.of(f"column {label!r}", column)))
+        for label, column in frame.items()
+        if label != client_column
+    )
+    if not features:
+        raise ValueError(f"frame: expected a column besides {client_column!r}, found none.")
+    return ids, Table.of(features)
+
+
+def _read_leaf(column: Any, count: int, origin: Origin) -> Array:
+    array = cells.as_rows(column, origin, "a value")
+    is_list = isinstance(column, list)
+    if len(array) != count:
+        advice = " A list holds rows; put several arrays in a tuple or a dict." if is_list else ""
+        raise ValueError(
+            f"{origin.name}: expected {count:,} rows, one for each client id, "
+            f"found {len(array):,}.{advice}"
+        )
+    if array.dtype == object:
+        return _from_objects(array, origin, narrow=is_list)
+    try:
+        tensors.to_dtype(array.dtype)
+    except TypeError:
+        raise TypeError(
+            f"{origin.name}: expected numbers, booleans or strings, found {array.dtype}. {_CONVERT}"
+        ) from None
+    return array
+
+
+def _from_objects(array: Array, origin: Origin, narrow: bool) -> Array:
+    """A typed array. With `narrow`, Python's numbers are 32-bit, as they are in TensorFlow."""
+    items = array.ravel().tolist()
+    classes = set(map(type, items))
+    if array.ndim == 1 and any(map(_is_nested, classes)):
+        return _stack_rows(items, origin, narrow)
+    per_row = len(items) // max(len(array), 1)
+
+    def refuse(error: type[Exception], index: int, expected: str, advice: str = "") -> Exception:
+        found = cells.describe(items[index])
+        return error(origin.mismatch(index // per_row, expected, found, advice))
+
+    kinds = set(map(_scalar_kind, classes))
+    if len(kinds) > 1 or None in kinds:
+        origin.refuse_missing(
+            cells.where_true(cells.is_missing, items).reshape(array.shape), _VALUE
+        )
+        first = _scalar_kind(type(items[0]))
+        index = next(i for i, x in enumerate(items) if not first or _scalar_kind(type(x)) != first)
+        expected = f"{first}, as in {origin.row(0)}" if first else _VALUE
+        raise refuse(TypeError, index, expected, _CONVERT)
+    if kinds == {"a string"}:
+        try:
+            encoded = [item.encode() if isinstance(item, str) else item for item in items]
+        except UnicodeEncodeError as error:
+            raise refuse(ValueError, items.index(error.object), "valid Unicode") from None
+        return np.array(encoded, object).reshape(array.shape)
+    typed = np.array(items)
+    is_integer = all(issubclass(found, int | np.integer) for found in classes)
+    if items and (typed.dtype == object or (is_integer and typed.dtype.kind == "f")):
+        if not is_integer or not 0 <= min(items) <= max(items) < 2**64:
+            index = items.index(max(items, key=abs))
+            raise refuse(ValueError, index, "a number that fits 64 bits", _CONVERT)
+        typed = np.array(items, np.uint64)
+    if narrow and classes <= {int, float}:
+        typed = _narrowed(typed)
+    return typed.reshape(array.shape)
+
+
+def _narrowed(array: Array) -> Array:
+    with np.errstate(over="ignore"):
+        small = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+    fits = np.isinf(small) == np.isinf(array) if array.dtype.kind == "f" else small == array
+    return small if fits.all() else array
+
+
+def _scalar_kind(found: type) -> str | None:
+    if issubclass(found, np.timedelta64):
+        return None
+    return next((name for name, bases in _SCALAR_KINDS.items() if issubclass(found, bases)), None)
+
+
+def _is_nested(found: type) -> bool:
+    has_array = hasattr(found, "__array__") and not issubclass(found, np.generic)
+    return has_array or issubclass(found, list | tuple)
+
+
+def _stack_rows(items: list[Any], origin: Origin, narrow: bool) -> Array:
+    """One array from rows that are lists or arrays themselves."""
+    origin.refuse_missing(cells.where_true(cells.is_missing, items), "an array")
+    rows = [np.asarray(x, None if arrays.is_array_like(x) else object) for x in items]
+    for index, row in enumerate(rows):
+        if row.shape != rows[0].shape:
+            expected = f"the shape {rows[0].shape}, as in {origin.row(0)}"
+            advice = "Pad the rows to one shape."
+            raise ValueError(origin.mismatch(index, expected, str(row.shape), advice))
+    if len({row.dtype.kind for row in rows}) > 1:
+        rows = [row.astype(object) for row in rows]
+    stacked = np.stack(rows)
+    if stacked.dtype != object:
+        return _read_leaf(stacked, len(rows), origin)
+    return _from_objects(stacked[..., None], origin, narrow)[..., 0]

@@ -1,0 +1,77 @@
+"""Small federated data sets, written out by hand."""
+
+import copy
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.simulation.datasets import client_data
+from fedcore.simulation.datasets.client_data import ClientData, DatasetFn
+
+
+class TestClientData(ClientData):
+    """A toy `ClientData`, whose traced functions hold every client's examples.
+
+    Args:
+        tensor_slices_dict: For each client's id, what `tf.data.Dataset.from_tensor_slices` takes:
+            all lists, all plain tuples or all dicts, of Python or NumPy values. It is copied.
+    """
+
+    # pytest would collect the class for its name.
+    __test__ = False
+
+    def __init__(self, tensor_slices_dict: dict[Any, Any]) -> None:
+        _check(tensor_slices_dict)
+        self._slices = copy.deepcopy(tensor_slices_dict)
+        self._spec = self.create_tf_dataset_for_client(self._first_id()).element_spec
+
+    @property
+    def client_ids(self) -> list[Any]:
+        return list(self._slices)
+
+    @property
+    def element_type_structure(self) -> Any:
+        return self._spec
+
+    @functools.cached_property
+    def serializable_dataset_fn(self) -> DatasetFn:
+        @tf.function(autograph=False)
+        def dataset_of(client_id: Any) -> Any:
+            matches = tf.equal(client_id, self.client_ids)
+            tf.Assert(tf.reduce_any(matches), ["Expected one of `client_ids`, found", client_id])
+            create = tf.data.Dataset.from_tensor_slices
+            branches = [functools.partial(create, slices) for slices in self._slices.values()]
+            return tf.switch_case(tf.argmax(matches, output_type=tf.int32), branches)
+
+        return dataset_of
+
+    def create_tf_dataset_for_client(self, client_id: Any) -> tf.data.Dataset:
+        """Returns one client's examples. As in TFF, an unknown id raises KeyError."""
+        if client_id not in self._slices:
+            raise KeyError(*client_data.unknown_client(client_id).args)
+        if not self._slices[client_id]:
+            raise ValueError(f"Expected client {client_id!r} to have examples, found none.")
+        return tf.data.Dataset.from_tensor_slices(self._slices[client_id])
+
+
+def _check(clients: Any) -> None:
+    if not isinstance(clients, dict):
+        raise TypeError(
+            f"Expected `tensor_slices_dict` to be a dict, found {type(clients).__name__}."
+        )
+    if not clients:
+        raise ValueError("Expected `tensor_slices_dict` to hold at least one client, found none.")
+    first = type(next(iter(clients.values())))
+    for client_id, slices in clients.items():
+        subject, found = f"`tensor_slices_dict[{client_id!r}]`", type(slices).__name__
+        if not isinstance(slices, list | tuple | dict) or hasattr(slices, "_fields"):
+            raise TypeError(
+                f"Expected {subject} to be a list, a plain tuple or a dict, found {found}."
+            )
+        if not isinstance(slices, first):
+            raise TypeError(
+                f"Expected {subject} to be a {first.__name__}, like the first, found {found}."
+            )
+        if any(map(tf.is_tensor, tf.nest.flatten(slices))):
+            raise TypeError(f"Expected {subject} to hold Python or NumPy values, found a tensor.")
