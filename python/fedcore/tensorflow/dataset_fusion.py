@@ -222,7 +222,7 @@ def _push(
     if stage.op in ("FilterDataset", "TakeWhileDataset"):
         after_refusal = alive if stage.op == "FilterDataset" else [tf.constant(False)]
         alive, later = tf.cond(
-            output[0], onward(element), lambda: (after_refusal, states[1:]), strict=True
+            output[0], onward(element), lambda: (after_refusal, states[1:])
         )
     else:
         alive, later = onward(output)()

@@ -1,5 +1,6 @@
 """Gives each call of a local computation its own variables and tables."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -15,7 +16,8 @@ def trace_with_fresh_state(function: Callable[..., Any], specs: Iterable[Any], n
     specs = list(specs)
 
     def with_local_variables(*arguments: Any) -> Any:
-        with tf.variable_creator_scope(_create_in_graph):
+        creator = functools.partial(_create_variable, tf.compat.v1.get_default_graph())
+        with tf.variable_creator_scope(creator):
             return function(*arguments)
 
     start = private.next_tensor_id()
@@ -34,36 +36,39 @@ def trace_with_fresh_state(function: Callable[..., Any], specs: Iterable[Any], n
     return graphs.concrete_function(with_new_state, specs, name)
 
 
-def _create_in_graph(create: Callable[..., Any], initial_value: Any = None, **options: Any) -> Any:
-    options["experimental_enable_variable_lifting"] = False
-    if tf.is_symbolic_tensor(initial_value):
-        # TensorFlow refuses a bare tensor of the graph even when it does not have to lift it.
-        return create(initial_value=lambda: initial_value, **options)
-    return create(initial_value=initial_value, **options)
+def _create_variable(graph: Any, create: Callable[..., Any], **options: Any) -> Any:
+    # One made in a nested function must outlive that function's call, so TensorFlow hoists it.
+    if tf.compat.v1.get_default_graph() is graph:
+        options["experimental_enable_variable_lifting"] = False
+        if tf.is_symbolic_tensor(value := options.get("initial_value")):
+            # TensorFlow refuses a bare tensor of the graph even when it does not have to lift it.
+            options["initial_value"] = lambda: value
+    return create(**options)
 
 
 def _makers_of_hoisted_state(concrete: Any, start: int, name: str) -> dict[int, _Maker]:
     """TensorFlow hoists tables, and variables made in a nested tf.function, out of the graph."""
     makers = {}
-    variables = {private.tensor_id(v.handle): v for v in concrete.variables}
     read_only = set(private.read_only_inputs(concrete.graph))
     first_capture = len(concrete.inputs) - len(concrete.captured_inputs)
     for index, capture in enumerate(concrete.captured_inputs):
         if capture.dtype != tf.resource:
             continue
-        variable = variables.get(private.tensor_id(capture))
-        if variable is None:
-            for op in concrete.inputs[first_capture + index].consumers():
+        position = first_capture + index
+        spec = private.variable_spec(concrete.inputs[position])
+        if spec is None:
+            for op in concrete.inputs[position].consumers():
                 if op.type == "LookupTableImportV2" and not _has_constant_entries(op, concrete):
                     makers[index] = _table_maker(op)
-        elif first_capture + index not in read_only:
+        elif position not in read_only:
             if private.tensor_id(capture) < start:
+                names = [f" {v.name!r}" for v in concrete.variables if v.handle is capture]
                 raise ValueError(
-                    f"{name} writes to the variable {variable.name!r}, which was made outside it, "
-                    "so all clients would share it. Create it inside the computation, or pass "
+                    f"{name} writes to a variable{''.join(names[:1])} that was made outside it, "
+                    "which all clients would share. Create it inside the computation, or pass "
                     "its value in and return the new one."
                 )
-            makers[index] = _variable_maker(variable)
+            makers[index] = _variable_maker(capture, tf.as_dtype(spec[0]), tf.TensorShape(spec[1]))
     return makers
 
 
@@ -81,13 +86,15 @@ def _table_maker(op: Any) -> _Maker:
     return lambda: tf.raw_ops.AnonymousHashTable(key_dtype=keys.dtype, value_dtype=values.dtype)
 
 
-def _variable_maker(variable: Any) -> _Maker:
+def _variable_maker(hoisted: Any, dtype: Any, shape: Any) -> _Maker:
+    value = None
     with tf.init_scope():
-        # Without a value, the graph itself initialises the variable when it finds it empty.
-        value = variable.read_value() if variable.is_initialized() else None
+        # Otherwise the graph itself initialises the variable when it finds it empty.
+        if tf.raw_ops.VarIsInitializedOp(resource=hoisted):
+            value = tf.raw_ops.ReadVariableOp(resource=hoisted, dtype=dtype)
 
     def make() -> Any:
-        handle = tf.raw_ops.VarHandleOp(dtype=variable.dtype, shape=variable.shape)
+        handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape)
         if value is not None:
             tf.raw_ops.AssignVariableOp(resource=handle, value=value)
         return handle

@@ -11,6 +11,7 @@ from tensorflow.python.framework import (
     function_def_to_graph,
     ops,
 )
+from tensorflow.python.ops import handle_data_util
 
 FunctionDef: Any = function_pb2.FunctionDef
 Cancellation: Any = cancellation.CancellationManager
@@ -69,6 +70,12 @@ def call_with_captures(concrete: Any, arguments: Sequence[Any], captures: Sequen
 def read_only_inputs(graph: Any) -> Sequence[int]:
     """The positions of the resource inputs that a traced function never writes to."""
     return auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+
+
+def variable_spec(handle: Any) -> tuple[int, Any] | None:
+    """The dtype and shape, as in protocol buffers, behind a graph's resource; None for a table."""
+    held = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return (held[0].dtype, held[0].shape) if len(held) == 1 else None
 
 
 def to_graph_def(definition: Any, shapes: Sequence[Any]) -> tuple[Any, dict[str, str]]:

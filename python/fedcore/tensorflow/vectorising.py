@@ -26,7 +26,7 @@ _ELEMENTWISE = """
 """
 _WITH_CONSTANT_OPERANDS = """
     All Any ArgMax ArgMin BroadcastTo Cumsum EnsureShape ExpandDims Identity LogSoftmax Max Mean Min
-    OneHot OnesLike Pad Prod Reshape Slice Softmax Squeeze StopGradient StridedSlice Sum Tile
+    OneHot OnesLike Pad Prod Reshape Slice Softmax StopGradient StridedSlice Sum Tile
     Transpose Unpack ZerosLike
 """
 _ANY_OPERANDS = frozenset([*_ELEMENTWISE.split(), "BiasAdd", "ConcatV2", "MatMul", "Pack"])
@@ -84,9 +84,7 @@ class Vectorised:
             elif op.op_def.is_stateful:
                 raise NeedsLoopError(f"it uses {op.type}, which has state")
             elif any(varies):
-                if op.type not in _ANY_OPERANDS and (
-                    op.type not in _FIRST_OPERAND or any(varies[1:])
-                ):
+                if not _can_lift(op, varies):
                     raise NeedsLoopError(f"it uses {op.type}")
                 varying.add(name)
             if name in varying:
@@ -106,6 +104,13 @@ class Vectorised:
 
         # The range gives the number of clients even when none of them has an input.
         return tf.vectorized_map(one_client, (tf.range(count), *stacked), False, False)
+
+
+def _can_lift(op: Any, varies: Sequence[bool]) -> bool:
+    if op.type == "Squeeze":
+        # Without axes, it would also remove the clients' axis from a chunk of one.
+        return bool(op.get_attr("squeeze_dims"))
+    return op.type in _ANY_OPERANDS or (op.type in _FIRST_OPERAND and not any(varies[1:]))
 
 
 def _small_size(tensor: Any) -> int:
