@@ -1,0 +1,18 @@
+"""Metrics that are summed over clients and only then finalized."""
+
+from fedcore.learning.metrics.aggregation import SumThenFinalizeFactory, sum_then_finalize
+from fedcore.learning.metrics.keras_metrics import (
+    NumBatchesCounter,
+    NumExamplesCounter,
+    create_functional_metric_fns,
+    create_keras_metric_finalizer,
+)
+
+__all__ = [
+    "NumBatchesCounter",
+    "NumExamplesCounter",
+    "SumThenFinalizeFactory",
+    "create_functional_metric_fns",
+    "create_keras_metric_finalizer",
+    "sum_then_finalize",
+]

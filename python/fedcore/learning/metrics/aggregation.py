@@ -1,0 +1,104 @@
+"""Sums the clients' unfinalized metrics, and finalizes the sums at the server."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.aggregators import SumFactory, UnweightedAggregationFactory
+from fedcore.learning.options import require
+from fedcore.templates import AggregationProcess, MeasuredProcessOutput
+from fedcore.tensorflow import computation
+from fedcore.tracing import intrinsics
+from fedcore.tracing.federated import federated_computation
+from fedcore.types import CLIENTS, SERVER, FederatedType, structure_from_tensor_type_tree
+from fedcore.types.nests import Where
+
+
+def _check_finalizers(finalizers: Any) -> None:
+    functions = finalizers.values() if isinstance(finalizers, Mapping) else [finalizers]
+    if not all(map(callable, functions)):
+        expected = "a function, or a mapping from names to functions"
+        raise Where("metric_finalizers").mismatch(expected, repr(finalizers))
+
+
+def _finalizer(finalizers: Any, kind: Any) -> Any:
+    def finalize_metrics(totals: Any) -> Any:
+        if callable(finalizers):
+            return finalizers(totals)
+        names = list(totals) if isinstance(totals, Mapping) else []
+        if set(names) != set(finalizers):
+            raise ValueError(
+                f"metric_finalizers: expected one for each of the metrics {kind}, "
+                f"found {list(finalizers)}."
+            )
+        return collections.OrderedDict((name, f(totals[name])) for name, f in finalizers.items())
+
+    return computation(finalize_metrics, kind)
+
+
+def sum_then_finalize(metric_finalizers: Any, local_unfinalized_metrics_type: Any = None) -> Any:
+    """A computation from the clients' unfinalized metrics to finalized ones at the server.
+
+    `metric_finalizers` maps each metric's name to its finalizer, or is one function for them all.
+    The metrics' type is taken from the call.
+    """
+    _check_finalizers(metric_finalizers)
+
+    @federated_computation
+    def aggregate_metrics(unfinalized_metrics: Any) -> Any:
+        totals = intrinsics.federated_sum(unfinalized_metrics)
+        finalize = _finalizer(metric_finalizers, totals.type_signature.member)
+        return intrinsics.federated_map(finalize, totals)
+
+    return aggregate_metrics
+
+
+class SumThenFinalizeFactory(UnweightedAggregationFactory):
+    """Aggregates metrics to a pair: this round's, and those of all rounds so far."""
+
+    def __init__(
+        self,
+        metric_finalizers: Any,
+        initial_unfinalized_metrics: Any = None,
+        inner_summation_factory: Any = None,
+    ) -> None:
+        _check_finalizers(metric_finalizers)
+        self._finalizers = metric_finalizers
+        self._first_totals = initial_unfinalized_metrics
+        self._inner = SumFactory() if inner_summation_factory is None else inner_summation_factory
+        require(self._inner, UnweightedAggregationFactory, "inner_summation_factory")
+
+    def create(self, local_unfinalized_metrics_type: Any) -> AggregationProcess:
+        kind = local_unfinalized_metrics_type
+        inner = self._inner.create(kind)
+        finalize = _finalizer(self._finalizers, kind)
+
+        @computation
+        def first_totals() -> Any:
+            if self._first_totals is not None:
+                return self._first_totals
+            return structure_from_tensor_type_tree(lambda t: tf.zeros(t.shape, t.dtype), kind)
+
+        @computation(kind, kind)
+        def add(totals: Any, current: Any) -> Any:
+            return tf.nest.map_structure(tf.add, totals, current)
+
+        @federated_computation
+        def initialize() -> Any:
+            totals = intrinsics.federated_eval(first_totals, SERVER)
+            return intrinsics.federated_zip((inner.initialize(), totals))
+
+        @federated_computation(initialize.type_signature.result, FederatedType(kind, CLIENTS))
+        def aggregate_metrics(state: Any, unfinalized_metrics: Any) -> Any:
+            summed = inner.next(state[0], unfinalized_metrics)
+            totals = intrinsics.federated_map(add, (state[1], summed.result))
+            results = tuple(intrinsics.federated_map(finalize, x) for x in (summed.result, totals))
+            return MeasuredProcessOutput(
+                intrinsics.federated_zip((summed.state, totals)),
+                intrinsics.federated_zip(results),
+                summed.measurements,
+            )
+
+        return AggregationProcess(initialize, aggregate_metrics)

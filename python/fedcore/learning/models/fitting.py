@@ -1,0 +1,101 @@
+"""Checks that batches fit a Keras model, and arranges them as the model expects."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from fedcore.types import Type, to_type, type_to_tf_tensor_specs
+from fedcore.types.nests import Where
+
+_SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
+
+
+def batch_spec(input_spec: Any) -> Any:
+    """`input_spec` as TensorFlow specs of inputs and labels."""
+    spec = type_to_tf_tensor_specs(input_spec) if isinstance(input_spec, Type) else input_spec
+    for leaf in tf.nest.flatten(spec):
+        if not isinstance(leaf, _SPECS):
+            advice = "Pass the element_spec of a client's dataset."
+            raise Where("input_spec").mismatch("tf.TensorSpecs", repr(leaf), advice)
+    is_pair = isinstance(spec, Sequence) and len(spec) == 2
+    if not is_pair and not (isinstance(spec, Mapping) and set(spec) == {"x", "y"}):
+        raise ValueError(
+            "input_spec: expected a pair (inputs, labels) or a mapping with the keys x and y, "
+            f"found {to_type(spec)}."
+        )
+    return spec
+
+
+def declared_inputs(model: Any) -> Any:
+    """The nest of `keras.Input`s of a model; None for a subclassed one."""
+    inputs = getattr(model, "inputs", None)
+    if inputs and isinstance(model, keras.Sequential):
+        return inputs[0] if len(inputs) == 1 else None
+    return model.input if inputs else None
+
+
+def arrange(given: Any, declared: Any, where: Where) -> Any:
+    """`given` in the containers of `declared`. Keras itself may pair mappings by position."""
+    if declared is None:
+        return given
+    if not tf.nest.is_nested(declared):
+        leaves = tf.nest.flatten(given)
+        if len(leaves) != 1:
+            raise _misfit(where, "one tensor", describe(given))
+        _check_tensor(leaves[0], declared, where)
+        return leaves[0]
+    if isinstance(declared, Mapping):
+        items = in_order(given, list(declared), where)
+        pairs = zip(declared.items(), items, strict=True)
+        return type(declared)({k: arrange(x, d, where.field(k)) for (k, d), x in pairs})
+    names = [getattr(item, "name", None) for item in declared]
+    items = in_order(given, names, where)
+    keys = names if isinstance(given, Mapping) else range(len(names))
+    arranged = [
+        arrange(x, d, where.field(k)) for x, d, k in zip(items, declared, keys, strict=True)
+    ]  # type: ignore[arg-type]
+    return tuple(arranged) if isinstance(declared, tuple) else arranged
+
+
+def in_order(given: Any, names: Sequence[Any], where: Where) -> list[Any]:
+    """One part of `given` for each name: by name from a mapping, and otherwise by position."""
+    if hasattr(given, "_asdict") and set(given._fields) == set(names):
+        given = given._asdict()
+    if isinstance(given, Mapping):
+        if all(name in given for name in names):
+            return [given[name] for name in names]
+    else:
+        items = list(given) if tf.nest.is_nested(given) else [given]
+        if len(items) == len(names):
+            return items
+    raise _misfit(where, f"one value for each of {list(names)}", describe(given))
+
+
+def _check_tensor(tensor: Any, declared: Any, where: Where) -> None:
+    if (tensor.dtype == tf.string) != (declared.dtype == "string"):
+        raise _misfit(where, f"the dtype {declared.dtype}", tensor.dtype.name)
+    if tensor.shape.rank is None:
+        return
+    expected, found = tuple(declared.shape), tuple(tensor.shape)
+    # Keras adds or drops a last dimension of 1.
+    padded = [
+        shape + (1,) * (len(shape) < len(other))
+        for shape, other in ((expected, found), (found, expected))
+    ]
+    if not found or not tf.TensorShape(padded[0]).is_compatible_with(padded[1]):
+        is_one_example = tensor.shape.is_compatible_with(expected[1:])
+        advice = " Batch the dataset first." if is_one_example else ""
+        raise _misfit(where, f"the shape {expected}", str(found), advice)
+
+
+def describe(tensors: Any) -> str:
+    def spec(tensor: Any) -> Any:
+        return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+    return str(to_type(tf.nest.map_structure(spec, tensors)))
+
+
+def _misfit(where: Where, expected: str, found: str, advice: str = "") -> ValueError:
+    return ValueError(f"{where}: the model expects {expected}, found {found}.{advice}")

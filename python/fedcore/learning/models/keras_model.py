@@ -1,0 +1,199 @@
+"""`from_keras_model`: a Keras 3 model, its losses and its metrics as a `VariableModel`."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from fedcore.learning.metrics import keras_metrics
+from fedcore.learning.metrics.keras_metrics import rows_of
+from fedcore.learning.models import fitting, seeds
+from fedcore.learning.models.network import Network, Output, explained
+from fedcore.learning.models.variable import BatchOutput, VariableModel, split_batch
+from fedcore.learning.options import require
+from fedcore.types.nests import Where
+
+
+def from_keras_model(
+    keras_model: Any,
+    loss: Any,
+    input_spec: Any,
+    loss_weights: Sequence[float] | None = None,
+    metrics: Sequence[Any] | None = None,
+) -> VariableModel:
+    """A model for the algorithms, from an uncompiled Keras model.
+
+    `loss` is a `keras.losses.Loss`, or a list with one for each output, which `loss_weights` may
+    weigh. `input_spec` describes a batch: a pair of inputs and labels, or a mapping with the keys
+    `x` and `y`. `metrics` are Keras metrics, or functions that make them; `loss`, `num_examples`
+    and `num_batches` are added. Regularisers are minimised but left out of the `loss` metric.
+    """
+    network = Network(keras_model, input_spec)
+    if keras_model.compiled:
+        raise ValueError(
+            "keras_model: expected an uncompiled model, since its optimizer, loss and metrics "
+            "would be ignored. Leave out compile(), or load it with compile=False."
+        )
+    network.warn_of_batch_statistics()
+    return KerasModel(network, _weighted_losses(loss, loss_weights), _named_metrics(metrics))
+
+
+def _weighted_losses(loss: Any, weights: Sequence[float] | None) -> list[tuple[Any, float]]:
+    is_many = isinstance(loss, list | tuple)
+    losses = list(loss) if is_many else [loss]
+    for item in losses:
+        require(item, keras.Loss, "loss", "For example: keras.losses.MeanSquaredError().")
+    if weights is None:
+        weights = [1.0] * len(losses)
+    elif not is_many or isinstance(weights, Mapping) or len(weights) != len(losses):
+        raise ValueError(
+            f"loss_weights: expected a list as long as a list of losses, found {weights} "
+            f"for {loss}."
+        )
+    return list(zip(losses, map(float, weights), strict=True))
+
+
+def _named_metrics(given: Sequence[Any] | None) -> dict[str, Any]:
+    if not isinstance(given, list | tuple | None):
+        raise Where("metrics").mismatch("a list", repr(given))
+    metrics = [
+        keras_metrics.as_metric(m, Where("metrics", (i,))) for i, m in enumerate(given or ())
+    ]
+    names = keras_metrics.stable_names(metrics)
+    for name, count in collections.Counter([*names, "loss"]).items():
+        if count > 1:
+            raise ValueError(f"metrics: the name {name!r} is taken. Give each its own name=.")
+    return dict(zip(names, metrics, strict=True))
+
+
+class KerasModel(VariableModel):
+    """The algorithms use its `network` as a pure function; other callers get variables."""
+
+    def __init__(
+        self, network: Network, losses: Sequence[tuple[Any, float]], metrics: Mapping[str, Any]
+    ) -> None:
+        self.network = network
+        self.losses = losses
+        self.own_metrics = metrics
+        self._loss_metric = keras.metrics.Mean("loss", "float32")
+        counters = (keras_metrics.NumExamplesCounter(), keras_metrics.NumBatchesCounter())
+        self._metrics = {**metrics, "loss": self._loss_metric}
+        for counter in counters:
+            self._metrics.setdefault(counter.name, counter)
+        self.forward_graph = network.rehearse(self._check)
+
+    def _check(self, output: Output, labels: Any) -> None:
+        self.pairs(labels, output.predictions)
+        both = (
+            f"the labels {fitting.describe(labels)} with the model's output "
+            f"{fitting.describe(output.predictions)}"
+        )
+        with explained(f"The loss cannot compare {both}"):
+            loss = self.loss(labels, output.predictions)
+        if loss.shape.rank:
+            raise ValueError(f"loss: expected a scalar, found the shape {loss.shape}. Reduce it.")
+        for name, metric in self.own_metrics.items():
+            with explained(f"The metric {name} cannot compare {both}"):
+                metric.update_state(labels, output.predictions)
+
+    def pairs(self, labels: Any, predictions: Any) -> list[tuple[Any, Any]]:
+        """The labels and predictions of each loss."""
+        if len(self.losses) == 1:
+            if isinstance(predictions, list) and isinstance(labels, tuple):
+                labels = list(labels)
+            return [(labels, predictions)]
+        outputs = keras.tree.flatten(predictions)
+        if len(outputs) != len(self.losses):
+            raise ValueError(
+                f"loss: expected one for each of the model's {len(outputs)} outputs, "
+                f"found {len(self.losses)}."
+            )
+        if isinstance(predictions, Mapping):
+            names = keras.tree.flatten(type(predictions)({key: key for key in predictions}))  # type: ignore[call-arg]
+        else:
+            names = getattr(self.network.model, "output_names", range(len(outputs)))
+        labels = fitting.in_order(labels, names, Where("input_spec", ("y",)))
+        return list(zip(labels, outputs, strict=True))
+
+    def loss(self, labels: Any, predictions: Any) -> Any:
+        """The weighted sum of the losses, without penalties."""
+        terms = []
+        for (loss, weight), pair in zip(self.losses, self.pairs(labels, predictions), strict=True):
+            term = tf.cast(loss(*pair), tf.float32)
+            terms.append(term if weight == 1 else weight * term)
+        return sum(terms[1:], terms[0])
+
+    @property
+    def trainable_variables(self) -> list[Any]:
+        return [weight.value for weight in self.network.trainable]
+
+    @property
+    def non_trainable_variables(self) -> list[Any]:
+        return [weight.value for weight in self.network.non_trainable]
+
+    @property
+    def local_variables(self) -> list[Any]:
+        return [v.value for metric in self._metrics.values() for v in metric.variables]
+
+    @property
+    def input_spec(self) -> Any:
+        return self.network.input_spec
+
+    def _run(self, inputs: Any, training: Any) -> Output:
+        network = self.network
+        trainable, fixed, states = (
+            [tf.convert_to_tensor(variable) for variable in group]
+            for group in (network.trainable, network.non_trainable, network.seeds)
+        )
+        # A model made inside a computation has the same seeds for every client and round.
+        key = seeds.key_of((trainable, inputs)) if network.is_random else None
+        inputs = tf.nest.map_structure(_as_tensor, inputs)
+        output = network(trainable, fixed, states, key, inputs, training)
+        if training is not False:
+            for variable, old, new in zip(
+                network.non_trainable, fixed, output.non_trainable, strict=True
+            ):
+                if new is not old:
+                    variable.assign(new)
+            for variable in network.seeds:
+                variable.assign_add(tf.constant([1, 0], tf.int64))
+        return output
+
+    def predict_on_batch(self, x: Any, training: bool = True) -> Any:
+        return self._run(x, training).predictions
+
+    def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
+        inputs, labels = split_batch(tf.nest.map_structure(_as_tensor, batch_input))
+        predictions, _, penalties = self._run(inputs, training)
+        rows = tf.cast(rows_of(inputs), tf.int32)
+        if labels is None:
+            return BatchOutput(None, predictions, rows)
+        loss = self.loss(labels, predictions)
+        for metric in self._metrics.values():
+            if metric is self._loss_metric:
+                metric.update_state(loss, rows)
+            else:
+                metric.update_state(labels, predictions)
+        return BatchOutput(sum(penalties, loss), predictions, rows)
+
+    def report_local_unfinalized_metrics(self) -> Any:
+        return collections.OrderedDict(
+            (name, [tf.convert_to_tensor(variable) for variable in metric.variables])
+            for name, metric in self._metrics.items()
+        )
+
+    def metric_finalizers(self) -> Any:
+        return collections.OrderedDict(
+            (name, keras_metrics.create_keras_metric_finalizer(metric))
+            for name, metric in self._metrics.items()
+        )
+
+    def reset_metrics(self) -> None:
+        for metric in self._metrics.values():
+            metric.reset_state()
+
+
+def _as_tensor(value: Any) -> Any:
+    return value if value is None or tf.is_tensor(value) else tf.convert_to_tensor(value)

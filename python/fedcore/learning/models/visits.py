@@ -1,0 +1,116 @@
+"""One view of every kind of model, for the algorithms: a step from a state to the next."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.learning.metrics.keras_metrics import rows_of
+from fedcore.learning.models.functional import FunctionalModel
+from fedcore.learning.models.variable import BatchOutput, VariableModel, split_batch
+from fedcore.learning.models.weights import ModelWeights
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepped:
+    """What one batch gives. `gradients` has None where the loss does not depend on a weight."""
+
+    gradients: list[Any]
+    state: Any
+    # The number of examples, as an int64 tensor.
+    rows: Any
+
+
+class Visit(abc.ABC):
+    """A model's pass over one client's data, within the computation that is being traced."""
+
+    # The nest of tensors that goes from batch to batch.
+    first_state: Any
+
+    @abc.abstractmethod
+    def step(self, trainable: Sequence[Any], state: Any, batch: Any, training: bool) -> Stepped:
+        """Takes a batch with these flat trainable weights. Gradients come only in `training`."""
+
+    @abc.abstractmethod
+    def report(self, state: Any, examples: Any) -> Any:
+        """The unfinalized metrics so far."""
+
+
+class VariableVisit(Visit):
+    """A user's `VariableModel` keeps its own state, in variables that are new for each client."""
+
+    def __init__(self, model_fn: Callable[[], VariableModel], weights: ModelWeights) -> None:
+        self._model = model_fn()
+        weights.assign_weights_to(self._model)
+        self.first_state = ()
+
+    def step(self, trainable: Sequence[Any], state: Any, batch: Any, training: bool) -> Stepped:
+        model = self._model
+        variables = tf.nest.flatten(model.trainable_variables)
+
+        @tf.function  # for AutoGraph in the user's code
+        def forward_and_back() -> Any:
+            with tf.GradientTape(watch_accessed_variables=training) as tape:
+                output = model.forward_pass(batch, training=training)
+            gradients = tape.gradient(output.loss, variables) if training else []
+            rows = output.num_examples
+            return gradients, rows_of(output.predictions) if rows is None else rows
+
+        if training:
+            for variable, value in zip(variables, trainable, strict=True):
+                variable.assign(value)
+        gradients, rows = forward_and_back()
+        return Stepped(gradients, state, tf.reshape(tf.cast(rows, tf.int64), []))
+
+    def report(self, state: Any, examples: Any) -> Any:
+        metrics = self._model.report_local_unfinalized_metrics()
+        return tf.nest.map_structure(tf.convert_to_tensor, metrics)
+
+
+class FunctionalVisit(Visit):
+    def __init__(self, model: FunctionalModel, weights: ModelWeights) -> None:
+        self._model = model
+        self._weights = weights
+        self.first_state = model.initialize_metrics_state()
+
+    def step(self, trainable: Sequence[Any], state: Any, batch: Any, training: bool) -> Stepped:
+        model = self._model
+        inputs, labels = split_batch(batch)
+        packed = tf.nest.pack_sequence_as(self._weights.trainable, trainable)
+        weights = (packed, self._weights.non_trainable)
+
+        @tf.function  # for AutoGraph in the user's code
+        def forward_and_back(weights: Any) -> Any:
+            sources = tf.nest.flatten(weights[0]) if training else []
+            with tf.GradientTape() as tape:
+                tape.watch(sources)
+                predictions = model.predict_on_batch(weights, inputs, training)
+                loss = model.loss(predictions, labels)
+            rows = rows_of(predictions)
+            output = BatchOutput(loss, predictions, tf.cast(rows, tf.int32))
+            gradients = tape.gradient(loss, sources) if training else []
+            return gradients, model.update_metrics_state(state, labels, output), rows
+
+        return Stepped(*forward_and_back(weights))
+
+    def report(self, state: Any, examples: Any) -> Any:
+        return state
+
+
+def functional_weights(model: FunctionalModel) -> ModelWeights:
+    parts = (p if isinstance(p, Mapping) else tuple(p) for p in model.initial_weights)
+    return tf.nest.map_structure(tf.convert_to_tensor, ModelWeights(*parts))
+
+
+def fold(dataset: Any, first: Any, step: Callable[[Any, Any], Any]) -> Any:
+    """`dataset.reduce` for any nest of tensors that keep their shapes, and without AutoGraph."""
+    start = [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(first)]
+
+    @tf.autograph.experimental.do_not_convert
+    def flat_step(leaves: Any, batch: Any) -> tuple[Any, ...]:
+        state = step(tf.nest.pack_sequence_as(first, leaves), batch)
+        return tuple(tf.nest.flatten(state))
+
+    return tf.nest.pack_sequence_as(first, dataset.reduce(tuple(start), flat_step))

@@ -1,0 +1,64 @@
+"""A model's weights, apart from the model."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fedcore.learning.models.variable import VariableModel
+from fedcore.types import nests, to_type
+from fedcore.types.nests import Where
+
+
+class ModelWeights(NamedTuple):
+    """The weights that training changes, and the rest."""
+
+    trainable: Any
+    non_trainable: Any
+
+    @classmethod
+    def from_model(cls, model: Any) -> ModelWeights:
+        """The variables of a `VariableModel` or a Keras model, without Keras's random seeds."""
+        if isinstance(model, keras.Model):
+            both = (model.trainable_weights, model.non_trainable_weights)
+            return cls(*([weight.value for weight in weights] for weights in both))
+        if not isinstance(model, VariableModel):
+            raise Where("model").mismatch("a VariableModel or a keras.Model", repr(model))
+        return cls(model.trainable_variables, model.non_trainable_variables)
+
+    def assign_weights_to(self, model: Any) -> None:
+        """Copies these weights into a `VariableModel` or a Keras model: all of them, or none."""
+        variables = ModelWeights.from_model(model)
+        kind, where = type_of(variables), Where("assign_weights_to")
+        pairs = []
+        for (variable, _, _), (value, leaf, place) in zip(
+            nests.flatten(variables, kind, where), nests.flatten(self, kind, where), strict=True
+        ):
+            tensor = tf.convert_to_tensor(value, dtype_hint=variable.dtype)
+            nests.check_assignable(leaf, type_of(tensor), place)
+            pairs.append((variable, tensor))
+        for variable, tensor in pairs:
+            variable.assign(tensor)
+
+    def convert_variables_to_arrays(self) -> ModelWeights:
+        """A copy in NumPy arrays."""
+        return tf.nest.map_structure(lambda x: np.array(tf.convert_to_tensor(x)), self)
+
+
+def specs_of(tensors: Any) -> Any:
+    return tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), tensors)
+
+
+def type_of(tensors: Any) -> Any:
+    return to_type(specs_of(tensors))
+
+
+def weights_type_from_model(model: Any) -> Any:
+    """The type of the `ModelWeights` of a model, or of the one that a function returns."""
+    if callable(model) and not isinstance(model, keras.Model):
+        with tf.init_scope():
+            model = model()
+    return type_of(ModelWeights.from_model(model))

@@ -1,0 +1,136 @@
+"""Makes whatever a user gives as an optimizer, Keras's included, into a pure step."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from fedcore.learning.optimizers import base
+from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
+from fedcore.learning.optimizers.rules import Rule
+from fedcore.types.nests import Where
+
+Step: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+
+def as_optimizer(
+    given: Any, argument: str, keras_weights: Sequence[Any] = ()
+) -> Optimizer[Any, Any, Any]:
+    """`keras_weights` lend their names and constraints to a Keras optimizer."""
+    made = given
+    if callable(given):
+        with tf.init_scope():
+            made = given()
+            if isinstance(made, keras.Optimizer) and given() is not made:
+                return _KerasOptimizer(given, argument, keras_weights)
+    if isinstance(made, keras.Optimizer):
+        return _KerasOptimizer(_copier(made, argument), argument, keras_weights)
+    if isinstance(made, Optimizer):
+        return made
+    expected = "a fedcore or Keras optimizer, or a function that returns one"
+    raise Where(argument).mismatch(expected, repr(made))
+
+
+def step_of(optimizer: Optimizer[Any, Any, Any], specs: Any) -> Step:
+    """`optimizer.next` for the computation being traced. Call it outside any loop or branch."""
+    if isinstance(optimizer, _KerasOptimizer):
+        return optimizer.step_with_new_variables(specs)
+    # A user's optimizer may need AutoGraph, which TFF gives it.
+    return optimizer.next if isinstance(optimizer, Rule) else tf.function(optimizer.next)
+
+
+def _copier(original: Any, argument: str) -> Callable[[], Any]:
+    """Makes unused optimizers with the settings of `original`, which is left as it is."""
+    try:
+        with tf.init_scope():
+            config = original.get_config()
+            type(original).from_config(dict(config))
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"{argument}: this {type(original).__name__} cannot be copied through its config. "
+            "Pass a function that makes a new one."
+        ) from error
+    # Keras leaves these out of the config, and offers no other way to read them.
+    pattern = getattr(original, "_exclude_from_weight_decay_pattern", None)
+    _refuse_listed_variables(original, argument)
+
+    def copy() -> Any:
+        optimizer = type(original).from_config(dict(config))
+        if pattern is not None:
+            optimizer.exclude_from_weight_decay(var_names=[pattern.pattern])
+        return optimizer
+
+    return copy
+
+
+def _refuse_listed_variables(optimizer: Any, argument: str) -> None:
+    if getattr(optimizer, "_exclude_from_weight_decay", None):
+        raise ValueError(
+            f"{argument}: exclude_from_weight_decay(var_list=...) names the variables of one "
+            "model, but each client trains a copy. Use var_names."
+        )
+
+
+class _KerasOptimizer(Optimizer[Any, Any, Any]):
+    """Keras's optimizers have no stateless step on TensorFlow, so each step loads variables.
+
+    The state is the optimizer's variables, with a constant learning rate under its own name.
+    """
+
+    def __init__(self, make: Callable[[], Any], argument: str, weights: Sequence[Any]) -> None:
+        self._make = make
+        self._argument = argument
+        self._traits = [(weight.name, weight.constraint) for weight in weights]
+
+    def _built(self, specs: Any) -> tuple[Any, list[Any], Any]:
+        """A new optimizer, the variables that it trains, and its own in the form of a state."""
+        flat = tf.nest.flatten(specs)
+        weights = []
+        traits = self._traits or [("weight", None)] * len(flat)
+        for spec, (name, constraint) in zip(flat, traits, strict=True):
+            weight = keras.Variable("zeros", tuple(spec.shape), spec.dtype.name, name=name)
+            weight.constraint = constraint
+            weights.append(weight)
+        optimizer = self._make()
+        _refuse_listed_variables(optimizer, self._argument)
+        optimizer.build(weights)
+        rate = optimizer.learning_rate
+        state: Any = collections.OrderedDict()
+        if any(variable is rate for variable in optimizer.variables):
+            state[LEARNING_RATE_KEY] = rate
+        state["variables"] = [variable for variable in optimizer.variables if variable is not rate]
+        return optimizer, weights, state
+
+    def initialize(self, specs: Any) -> Any:
+        with tf.init_scope():
+            return _read(self._built(specs)[2])
+
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        return self.step_with_new_variables(weights)(state, weights, gradients)
+
+    def step_with_new_variables(self, specs: Any) -> Step:
+        optimizer, variables, own = self._built(specs)
+
+        def step(state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+            targets, values = tf.nest.flatten((own, variables)), tf.nest.flatten((state, weights))
+            for variable, value in zip(targets, values, strict=True):
+                variable.assign(value)
+            dense = tf.nest.flatten(base.handle_indexed_slices_gradients(gradients))
+            # `apply` divides by the loss scale, if the optimizer has one.
+            scaled = [None if g is None else optimizer.scale_loss(g) for g in dense]
+            optimizer.apply(scaled, variables)
+            return _read(own), tf.nest.pack_sequence_as(weights, _read(variables))
+
+        return step
+
+    def get_hparams(self, state: Any) -> Any:
+        return collections.OrderedDict(item for item in state.items() if item[0] != "variables")
+
+    def set_hparams(self, state: Any, hparams: Any) -> Any:
+        return collections.OrderedDict({**state, **hparams})
+
+
+def _read(variables: Any) -> Any:
+    return tf.nest.map_structure(tf.convert_to_tensor, variables)

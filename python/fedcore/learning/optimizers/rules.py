@@ -1,0 +1,220 @@
+"""The built-in optimizers. Each is a rule for one weight, its gradient and its slots."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.learning.optimizers import base
+from fedcore.learning.optimizers.base import Optimizer
+from fedcore.types.nests import Where
+
+_FRACTIONS = ("momentum", "beta_1", "beta_2", "decay")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule(Optimizer[Any, Any, Any]):
+    """`update(scalars, weight, gradient, *slots)` gives the new weight and slots."""
+
+    update: Callable[..., tuple[Any, ...]]
+    hparams: Mapping[str, Any]
+    # The value that fills each slot at first.
+    slots: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    corrects_bias: bool = False
+
+    @property
+    def is_plain_sgd(self) -> bool:
+        return self.update is _sgd
+
+    def initialize(self, specs: Any) -> Any:
+        state = collections.OrderedDict(self.hparams)
+        if self.corrects_bias:
+            state["step"] = 0
+        for name, first in self.slots.items():
+            state[name] = _filled(specs, first)
+        if "weight_decay" in state:
+            state.move_to_end("weight_decay")  # where TFF has it
+        return state
+
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        gradients = base.handle_indexed_slices_gradients(gradients)
+        base.check_weights_gradients_match(weights, gradients)
+        for name in self.slots:
+            base.check_like_weights(weights, state[name], f"state, field {name}")
+        state = collections.OrderedDict(state)
+        scalars = dict(self.get_hparams(state))
+        if self.corrects_bias:
+            state["step"] = state["step"] + 1
+            scalars["correction"] = _bias_correction(state)
+
+        rows = []
+        nests = (weights, gradients, *(state[name] for name in self.slots))
+        for weight, gradient, *slots in zip(*map(tf.nest.flatten, nests), strict=True):
+            if gradient is None:
+                rows.append((weight, *slots))
+            else:
+                cast = {name: _as(value, gradient.dtype) for name, value in scalars.items()}
+                rows.append(self.update(cast, weight, gradient, *slots))
+        new_weights, *new_slots = (
+            tf.nest.pack_sequence_as(weights, [row[column] for row in rows])
+            for column in range(1 + len(self.slots))
+        )
+        state.update(zip(self.slots, new_slots, strict=True))
+        return state, new_weights
+
+    def get_hparams(self, state: Any) -> Any:
+        return collections.OrderedDict((name, state[name]) for name in self.hparams)
+
+    def set_hparams(self, state: Any, hparams: Any) -> Any:
+        for name in hparams:
+            if name not in self.hparams:
+                raise KeyError(f"hparams: expected some of {list(self.hparams)}, found {name!r}.")
+        return collections.OrderedDict({**state, **hparams})
+
+
+def _as(value: Any, dtype: Any) -> Any:
+    return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(float(value), dtype)
+
+
+def _filled(specs: Any, value: Any) -> Any:
+    return tf.nest.map_structure(lambda s: tf.fill(s.shape, _as(value, s.dtype)), specs)
+
+
+def _bias_correction(state: Any) -> Any:
+    beta_1, beta_2, step = (_as(state[name], tf.float32) for name in ("beta_1", "beta_2", "step"))
+    return tf.sqrt(1 - beta_2**step) / (1 - beta_1**step)
+
+
+def _checked(**numbers: Any) -> dict[str, Any]:
+    for name, value in numbers.items():
+        if tf.is_symbolic_tensor(value):
+            continue
+        if not hasattr(value, "__float__"):
+            advice = "For a schedule, use schedule_learning_rate." if callable(value) else ""
+            raise Where(name).mismatch("a number", repr(value), advice)
+        limit = 1 if name in _FRACTIONS else math.inf
+        if not 0 <= float(value) <= limit:
+            expected = "from 0 to 1" if name in _FRACTIONS else "of at least 0"
+            raise ValueError(f"{name}: expected a number {expected}, found {value}.")
+    # As an int, it would become an int32 field of the state, which no fraction could replace.
+    return {name: float(v) if isinstance(v, int) else v for name, v in numbers.items()}
+
+
+def _sgd(h: Any, weight: Any, gradient: Any) -> tuple[Any, ...]:
+    return (weight - h["learning_rate"] * gradient,)
+
+
+def _momentum(h: Any, weight: Any, gradient: Any, velocity: Any) -> tuple[Any, ...]:
+    velocity = h["momentum"] * velocity + gradient
+    return weight - h["learning_rate"] * velocity, velocity
+
+
+def _adagrad(h: Any, weight: Any, gradient: Any, squares: Any) -> tuple[Any, ...]:
+    squares = squares + tf.square(gradient)
+    return weight - h["learning_rate"] * gradient / tf.sqrt(squares + h["epsilon"]), squares
+
+
+def _average(old: Any, new: Any, decay: Any) -> Any:
+    return old + (new - old) * (1 - decay)
+
+
+def _rmsprop(h: Any, weight: Any, gradient: Any, squares: Any) -> tuple[Any, ...]:
+    squares = _average(squares, tf.square(gradient), h["decay"])
+    return weight - h["learning_rate"] * gradient / (tf.sqrt(squares) + h["epsilon"]), squares
+
+
+def _moment_step(h: Any, weight: Any, gradient: Any, mean: Any, squares: Any) -> tuple[Any, ...]:
+    mean = _average(mean, gradient, h["beta_1"])
+    step = h["learning_rate"] * h["correction"] * mean / (tf.sqrt(squares) + h["epsilon"])
+    return weight - step, mean, squares
+
+
+def _adam(h: Any, weight: Any, gradient: Any, mean: Any, squares: Any) -> tuple[Any, ...]:
+    squares = _average(squares, tf.square(gradient), h["beta_2"])
+    return _moment_step(h, weight, gradient, mean, squares)
+
+
+def _adamw(h: Any, weight: Any, gradient: Any, mean: Any, squares: Any) -> tuple[Any, ...]:
+    decayed = weight - h["learning_rate"] * h["weight_decay"] * weight
+    return _adam(h, decayed, gradient, mean, squares)
+
+
+def _yogi(h: Any, weight: Any, gradient: Any, mean: Any, squares: Any) -> tuple[Any, ...]:
+    square = tf.square(gradient)
+    squares = squares + (1 - h["beta_2"]) * tf.sign(square - squares) * square
+    return _moment_step(h, weight, gradient, mean, squares)
+
+
+def _with_moments(update: Any, first_preconditioner: Any, **hparams: Any) -> Rule:
+    slots = {"accumulator": 0.0, "preconditioner": first_preconditioner}
+    return Rule(update, _checked(**hparams), slots, corrects_bias=True)
+
+
+def build_sgdm(learning_rate: Any = 0.01, momentum: Any = None) -> Optimizer[Any, Any, Any]:
+    """Gradient descent: `a = momentum * a + g`, then `w -= learning_rate * a`."""
+    if momentum is None or (not tf.is_symbolic_tensor(momentum) and momentum == 0):
+        return Rule(_sgd, _checked(learning_rate=learning_rate))
+    hparams = _checked(learning_rate=learning_rate, momentum=momentum)
+    return Rule(_momentum, hparams, {"accumulator": 0.0})
+
+
+def build_adagrad(
+    learning_rate: Any, initial_preconditioner_value: Any = 0.1, epsilon: Any = 1e-7
+) -> Optimizer[Any, Any, Any]:
+    """Adagrad: `p += g**2`, then `w -= learning_rate * g / sqrt(p + epsilon)`."""
+    _checked(initial_preconditioner_value=initial_preconditioner_value)
+    hparams = _checked(learning_rate=learning_rate, epsilon=epsilon)
+    return Rule(_adagrad, hparams, {"preconditioner": initial_preconditioner_value})
+
+
+def build_rmsprop(
+    learning_rate: Any, decay: Any = 0.9, epsilon: Any = 1e-7
+) -> Optimizer[Any, Any, Any]:
+    """RMSprop: `w -= learning_rate * g / (sqrt(p) + epsilon)`, `p` a moving average of `g**2`."""
+    hparams = _checked(learning_rate=learning_rate, decay=decay, epsilon=epsilon)
+    return Rule(_rmsprop, hparams, {"preconditioner": 0.0})
+
+
+def build_adam(
+    learning_rate: Any, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-7
+) -> Optimizer[Any, Any, Any]:
+    """Adam: `w -= learning_rate * c * a / (sqrt(p) + epsilon)`.
+
+    `a` and `p` are moving averages of `g` and `g**2`, and at step `t` the bias correction `c` is
+    `sqrt(1 - beta_2**t) / (1 - beta_1**t)`.
+    """
+    return _with_moments(
+        _adam, 0.0, learning_rate=learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon
+    )
+
+
+def build_adamw(
+    learning_rate: Any,
+    beta_1: Any = 0.9,
+    beta_2: Any = 0.999,
+    epsilon: Any = 1e-7,
+    weight_decay: Any = 0.004,
+) -> Optimizer[Any, Any, Any]:
+    """Adam that also subtracts `learning_rate * weight_decay * w` in each step."""
+    moments = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon}
+    return _with_moments(
+        _adamw, 0.0, learning_rate=learning_rate, **moments, weight_decay=weight_decay
+    )
+
+
+def build_yogi(
+    learning_rate: Any,
+    beta_1: Any = 0.9,
+    beta_2: Any = 0.999,
+    epsilon: Any = 1e-3,
+    initial_preconditioner_value: Any = 1e-6,
+) -> Optimizer[Any, Any, Any]:
+    """Adam with the additive rule `p += (1 - beta_2) * sign(g**2 - p) * g**2`."""
+    _checked(initial_preconditioner_value=initial_preconditioner_value)
+    moments = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon}
+    return _with_moments(
+        _yogi, initial_preconditioner_value, learning_rate=learning_rate, **moments
+    )

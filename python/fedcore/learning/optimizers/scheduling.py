@@ -1,0 +1,45 @@
+"""Learning rates that change from step to step."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
+from fedcore.learning.options import require
+
+
+def schedule_learning_rate(
+    optimizer: Optimizer[Any, Any, Any], schedule_fn: Callable[[Any], Any]
+) -> Optimizer[Any, Any, Any]:
+    """`optimizer` with the learning rate `schedule_fn(step)`, where `step` counts from 0.
+
+    The server takes one step a round. A client starts again from 0 in every round.
+    """
+    require(optimizer, Optimizer, "optimizer", "A Keras optimizer takes a Keras schedule.")
+    return _Scheduled(optimizer, schedule_fn)
+
+
+class _Scheduled(Optimizer[Any, Any, Any]):
+    def __init__(self, inner: Optimizer[Any, Any, Any], schedule: Callable[[Any], Any]) -> None:
+        self._inner = inner
+        self._schedule = tf.function(schedule)
+
+    def initialize(self, specs: Any) -> Any:
+        state = self._inner.initialize(specs)
+        if LEARNING_RATE_KEY not in state:
+            raise KeyError(
+                f"optimizer: expected a state with the key {LEARNING_RATE_KEY!r}, "
+                f"found the keys {list(state)}."
+            )
+        return self._at(tf.constant(0), state)
+
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        inner, weights = self._inner.next(state["optimizer"], weights, gradients)
+        return self._at(state["round_num"] + 1, inner), weights
+
+    def _at(self, step: Any, inner: Any) -> Any:
+        inner = collections.OrderedDict(inner)
+        inner[LEARNING_RATE_KEY] = self._schedule(tf.convert_to_tensor(step))
+        return collections.OrderedDict(round_num=step, optimizer=inner)

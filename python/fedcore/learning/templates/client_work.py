@@ -1,0 +1,141 @@
+"""The clients' part of a round of training."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.learning import local
+from fedcore.learning.metrics import sum_then_finalize
+from fedcore.learning.models.blueprint import Blueprint, blueprint_of
+from fedcore.learning.models.functional import FunctionalModel
+from fedcore.learning.optimizers import adapting
+from fedcore.learning.options import ClientWeighting, LoopImplementation, require
+from fedcore.learning.templates.processes import ClientResult, ClientWorkProcess
+from fedcore.templates import MeasuredProcessOutput
+from fedcore.tensorflow import computation
+from fedcore.tracing import intrinsics
+from fedcore.tracing.federated import federated_computation
+from fedcore.types import CLIENTS, SERVER, FederatedType
+
+
+def build_model_delta_client_work(
+    model_fn: Any,
+    optimizer: Any,
+    client_weighting: ClientWeighting,
+    metrics_aggregator: Any = None,
+    *,
+    loop_implementation: LoopImplementation = LoopImplementation.DATASET_REDUCE,
+) -> ClientWorkProcess:
+    """Each client takes a step a batch, and sends how far its trainable weights fell.
+
+    A client whose update is not finite sends zeros, a weight of 0 and no metrics.
+    """
+    require(loop_implementation, LoopImplementation, "loop_implementation")
+    model = blueprint_of(model_fn)
+    optimizer = adapting.as_optimizer(optimizer, "optimizer", model.keras_weights)
+    return training_work(model, optimizer, client_weighting, metrics_aggregator)
+
+
+def build_functional_model_delta_client_work(
+    *,
+    model: FunctionalModel,
+    optimizer: Any,
+    client_weighting: ClientWeighting,
+    metrics_aggregator: Any = None,
+    loop_implementation: LoopImplementation = LoopImplementation.DATASET_REDUCE,
+) -> ClientWorkProcess:
+    """`build_model_delta_client_work` for a `FunctionalModel`."""
+    require(model, FunctionalModel, "model")
+    return build_model_delta_client_work(
+        model,
+        optimizer,
+        client_weighting,
+        metrics_aggregator,
+        loop_implementation=loop_implementation,
+    )
+
+
+def training_work(
+    model: Blueprint,
+    optimizer: Any,
+    weighting: ClientWeighting,
+    metrics_aggregator: Any,
+    pull: float | None = None,
+) -> ClientWorkProcess:
+    """FedAvg's client work, or FedProx's if there is a `pull`."""
+    require(weighting, ClientWeighting, "client_weighting")
+
+    def train_client(hparams: Any, weights: Any, dataset: Any) -> Any:
+        visit = model.visit(weights)
+        no_metrics = visit.report(visit.first_state, tf.constant(0, tf.int64))
+        start = tf.nest.flatten(weights.trainable)
+        update, examples, metrics = local.train(
+            visit, start, dataset, optimizer, hparams, pull or 0.0
+        )
+        count = 1.0 if weighting is ClientWeighting.UNIFORM else examples
+        weight = tf.cast(count, tf.float32)
+        if pull is None:
+            update, (weight, metrics) = local.unless_finite(
+                update, (weight, metrics), (0.0, no_metrics)
+            )
+        else:
+            update, weight = local.unless_finite(update, weight, 0.0)
+        return ClientResult(tf.nest.pack_sequence_as(weights.trainable, update), weight), metrics
+
+    # As in TFF, only FedAvg of a VariableModel has the optimizer's hyperparameters for its state.
+    hparams = ()
+    if pull is None and not model.is_functional:
+        with tf.init_scope():
+            specs = [tf.TensorSpec([], tf.float32)] * max(len(model.keras_weights), 1)
+            hparams = optimizer.get_hparams(optimizer.initialize(specs))
+    return _work(model, train_client, hparams, metrics_aggregator)
+
+
+def gradient_work(model: Blueprint, metrics_aggregator: Any) -> ClientWorkProcess:
+    """FedSGD's client work."""
+
+    def client_gradient(hparams: Any, weights: Any, dataset: Any) -> Any:
+        flat = tf.nest.flatten(weights.trainable)
+        gradient, examples, metrics = local.mean_gradient(model.visit(weights), flat, dataset)
+        gradient, weight = local.unless_finite(gradient, tf.cast(examples, tf.float32), 0.0)
+        return ClientResult(tf.nest.pack_sequence_as(weights.trainable, gradient), weight), metrics
+
+    return _work(model, client_gradient, (), metrics_aggregator)
+
+
+def _work(
+    model: Blueprint, client_fn: Callable[..., Any], first_hparams: Any, metrics_aggregator: Any
+) -> ClientWorkProcess:
+    @computation
+    def first_state() -> Any:
+        return first_hparams
+
+    @federated_computation
+    def initialize() -> Any:
+        return intrinsics.federated_eval(first_state, SERVER)
+
+    state_type = first_state.type_signature.result
+    at_client = computation(client_fn, state_type, model.weights_type, model.data_type)
+    aggregate_metrics = (metrics_aggregator or sum_then_finalize)(model.finalizers)
+
+    @federated_computation(
+        FederatedType(state_type, SERVER),
+        FederatedType(model.weights_type, CLIENTS),
+        FederatedType(model.data_type, CLIENTS),
+    )
+    def client_work(state: Any, weights: Any, client_data: Any) -> Any:
+        arguments = (intrinsics.federated_broadcast(state), weights, client_data)
+        result, metrics = intrinsics.federated_map(at_client, arguments)
+        measurements = collections.OrderedDict(train=aggregate_metrics(metrics))
+        return MeasuredProcessOutput(state, result, intrinsics.federated_zip(measurements))
+
+    if not first_hparams:
+        return ClientWorkProcess(initialize, client_work)
+    return ClientWorkProcess(
+        initialize,
+        client_work,
+        get_hparams_fn=computation(lambda state: state, state_type),
+        set_hparams_fn=computation(lambda state, hparams: hparams, state_type, state_type),
+    )

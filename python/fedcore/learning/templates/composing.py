@@ -1,0 +1,128 @@
+"""Joins a distributor, client work, an aggregator and a finalizer into a learning process."""
+
+import collections
+from typing import Any, NamedTuple
+
+from fedcore.learning.options import require
+from fedcore.learning.templates.processes import (
+    ClientWorkProcess,
+    DistributionProcess,
+    FinalizerProcess,
+    LearningProcess,
+    LearningProcessOutput,
+)
+from fedcore.templates import AggregationProcess
+from fedcore.tensorflow import computation
+from fedcore.tracing.computation import Computation, node_of
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import federated_eval, federated_zip
+from fedcore.types import SERVER, FederatedType, is_structure_of_tensors, nests
+from fedcore.types.nests import Where
+
+
+class LearningAlgorithmState(NamedTuple):
+    """The model's weights, and the state of each part."""
+
+    global_model_weights: Any
+    distributor: Any
+    client_work: Any
+    aggregator: Any
+    finalizer: Any
+
+
+def compose_learning_process(
+    initial_model_weights_fn: Computation,
+    model_weights_distributor: DistributionProcess,
+    client_work: ClientWorkProcess,
+    model_update_aggregator: AggregationProcess,
+    model_finalizer: FinalizerProcess,
+) -> LearningProcess:
+    """A process whose round runs the four parts in order. Its metrics are their measurements."""
+    parts = (model_weights_distributor, client_work, model_update_aggregator, model_finalizer)
+    data_type = _check_parts(initial_model_weights_fn, *parts)
+
+    @federated_computation
+    def initialize() -> Any:
+        weights = federated_eval(initial_model_weights_fn, SERVER)
+        return federated_zip(LearningAlgorithmState(weights, *(p.initialize() for p in parts)))
+
+    @federated_computation(initialize.type_signature.result, data_type)
+    def next(state: Any, client_data: Any) -> LearningProcessOutput:
+        weights = state.global_model_weights
+        sent = model_weights_distributor.next(state.distributor, weights)
+        worked = client_work.next(state.client_work, sent.result, client_data)
+        aggregated = model_update_aggregator.next(
+            state.aggregator, worked.result.update, worked.result.update_weight
+        )
+        finalized = model_finalizer.next(state.finalizer, weights, aggregated.result)
+        outputs = (sent, worked, aggregated, finalized)
+        new_state = LearningAlgorithmState(finalized.result, *(out.state for out in outputs))
+        names = LearningAlgorithmState._fields[1:]
+        metrics = collections.OrderedDict(
+            (name, out.measurements) for name, out in zip(names, outputs, strict=True)
+        )
+        return LearningProcessOutput(federated_zip(new_state), federated_zip(metrics))
+
+    state_type = initialize.type_signature.result.member
+
+    @computation(state_type)
+    def get_model_weights(state: Any) -> Any:
+        return state.global_model_weights
+
+    @computation(state_type, state_type.global_model_weights)
+    def set_model_weights(state: Any, model_weights: Any) -> Any:
+        return state._replace(global_model_weights=model_weights)
+
+    @computation(state_type)
+    def get_hparams(state: Any) -> Any:
+        return collections.OrderedDict(
+            client_work=client_work.get_hparams(state.client_work),
+            finalizer=model_finalizer.get_hparams(state.finalizer),
+        )
+
+    @computation(state_type, get_hparams.type_signature.result)
+    def set_hparams(state: Any, hparams: Any) -> Any:
+        return state._replace(
+            client_work=client_work.set_hparams(state.client_work, hparams["client_work"]),
+            finalizer=model_finalizer.set_hparams(state.finalizer, hparams["finalizer"]),
+        )
+
+    return LearningProcess(
+        initialize,
+        next,
+        get_model_weights,
+        set_model_weights,
+        get_hparams_fn=get_hparams,
+        set_hparams_fn=set_hparams,
+    )
+
+
+def _check_parts(initial: Any, distributor: Any, work: Any, aggregator: Any, finalizer: Any) -> Any:
+    """Checks that each part takes what the one before gives. Returns the type of the data."""
+    first = node_of(initial, "initial_model_weights_fn").type
+    if first.parameter is not None or not is_structure_of_tensors(first.result):
+        expected = "a computation without parameters that gives unplaced tensors"
+        raise Where("initial_model_weights_fn").mismatch(expected, first)
+    require(distributor, DistributionProcess, "model_weights_distributor")
+    require(work, ClientWorkProcess, "client_work")
+    require(aggregator, AggregationProcess, "model_update_aggregator")
+    require(finalizer, FinalizerProcess, "model_finalizer")
+    if not aggregator.is_weighted:
+        raise Where("model_update_aggregator").mismatch("a weighted process", "an unweighted one")
+
+    weights = FederatedType(first.result, SERVER)
+    sends, works, joins, ends = (
+        part.next.type_signature for part in (distributor, work, aggregator, finalizer)
+    )
+    client_result = works.result.result.member
+    for taken, given, link in (
+        (sends.parameter[1], weights, "model_weights_distributor, given the model's weights"),
+        (works.parameter[1], sends.result.result, "client_work, given the distributor's result"),
+        (joins.parameter[1].member, client_result[0], "model_update_aggregator, given updates"),
+        (joins.parameter[2].member, client_result[1], "model_update_aggregator, given weights"),
+        (ends.parameter[1], weights, "model_finalizer, given the model's weights"),
+        (ends.parameter[2], joins.result.result, "model_finalizer, given the aggregate"),
+        (weights, ends.result.result, "model_finalizer, result"),
+    ):
+        nests.check_assignable(taken, given, Where(link))
+    return works.parameter[2]

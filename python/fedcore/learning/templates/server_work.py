@@ -1,0 +1,107 @@
+"""The server's parts of a round: sending the weights, and applying the update."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.learning import finite
+from fedcore.learning.models.weights import ModelWeights
+from fedcore.learning.optimizers import adapting
+from fedcore.learning.templates.processes import DistributionProcess, FinalizerProcess
+from fedcore.templates import MeasuredProcessOutput
+from fedcore.tensorflow import computation
+from fedcore.tracing import intrinsics
+from fedcore.tracing.federated import federated_computation
+from fedcore.types import (
+    SERVER,
+    FederatedType,
+    is_structure_of_tensors,
+    to_type,
+    type_to_tf_tensor_specs,
+)
+from fedcore.types.nests import Where
+
+NO_STATE = FederatedType((), SERVER)
+
+
+def nothing() -> Any:
+    return intrinsics.federated_value((), SERVER)
+
+
+def build_broadcast_process(value_type: Any) -> DistributionProcess:
+    """The distributor that sends every client the same value."""
+
+    @federated_computation(NO_STATE, FederatedType(value_type, SERVER))
+    def broadcast(state: Any, value: Any) -> Any:
+        return MeasuredProcessOutput(state, intrinsics.federated_broadcast(value), nothing())
+
+    return DistributionProcess(federated_computation(nothing), broadcast)
+
+
+def reject_non_finite_update(state: Any, update: Any) -> tuple[Any, Any]:
+    """Whether `update` holds an infinity or a NaN, and the measurement `update_non_finite`."""
+    tensors = [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(update)]
+    rejected = tf.logical_not(finite.all_finite(tensors))
+    return rejected, collections.OrderedDict(update_non_finite=tf.cast(rejected, tf.int32))
+
+
+def build_apply_optimizer_finalizer(
+    optimizer_fn: Any,
+    model_weights_type: Any,
+    should_reject_update: Callable[[Any, Any], tuple[Any, Any]] = reject_non_finite_update,
+) -> FinalizerProcess:
+    """The finalizer that takes the aggregate for a gradient of the trainable weights.
+
+    `should_reject_update(new_optimizer_state, update)` gives a decision and measurements. After a
+    rejection, the weights and the optimizer's state stay as they were.
+    """
+    kind: Any = to_type(model_weights_type)
+    if getattr(kind, "python_container", None) is not ModelWeights or not is_structure_of_tensors(
+        kind
+    ):
+        raise Where("model_weights_type").mismatch("the type of unplaced ModelWeights", kind)
+    optimizer = adapting.as_optimizer(optimizer_fn, "optimizer_fn")
+    specs = type_to_tf_tensor_specs(kind.trainable)
+    if should_reject_update is not reject_non_finite_update:
+        should_reject_update = tf.function(should_reject_update)  # for AutoGraph
+
+    @computation
+    def first_state() -> Any:
+        return optimizer.initialize(specs)
+
+    state_type = first_state.type_signature.result
+
+    @computation(state_type, kind.trainable, kind.trainable)
+    def apply_update(state: Any, trainable: Any, update: Any) -> Any:
+        stepped = adapting.step_of(optimizer, specs)(state, trainable, update)
+        rejected, measurements = should_reject_update(stepped[0], update)
+        old, new = tf.nest.flatten((state, trainable)), tf.nest.flatten(stepped)
+        chosen = [x if x is y else tf.where(rejected, x, y) for x, y in zip(old, new, strict=True)]
+        state, trainable = tf.nest.pack_sequence_as((state, trainable), chosen)
+        return state, trainable, () if measurements is None else measurements
+
+    @federated_computation
+    def initialize() -> Any:
+        return intrinsics.federated_eval(first_state, SERVER)
+
+    @federated_computation(*(FederatedType(t, SERVER) for t in (state_type, kind, kind.trainable)))
+    def finalize(state: Any, weights: Any, update: Any) -> Any:
+        state, trainable, measurements = intrinsics.federated_map(
+            apply_update, (state, weights.trainable, update)
+        )
+        new_weights = intrinsics.federated_zip(ModelWeights(trainable, weights.non_trainable))
+        return MeasuredProcessOutput(state, new_weights, measurements)
+
+    @computation(state_type)
+    def get_hparams(state: Any) -> Any:
+        return optimizer.get_hparams(state)
+
+    @computation(state_type, get_hparams.type_signature.result)
+    def set_hparams(state: Any, hparams: Any) -> Any:
+        return optimizer.set_hparams(state, hparams)
+
+    return FinalizerProcess(
+        initialize, finalize, get_hparams_fn=get_hparams, set_hparams_fn=set_hparams
+    )
