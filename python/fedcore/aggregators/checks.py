@@ -1,10 +1,20 @@
 """Checks of the arguments that users give to factories."""
 
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
-from fedcore.types import TensorType, nests, tensors, to_type
+import numpy as np
+
+from fedcore.templates import EstimationProcess
+from fedcore.tracing.operands import at_clients, at_server
+from fedcore.types import StructType, TensorType, nests, tensors, to_type
 from fedcore.types.nests import Where
+
+FLOAT32 = TensorType(np.float32)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 
 
 def instance(value: Any, argument: str, *classes: type) -> None:
@@ -37,3 +47,47 @@ def weight(weight_type: Any) -> TensorType:
     if not isinstance(kind, TensorType) or not is_real(kind.dtype):
         raise Where("weight_type").mismatch("an unplaced integer or floating-point tensor", kind)
     return kind
+
+
+def number(value: Any, argument: str, accepts: Callable[[float], bool], expected: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise Where(argument).mismatch(expected, repr(value))
+    if not accepts(float(value)):
+        raise ValueError(f"{argument}: expected {expected}, found {value}.")
+    return float(value)
+
+
+def positive(value: Any, argument: str) -> float:
+    expected = "a positive number that float32 can hold"
+    return number(value, argument, lambda x: _FLOAT32_TINY <= x <= _FLOAT32_MAX, expected)
+
+
+def nonnegative(value: Any, argument: str) -> float:
+    expected = "a number, 0 or more, that float32 can hold"
+    return number(value, argument, lambda x: 0 <= x <= _FLOAT32_MAX, expected)
+
+
+def probability(value: Any, argument: str) -> float:
+    return number(value, argument, lambda x: 0 <= x <= 1, "a number from 0 to 1")
+
+
+def norm_limit(value: Any, argument: str) -> float:
+    """A limit on a norm. Infinity is no limit."""
+    expected = "a number, 0 or more, or an EstimationProcess"
+    limit = number(value, argument, lambda x: x >= 0, expected)
+    return limit if limit <= _FLOAT32_MAX else math.inf
+
+
+def estimator(process: EstimationProcess, argument: str) -> None:
+    """Checks that `process` learns one number at the server from a float32 at each client."""
+    step, report = process.next.type_signature, process.report.type_signature
+    if not (
+        isinstance(step.parameter, StructType)
+        and len(step.parameter) == 2
+        and step.parameter[1].is_assignable_from(at_clients(FLOAT32))
+        and process.state_type.is_assignable_from(step.result)
+    ):
+        expected = "a process whose next takes a state and {float32}@CLIENTS, and gives a state"
+        raise Where(argument).mismatch(expected, step)
+    if not at_server(FLOAT32).is_assignable_from(report.result):
+        raise Where(argument).mismatch("a process that reports float32@SERVER", report)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
+from fedcore.tensorflow.vectorising import MAX_TENSOR_BYTES
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_value
 from fedcore.tracing.operands import at_clients
-from fedcore.types import SERVER, Type, nests
+from fedcore.types import SERVER, TensorType, Type, nests, tensors
 from fedcore.types.nests import Where
 
 
@@ -22,6 +23,15 @@ def pack(kind: Type, flat: Iterable[Any]) -> Any:
 
 def map_tensors(fn: Callable[[Any], Any], value: Any, kind: Type) -> Any:
     return pack(kind, map(fn, flatten(value, kind)))
+
+
+def is_small(*kinds: TensorType) -> bool:
+    """Whether the runtime could take such tensors, as float64, for many clients at once.
+
+    It does so only for code without branches, which matters more there than a pass saved.
+    """
+    sizes = [tensors.num_elements_in_shape(kind.shape) for kind in kinds]
+    return None not in sizes and sum(filter(None, sizes)) * 8 <= MAX_TENSOR_BYTES
 
 
 def nothing() -> Any:

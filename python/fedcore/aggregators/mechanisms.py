@@ -1,0 +1,73 @@
+"""The Gaussian mechanism and quantile estimation, as TensorFlow code on their states.
+
+The states have the fields that TFF's have, so code that reads or restores them carries over.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+class GaussianState(NamedTuple):
+    l2_norm_clip: Any
+    stddev: Any
+
+
+class AverageState(NamedTuple):
+    numerator_state: Any
+    denominator: Any
+
+
+class QuantileState(NamedTuple):
+    current_estimate: Any
+    target_quantile: Any
+    learning_rate: Any
+    below_estimate_state: Any
+
+
+def noisy_average(total: Any, stddev: Any, denominator: Any) -> Any:
+    """`(total + noise) / denominator`, with new, independent Gaussian noise in every element."""
+    dtype = tf.float64 if total.dtype == tf.float64 else tf.float32
+    # The raw op ignores the global seed, which would repeat the noise whenever it is set again.
+    noise = tf.raw_ops.RandomStandardNormal(shape=tf.shape(total), dtype=dtype, seed=0, seed2=0)
+    noisy = tf.cast(total, dtype) + noise * tf.cast(stddev, dtype)
+    return tf.cast(noisy / tf.cast(denominator, dtype), total.dtype)
+
+
+def quantile_state(
+    estimate: float, quantile: float, learning_rate: float, noise: tuple[float, float] | None
+) -> QuantileState:
+    """`noise` is the standard deviation to add to the count, and the number to divide it by."""
+    below: Any = ()
+    if noise is not None:
+        stddev, clients = map(np.float32, noise)
+        below = AverageState(GaussianState(np.float32(0.5), stddev), clients)
+    return QuantileState(
+        np.float32(estimate), np.float32(quantile), np.float32(learning_rate), below
+    )
+
+
+def vote(record: Any, estimate: Any) -> Any:
+    """1/2 if `record` is at most the estimate, else -1/2: half the sensitivity of 1 or 0."""
+    return tf.cast(record <= estimate, tf.float32) - 0.5
+
+
+def after_exact_votes(state: QuantileState, votes: Any, count: Any) -> QuantileState:
+    """The next state. A round without clients says nothing, so it changes nothing."""
+    return _moved(state, tf.where(count > 0, votes / count + 0.5, state.target_quantile))
+
+
+def after_noisy_votes(state: QuantileState, votes: Any) -> QuantileState:
+    """The next state, from the sum of the votes and the state's noise."""
+    gaussian, clients = state.below_estimate_state
+    return _moved(state, noisy_average(votes, gaussian.stddev, clients) + 0.5)
+
+
+def _moved(state: QuantileState, fraction_below: Any) -> QuantileState:
+    excess = tf.clip_by_value(fraction_below, 0.0, 1.0) - state.target_quantile
+    estimate = state.current_estimate * tf.exp(-state.learning_rate * excess)
+    # No factor would ever bring it back from zero or infinity.
+    return state._replace(current_estimate=tf.clip_by_value(estimate, _FLOAT32.tiny, _FLOAT32.max))

@@ -1,0 +1,188 @@
+"""Secure sums of tensors that are clipped to bounds."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.aggregators import parts
+from fedcore.aggregators.encodings import CoarseIntegers, Encoding, Floats, Integers
+from fedcore.tensorflow import computation
+from fedcore.tensorflow.failures import SLOT, require
+from fedcore.tracing.intrinsics import (
+    federated_broadcast,
+    federated_map,
+    federated_secure_sum_bitwidth,
+    federated_value,
+)
+from fedcore.tracing.operands import Operands
+from fedcore.tracing.values import Value
+from fedcore.types import CLIENTS, SERVER, StructType, TensorType, arrays, containers, nests
+from fedcore.types.nests import Where
+
+_DTYPES = tuple(map(np.dtype, (np.int32, np.int64, np.float32, np.float64)))
+
+
+def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) -> Value:
+    """Inside a federated computation: the secure sum of values that are clipped to bounds.
+
+    `client_value` holds int32, int64, float32 or float64 tensors. The bounds are constants, or
+    values at the server: one for all tensors, or a structure with one for each.
+
+    Floats are rounded to 2**32 levels between the bounds. Integers are exact while the bounds are
+    less than 2**32 - 1 apart; otherwise they are rounded down to at most that many levels. NaN
+    raises a ValueError, and an integer total that does not fit raises an OverflowError.
+    fedcore simulates secure sums; it gives no privacy.
+    """
+    call = Operands("secure_quantized_sum")
+    value = Value(call.placed(client_value, "client_value", CLIENTS))
+    kind = value.type_signature.member
+    call.summable(kind, "client_value", _DTYPES.__contains__, "an int32, int64, float32 or float64")
+    leaves = nests.leaf_types(kind)
+    lowers = _bound_of_each_tensor(call, lower_bound, "lower_bound", kind)
+    uppers = _bound_of_each_tensor(call, upper_bound, "upper_bound", kind)
+    if not leaves:
+        return federated_value(parts.pack(kind, []), SERVER)
+    # Tensors with the same bounds share the work on them.
+    keys = [(id(lower), id(upper)) for lower, upper in zip(lowers, uppers, strict=True)]
+    distinct = list(dict.fromkeys(keys))
+    firsts = [keys.index(key) for key in distinct]
+
+    @computation(kind)
+    def find_nans(value: Any) -> Any:
+        return tf.stack([_has_nan(tensor) for tensor in parts.flatten(value, kind)])
+
+    return bounded_sum(
+        call.name,
+        value,
+        federated_map(find_nans, value),
+        bounds=[(lowers[i], uppers[i]) for i in firsts],
+        encodings=[_encoding(leaves[i].dtype) for i in firsts],
+        choices=[distinct.index(key) for key in keys],
+    )
+
+
+def _has_nan(tensor: Any) -> Any:
+    return tf.math.is_nan(tf.reduce_max(tensor)) if tensor.dtype.is_floating else tf.constant(False)
+
+
+def _encoding(dtype: Any) -> Encoding:
+    if dtype.kind == "f":
+        return Floats(spans_zero=False)
+    return Integers(span=2**32 - 1) if dtype == np.int32 else CoarseIntegers()
+
+
+def _bound_of_each_tensor(call: Operands, bound: Any, argument: str, kind: Any) -> list[Value]:
+    """A value at the server for each tensor of `kind`, of its dtype."""
+    where = call.where(argument)
+    if isinstance(bound, Value):
+        bound = Value(call.placed(bound, argument, SERVER))
+    made: dict[Any, Value] = {}
+
+    def visit(bound: Any, kind: Any, where: Where) -> list[Value]:
+        if isinstance(bound, Value) and isinstance(bound.type_signature, StructType):
+            bound = Value(call.placed(bound, argument, SERVER))
+        member = getattr(bound.type_signature, "member", None) if isinstance(bound, Value) else None
+        if isinstance(kind, TensorType):
+            if not isinstance(bound, Value):
+                key = (id(bound), kind.dtype)
+                if key not in made:
+                    constant = arrays.to_array(bound, TensorType(kind.dtype, None), where)
+                    made[key] = federated_value(constant, SERVER)
+                bound = made[key]
+            _check_bound_type(bound.type_signature, kind, where)
+            return [bound]
+        if isinstance(member, StructType):
+            order = nests.align(kind, nests.names_of(member))
+            if order is None:
+                raise where.mismatch(f"one bound, or one for each tensor of {kind}", member)
+            items: Sequence[Any] = [bound[index] for index in order]
+        elif isinstance(bound, Value) or containers.fields(bound) is None:
+            items = [bound] * len(kind)
+        else:
+            items = nests.split(bound, kind, where)
+        fields = zip(items, nests.keyed(kind), strict=True)
+        return [x for item, (key, child) in fields for x in visit(item, child, where.field(key))]
+
+    return visit(bound, kind, where)
+
+
+def _check_bound_type(found: Any, leaf: Any, where: Where) -> None:
+    member = found.member if getattr(found, "placement", None) is SERVER else None
+    if not (
+        isinstance(member, TensorType)
+        and member.dtype == leaf.dtype
+        and member.shape is not None
+        and len(member.shape) <= len(leaf.shape)
+        and all(a in (1, b) for a, b in zip(member.shape[::-1], leaf.shape[::-1], strict=False))
+    ):
+        raise where.mismatch(f"a bound at SERVER that broadcasts to {leaf}", found)
+
+
+def bounded_sum(
+    subject: str,
+    value: Value,
+    has_nan: Value | None,
+    bounds: Sequence[tuple[Value, Value]],
+    encodings: Sequence[Encoding],
+    choices: Sequence[int],
+) -> Value:
+    """The sum of `value`, whose tensor `i` uses the bounds and the encoding at `choices[i]`.
+
+    `has_nan` has a boolean for each tensor at each client; integers need none.
+    """
+    kind = value.type_signature.member
+    places = [str(Where(subject, path)) for path, _ in nests.leaves(kind)]
+
+    @computation
+    def make_grids(bounds: Any) -> Any:
+        return [
+            encoding.grid(*_checked_bounds(subject, *pair))
+            for encoding, pair in zip(encodings, bounds, strict=True)
+        ]
+
+    @computation
+    def quantize(value: Any, grids: Any, has_nan: Any) -> Any:
+        chosen = zip(parts.flatten(value, kind), choices, strict=True)
+        return OrderedDict(
+            digits=[encodings[i].encode(tensor, grids[i]) for tensor, i in chosen],
+            # One tensor, because each costs a call of the kernel.
+            counts=tf.concat([tf.cast(has_nan, tf.int64), [1]], axis=0),
+        )
+
+    @computation
+    def dequantize(totals: Any, grids: Any) -> Any:
+        nans, count = totals["counts"][:-1], totals["counts"][-1]
+        with tf.control_dependencies([] if has_nan is None else [_refuse(nans, count, places)]):
+            decoded = [
+                encodings[i].decode(total, count, grids[i], place)
+                for total, i, place in zip(totals["digits"], choices, places, strict=True)
+            ]
+        return parts.pack(kind, decoded)
+
+    grids = federated_map(make_grids, list(bounds))
+    flags = federated_value(np.zeros(0, bool), CLIENTS) if has_nan is None else has_nan
+    encoded = federated_map(quantize, (value, federated_broadcast(grids), flags))
+    bitwidths = OrderedDict(digits=[encodings[i].bitwidth for i in choices], counts=1)
+    return federated_map(dequantize, (federated_secure_sum_bitwidth(encoded, bitwidths), grids))
+
+
+def _checked_bounds(subject: str, lower: Any, upper: Any) -> tuple[Any, Any]:
+    is_valid = lower <= upper
+    if lower.dtype.is_floating:
+        is_valid &= tf.math.is_finite(lower) & tf.math.is_finite(upper)
+    shown = [tf.strings.format("{}", bound) for bound in (lower, upper)]
+    message = f"{subject}: expected finite bounds, the lower first, found {SLOT} and {SLOT}."
+    with tf.control_dependencies([require(tf.reduce_all(is_valid), ValueError, message, shown)]):
+        return tf.identity(lower), tf.identity(upper)
+
+
+def _refuse(nans: Any, count: Any, places: Sequence[str]) -> Any:
+    worst = tf.argmax(nans)
+    found = tf.gather(nans, worst)
+    message = f"{SLOT}: expected numbers, found NaN at {SLOT} of {SLOT} clients."
+    return require(
+        tf.equal(found, 0), ValueError, message, [tf.gather(places, worst), found, count]
+    )

@@ -1,0 +1,171 @@
+"""Clipping and zeroing of values with a large norm, in front of another aggregation."""
+
+import dataclasses
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.aggregators import checks, norms, parts
+from fedcore.aggregators.factory import (
+    AggregationFactory,
+    UnweightedAggregationFactory,
+    WeightedAggregationFactory,
+)
+from fedcore.aggregators.means import sum_or_default
+from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
+from fedcore.tensorflow import computation
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import (
+    federated_broadcast,
+    federated_map,
+    federated_value,
+    federated_zip,
+)
+from fedcore.tracing.operands import at_clients, at_server
+from fedcore.types import SERVER, StructType, TensorType
+
+_Factory = TypeVar("_Factory", bound=AggregationFactory)
+
+
+def clipping_factory(
+    clipping_norm: float | EstimationProcess,
+    inner_agg_factory: _Factory,
+    clipped_count_sum_factory: UnweightedAggregationFactory | None = None,
+) -> _Factory:
+    """Scales each client's value down to an L2 norm of `clipping_norm`, then aggregates.
+
+    The norm is over all the value's tensors. A process as `clipping_norm` learns from the norms
+    before clipping. The factory is weighted if the inner one is. Its measurements are `clipping`
+    (the inner ones), `clipping_norm` and `clipped_count`.
+    """
+    limiter = _Limiter(
+        "clipping",
+        "clipped_count",
+        norms.clip,
+        _estimator(clipping_norm, "clipping_norm"),
+        sum_or_default(clipped_count_sum_factory, "clipped_count_sum_factory"),
+    )
+    return _around(inner_agg_factory, limiter)
+
+
+def zeroing_factory(
+    zeroing_norm: float | EstimationProcess,
+    inner_agg_factory: _Factory,
+    norm_order: float = math.inf,
+    zeroed_count_sum_factory: UnweightedAggregationFactory | None = None,
+) -> _Factory:
+    """Replaces each client's value whose norm is above `zeroing_norm` with zeros, then aggregates.
+
+    The norm, of order 1, 2 or infinity, is over all the value's tensors. A value with a NaN is
+    zeroed too, and a zeroed client keeps its weight. The factory is weighted if the inner one is.
+    Its measurements are `zeroing` (the inner ones), `zeroing_norm` and `zeroed_count`.
+    """
+    order = checks.number(norm_order, "norm_order", (1, 2, math.inf).__contains__, "1, 2 or inf")
+    limiter = _Limiter(
+        "zeroing",
+        "zeroed_count",
+        functools.partial(norms.zero, order=order),
+        _estimator(zeroing_norm, "zeroing_norm"),
+        sum_or_default(zeroed_count_sum_factory, "zeroed_count_sum_factory"),
+    )
+    return _around(inner_agg_factory, limiter)
+
+
+def _estimator(limit: Any, argument: str) -> EstimationProcess:
+    if isinstance(limit, EstimationProcess):
+        checks.estimator(limit, argument)
+        return limit
+    constant = np.float32(checks.norm_limit(limit, argument))
+    empty = at_server(StructType([]))
+    return EstimationProcess(
+        federated_computation(parts.nothing),
+        federated_computation(lambda state, norm: state, empty, at_clients(checks.FLOAT32)),
+        federated_computation(lambda state: federated_value(constant, SERVER), empty),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Limiter:
+    """`limit(tensors, norm_limit)` gives the tensors to aggregate, and the norm they had."""
+
+    name: str
+    count_name: str
+    limit: Callable[[Sequence[Any], Any], tuple[list[Any], Any]]
+    estimator: EstimationProcess
+    count_factory: UnweightedAggregationFactory
+
+    def create(self, inner_factory: Any, value_type: Any, *weight_type: Any) -> AggregationProcess:
+        kind = checks.floats(value_type)
+        inner = inner_factory.create(kind, *weight_type)
+        counter = self.count_factory.create(TensorType(np.int32))
+        norm_name = f"{self.name}_norm"
+
+        def limit_norm(value: Any, limit: Any) -> Any:
+            flat, norm = self.limit(parts.flatten(value, kind), limit)
+            return parts.pack(kind, flat), norm, tf.cast(norms.exceeds(norm, limit), tf.int32)
+
+        limit_norm.__name__ = self.name
+        at_each_client = computation(limit_norm, kind, checks.FLOAT32)
+
+        def joint_state(*states: Any) -> Any:
+            names = (norm_name, "inner_agg", f"{self.count_name}_agg")
+            return federated_zip(OrderedDict(zip(names, states, strict=True)))
+
+        @federated_computation
+        def initialize() -> Any:
+            return joint_state(
+                self.estimator.initialize(), inner.initialize(), counter.initialize()
+            )
+
+        def one_round(state: Any, value: Any, *weight: Any) -> MeasuredProcessOutput:
+            limit = self.estimator.report(state[0])
+            limited = federated_map(at_each_client, (value, federated_broadcast(limit)))
+            estimate = self.estimator.next(state[0], limited[1])
+            output = inner.next(state[1], limited[0], *weight)
+            count = counter.next(state[2], limited[2])
+            measured = {self.name: output.measurements, norm_name: limit}
+            return MeasuredProcessOutput(
+                joint_state(estimate, output.state, count.state),
+                output.result,
+                federated_zip(OrderedDict({**measured, self.count_name: count.result})),
+            )
+
+        def weighted(state: Any, value: Any, weight: Any) -> MeasuredProcessOutput:
+            return one_round(state, value, weight)
+
+        def unweighted(state: Any, value: Any) -> MeasuredProcessOutput:
+            return one_round(state, value)
+
+        types = (initialize.type_signature.result, *map(at_clients, (kind, *weight_type)))
+        next_fn = federated_computation(weighted if weight_type else unweighted, *types)
+        return AggregationProcess(initialize, next_fn)
+
+
+def _around(inner: Any, limiter: _Limiter) -> Any:
+    kinds = (UnweightedAggregationFactory, WeightedAggregationFactory)
+    checks.instance(inner, "inner_agg_factory", *kinds)
+    is_weighted = isinstance(inner, WeightedAggregationFactory)
+    return (_WeightedLimiting if is_weighted else _UnweightedLimiting)(inner, limiter)
+
+
+@dataclasses.dataclass(frozen=True)
+class _UnweightedLimiting(UnweightedAggregationFactory):
+    _inner: UnweightedAggregationFactory
+    _limiter: _Limiter
+
+    def create(self, value_type: Any) -> AggregationProcess:
+        return self._limiter.create(self._inner, value_type)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WeightedLimiting(WeightedAggregationFactory):
+    _inner: WeightedAggregationFactory
+    _limiter: _Limiter
+
+    def create(self, value_type: Any, weight_type: Any) -> AggregationProcess:
+        return self._limiter.create(self._inner, value_type, weight_type)

@@ -1,0 +1,253 @@
+"""Factories of secure sums. fedcore simulates these, and gives no privacy."""
+
+import math
+import numbers
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.aggregators import checks, parts, quantized
+from fedcore.aggregators.encodings import Encoding, Floats, Integers
+from fedcore.aggregators.factory import UnweightedAggregationFactory
+from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
+from fedcore.tensorflow import computation
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import (
+    federated_broadcast,
+    federated_map,
+    federated_secure_modular_sum,
+    federated_secure_sum_bitwidth,
+    federated_value,
+    federated_zip,
+)
+from fedcore.tracing.operands import at_clients
+from fedcore.types import SERVER, TensorType, nests, tensors
+from fedcore.types.nests import Where
+
+_UPPER, _LOWER = "upper_bound_threshold", "lower_bound_threshold"
+
+
+class SecureSumFactory(UnweightedAggregationFactory):
+    """A secure sum of values that are first clipped, element by element, to two bounds.
+
+    The bounds are both integers, for integer values, whose sum is exact; or both floats or both
+    `EstimationProcess`es, for float32 or float64 values, which are rounded to 2**32 levels. The
+    lower bound defaults to minus the upper. One process learns from each client's largest
+    magnitude; two learn from its largest and its smallest element.
+
+    The measurements are the bounds and how many clients passed each. NaN raises a ValueError, and
+    an integer total that does not fit raises an OverflowError.
+    """
+
+    def __init__(
+        self,
+        upper_bound_threshold: float | np.number[Any] | EstimationProcess,
+        lower_bound_threshold: float | np.number[Any] | EstimationProcess | None = None,
+    ) -> None:
+        upper, lower = upper_bound_threshold, lower_bound_threshold
+        if lower is not None and _sort_of(lower, _LOWER) != _sort_of(upper, _UPPER):
+            raise Where(_LOWER).mismatch(f"{_sort_of(upper, _UPPER)}, as {_UPPER} is", repr(lower))
+        self._bounds = (
+            _LearnedBounds(upper, lower)
+            if isinstance(upper, EstimationProcess)
+            else _FixedBounds(upper, lower)
+        )
+
+    def create(self, value_type: Any) -> AggregationProcess:
+        bounds = self._bounds
+        kind, dtype = _of_one_dtype(value_type, bounds.are_integers)
+        leaves = nests.leaf_types(kind)
+        encoding = bounds.encoding(dtype)
+
+        @computation(kind, dtype, dtype)
+        def find_extremes(value: Any, lower: Any, upper: Any) -> Any:
+            flat = parts.flatten(value, kind)
+            peaks = tf.stack([tf.reduce_max(tensor) for tensor in flat])
+            lowest = tf.reduce_min(tf.stack([tf.reduce_min(tensor) for tensor in flat]))
+            highest = tf.reduce_max(peaks)
+            return OrderedDict(
+                lowest=lowest,
+                highest=highest,
+                clipped=(tf.cast(highest > upper, tf.int32), tf.cast(lowest < lower, tf.int32)),
+                has_nan=() if bounds.are_integers else tf.math.is_nan(peaks),
+            )
+
+        initialize = federated_computation(bounds.initialize)
+
+        @federated_computation(initialize.type_signature.result, at_clients(kind))
+        def secure_sum(state: Any, value: Any) -> MeasuredProcessOutput:
+            lower, upper = bounds.report(state, dtype)
+            seen = federated_map(
+                find_extremes, (value, federated_broadcast(lower), federated_broadcast(upper))
+            )
+            total = quantized.bounded_sum(
+                "SecureSumFactory",
+                value,
+                None if bounds.are_integers else seen.has_nan,
+                [(lower, upper)],
+                [encoding],
+                [0] * len(leaves),
+            )
+            clipped = federated_secure_sum_bitwidth(seen.clipped, 1)
+            measurements = OrderedDict(
+                secure_upper_clipped_count=clipped[0],
+                secure_lower_clipped_count=clipped[1],
+                secure_upper_threshold=upper,
+                secure_lower_threshold=lower,
+            )
+            state = bounds.next(state, seen.lowest, seen.highest)
+            return MeasuredProcessOutput(state, total, federated_zip(measurements))
+
+        return AggregationProcess(initialize, secure_sum)
+
+
+def _sort_of(bound: Any, argument: str) -> str:
+    if isinstance(bound, EstimationProcess):
+        return "an EstimationProcess"
+    if isinstance(bound, bool) or not isinstance(bound, numbers.Real):
+        raise Where(argument).mismatch("an integer, a float or an EstimationProcess", repr(bound))
+    return "an integer" if isinstance(bound, numbers.Integral) else "a float"
+
+
+def _of_one_dtype(value_type: Any, are_integers: bool) -> tuple[Any, Any]:
+    if are_integers:
+        kind = checks.tensors_of(value_type, tensors.is_integer, "integer", "value_type")
+    else:
+        accepted = (np.dtype(np.float32), np.dtype(np.float64)).__contains__
+        kind = checks.tensors_of(value_type, accepted, "float32 or float64", "value_type")
+    dtypes = {leaf.dtype for leaf in nests.leaf_types(kind)}
+    if len(dtypes) != 1:
+        raise Where("value_type").mismatch("one or more tensors, all of one dtype", kind)
+    return kind, dtypes.pop()
+
+
+class _FixedBounds:
+    def __init__(self, upper: Any, lower: Any) -> None:
+        self.are_integers = _sort_of(upper, _UPPER) == "an integer"
+        # Python's numbers, since NumPy's wrap when they are negated or subtracted.
+        convert: Any = int if self.are_integers else float
+        self._upper = convert(upper)
+        self._lower = -self._upper if lower is None else convert(lower)
+        if not -math.inf < self._lower < self._upper < math.inf:
+            raise ValueError(
+                f"Expected finite bounds with {_UPPER} above {_LOWER}, which defaults to minus "
+                f"{_UPPER}, found {self._upper} and {self._lower}."
+            )
+
+    def encoding(self, dtype: Any) -> Encoding:
+        limits: Any = np.iinfo(dtype) if self.are_integers else np.finfo(dtype)
+        for argument, bound in ((_UPPER, self._upper), (_LOWER, self._lower)):
+            if not np.array(limits.min).item() <= bound <= np.array(limits.max).item():
+                raise ValueError(f"{argument}: expected a number that fits {dtype}, found {bound}.")
+        if self.are_integers:
+            return Integers(self._upper - self._lower)
+        return Floats(spans_zero=self._lower <= 0 <= self._upper)
+
+    def initialize(self) -> Any:
+        return parts.nothing()
+
+    def report(self, state: Any, dtype: Any) -> list[Any]:
+        return [federated_value(dtype.type(x), SERVER) for x in (self._lower, self._upper)]
+
+    def next(self, state: Any, lowest: Any, highest: Any) -> Any:
+        return state
+
+
+class _LearnedBounds:
+    are_integers = False
+
+    def __init__(self, upper: EstimationProcess, lower: Any) -> None:
+        checks.estimator(upper, _UPPER)
+        if lower is not None:
+            checks.estimator(lower, _LOWER)
+        self._upper, self._lower = upper, lower
+
+    def encoding(self, dtype: Any) -> Encoding:
+        return Floats(spans_zero=self._lower is None)
+
+    def initialize(self) -> Any:
+        if self._lower is None:
+            return self._upper.initialize()
+        return federated_zip((self._upper.initialize(), self._lower.initialize()))
+
+    def report(self, state: Any, dtype: Any) -> list[Any]:
+        @computation
+        def bounds(lower: Any, upper: Any) -> Any:
+            return tf.cast(-lower if self._lower is None else lower, dtype), tf.cast(upper, dtype)
+
+        if self._lower is None:
+            estimates = (self._upper.report(state),) * 2
+        else:
+            estimates = (self._lower.report(state[1]), self._upper.report(state[0]))
+        both = federated_map(bounds, estimates)
+        return [both[0], both[1]]
+
+    def next(self, state: Any, lowest: Any, highest: Any) -> Any:
+        @computation
+        def records(lowest: Any, highest: Any) -> Any:
+            if self._lower is None:
+                highest = tf.maximum(highest, -lowest)
+            return tf.cast(highest, tf.float32), tf.cast(lowest, tf.float32)
+
+        seen = federated_map(records, (lowest, highest))
+        if self._lower is None:
+            return self._upper.next(state, seen[0])
+        return federated_zip(
+            (self._upper.next(state[0], seen[0]), self._lower.next(state[1], seen[1]))
+        )
+
+
+class SecureModularSumFactory(UnweightedAggregationFactory):
+    """A secure sum of any integers that wraps into the range from 0 to `modulus - 1`.
+
+    With `symmetric_range` it wraps into the range from `-(modulus - 1)` to `modulus - 1`.
+    """
+
+    def __init__(self, modulus: int | np.integer[Any], symmetric_range: bool = False) -> None:
+        if isinstance(modulus, bool) or not isinstance(modulus, numbers.Integral):
+            raise Where("modulus").mismatch("an integer", repr(modulus))
+        checks.instance(symmetric_range, "symmetric_range", bool)
+        self._modulus, self._is_symmetric = int(modulus), symmetric_range
+        # The period of the symmetric range, 2 * modulus - 1, is an int64.
+        self._check_modulus(2**62 if symmetric_range else 2**64 - 1, "")
+
+    def _check_modulus(self, largest: int, context: str) -> None:
+        if not 1 <= self._modulus <= largest:
+            raise ValueError(
+                f"modulus: expected an integer from 1 to {largest}{context}, found {self._modulus}."
+            )
+
+    def create(self, value_type: Any) -> AggregationProcess:
+        if self._is_symmetric:
+            kind = checks.tensors_of(
+                value_type, lambda dtype: dtype.kind == "i", "signed integer", "value_type"
+            )
+        else:
+            kind = checks.tensors_of(value_type, tensors.is_integer, "integer", "value_type")
+        for leaf in nests.leaf_types(kind):
+            self._check_modulus(np.iinfo(leaf.dtype).max + 1, f" for {leaf.dtype} values")
+        return parts.stateless(kind, self._symmetric_sum if self._is_symmetric else self._sum)
+
+    def _sum(self, value: Any) -> Any:
+        return federated_secure_modular_sum(value, np.uint64(self._modulus))
+
+    def _symmetric_sum(self, value: Any) -> Any:
+        kind = value.type_signature.member
+        leaves: list[TensorType] = nests.leaf_types(kind)
+        period = 2 * self._modulus - 1
+
+        @computation(kind)
+        def widen(value: Any) -> Any:
+            """A residue can be too large for a dtype that holds the whole range."""
+            flat = parts.flatten(value, kind)
+            return [x if period <= x.dtype.max else tf.cast(x, tf.int64) for x in flat]
+
+        @computation(widen.type_signature.result)
+        def centre(residues: Any) -> Any:
+            centred = (tf.where(x < self._modulus, x, x - period) for x in residues)
+            return parts.pack(kind, map(tf.cast, centred, (leaf.dtype for leaf in leaves)))
+
+        residues = federated_secure_modular_sum(federated_map(widen, value), np.int64(period))
+        return federated_map(centre, residues)

@@ -1,0 +1,76 @@
+"""Ready-made aggregators of model updates, with TFF's settings."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fedcore import aggregators
+from fedcore.aggregators import (
+    AggregationFactory,
+    SecureSumFactory,
+    UnweightedAggregationFactory,
+    WeightedAggregationFactory,
+    checks,
+)
+
+_quantile = aggregators.PrivateQuantileEstimationProcess.no_noise
+
+
+def robust_aggregator(
+    *,
+    zeroing: bool = True,
+    clipping: bool = True,
+    weighted: bool = True,
+    debug_measurements_fn: Callable[[AggregationFactory], AggregationFactory] | None = None,
+) -> AggregationFactory:
+    """A mean that first zeroes extreme updates and then clips large ones, at adaptive norms.
+
+    `debug_measurements_fn` may wrap the factory of the mean, to measure what reaches it.
+    """
+    mean: AggregationFactory
+    mean = aggregators.MeanFactory() if weighted else aggregators.UnweightedMeanFactory()
+    if debug_measurements_fn is not None:
+        mean = debug_measurements_fn(mean)
+        kind = WeightedAggregationFactory if weighted else UnweightedAggregationFactory
+        checks.instance(mean, "debug_measurements_fn, result", kind)
+    return _guarded(mean, zeroing, clipping, is_secure=False)
+
+
+def secure_aggregator(
+    *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
+) -> AggregationFactory:
+    """As `robust_aggregator`, with secure sums alone. fedcore simulates them, and gives no privacy.
+
+    The elements of a weighted update are clipped to an adaptive bound, and weights to `2**20 - 1`.
+    """
+    updates = SecureSumFactory(_quantile(50.0, 0.95, 1.0, multiplier=2.0, secure_estimation=True))
+    mean: AggregationFactory
+    if weighted:
+        mean = aggregators.MeanFactory(updates, SecureSumFactory(2.0**20 - 1, 0.0))
+    else:
+        mean = aggregators.UnweightedMeanFactory(updates, SecureSumFactory(1, 0))
+    return _guarded(mean, zeroing, clipping, is_secure=True)
+
+
+def dp_aggregator(
+    noise_multiplier: float, clients_per_round: float, zeroing: bool = True
+) -> UnweightedAggregationFactory:
+    """`DifferentiallyPrivateFactory.gaussian_adaptive`, after zeroing extreme updates.
+
+    As in TFF, the zeroing norm is learned without noise, so a strict guarantee needs
+    `zeroing=False`.
+    """
+    private = aggregators.DifferentiallyPrivateFactory
+    mean = private.gaussian_adaptive(noise_multiplier, clients_per_round)
+    return _guarded(mean, zeroing, clipping=False, is_secure=False)
+
+
+def _guarded(factory: Any, zeroing: bool, clipping: bool, is_secure: bool) -> Any:
+    counter = SecureSumFactory(1, 0) if is_secure else None
+    if clipping:
+        norm = _quantile(1.0, 0.8, 0.2, secure_estimation=is_secure)
+        factory = aggregators.clipping_factory(norm, factory, counter)
+    if zeroing:
+        norm = _quantile(10.0, 0.98, math.log(10), 2.0, 1.0, secure_estimation=is_secure)
+        factory = aggregators.zeroing_factory(norm, factory, zeroed_count_sum_factory=counter)
+    return factory

@@ -1,0 +1,49 @@
+"""Types, states, results and measurements, over several rounds, against those that TFF gave."""
+
+import json
+import types
+
+import pytest
+
+import fedcore as tff
+from aggregators import recorded
+from fedcore.learning import model_aggregators
+
+EXPECTED = json.loads(recorded.RESULTS.read_text())
+LIBRARY = types.SimpleNamespace(
+    **{n: getattr(tff, n) for n in tff.__all__ if n not in ("learning", "simulation")},
+    learning=model_aggregators,
+)
+
+
+def assert_close(found, expected, rel, path="result"):
+    if isinstance(expected, dict):
+        assert list(found) == list(expected), path
+        for name, item in expected.items():
+            assert_close(found[name], item, rel, f"{path}.{name}")
+    elif isinstance(expected, list):
+        assert isinstance(found, list) and len(found) == len(expected), path
+        for index, item in enumerate(expected):
+            assert_close(found[index], item, rel, f"{path}[{index}]")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=rel, abs=rel / 10), path
+    else:
+        assert found == expected, path
+
+
+@pytest.mark.parametrize("name", recorded.factories(LIBRARY))
+def test_a_process_gives_what_tff_gave_in_one_streamed_pass(name):
+    process = recorded.create(LIBRARY, name)
+    rel = 2e-8 if name in ("secure_float64",) else 5e-6
+    assert_close(recorded.run_process(LIBRARY, name, process), EXPECTED[name], rel)
+    plan = tff.explain(process.next)
+    assert plan.count("a pass over the clients") == 1
+    assert "memory grows" not in plan
+    assert "federated_aggregate" not in plan
+    assert ("Rust kernel" in plan) == any(x in name for x in ("secure", "modular", "clip_adaptive"))
+
+
+@pytest.mark.parametrize("name", recorded.PROGRAMS)
+def test_a_program_gives_what_tff_gave(name):
+    rel = 2e-9 if "float64" in name else 2e-6
+    assert_close(recorded.PROGRAMS[name](tff), EXPECTED[name], rel)
