@@ -15,7 +15,8 @@ _LEAST_SAFE_NORM, _GREATEST_SAFE_NORM = 1e-12, 1e18
 
 def exceeds(norm: Any, limit: Any) -> Any:
     """Whether `norm` is above `limit`, or is NaN."""
-    return ~(norm <= limit)
+    # Not `~(norm <= limit)`, which TensorFlow's optimiser turns into `norm > limit`.
+    return (norm > limit) | tf.math.is_nan(norm)
 
 
 def clip(flat: Sequence[Any], limit: Any) -> tuple[list[Any], Any]:

@@ -209,7 +209,8 @@ class SecureModularSumFactory(UnweightedAggregationFactory):
         if isinstance(modulus, bool) or not isinstance(modulus, numbers.Integral):
             raise Where("modulus").mismatch("an integer", repr(modulus))
         checks.instance(symmetric_range, "symmetric_range", bool)
-        self._modulus, self._is_symmetric = int(modulus), symmetric_range
+        self._modulus: int = int(modulus)
+        self._is_symmetric: bool = symmetric_range
         # The period of the symmetric range, 2 * modulus - 1, is an int64.
         self._check_modulus(2**62 if symmetric_range else 2**64 - 1, "")
 
