@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-
 from fedcore.aggregators import parts
 from fedcore.tensorflow.failures import SLOT, require
 from fedcore.types import TensorType

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-
 from fedcore.aggregators import parts
 from fedcore.types import TensorType
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+import tensorflow as tf
 from fedcore.aggregators import parts
 from fedcore.aggregators.encodings import CoarseIntegers, Encoding, Floats, Integers
 from fedcore.tensorflow import computation

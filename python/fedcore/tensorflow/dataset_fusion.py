@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-
 from fedcore.tensorflow import graphs, inlining, packing, specs
 from fedcore.tensorflow.graphs import Graph
 from fedcore.tensorflow.inlining import control_inputs, data_inputs
@@ -221,9 +220,7 @@ def _push(
 
     if stage.op in ("FilterDataset", "TakeWhileDataset"):
         after_refusal = alive if stage.op == "FilterDataset" else [tf.constant(False)]
-        alive, later = tf.cond(
-            output[0], onward(element), lambda: (after_refusal, states[1:])
-        )
+        alive, later = tf.cond(output[0], onward(element), lambda: (after_refusal, states[1:]))
     else:
         alive, later = onward(output)()
     return alive, [new_state, *later]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-
 from fedcore.tensorflow import inlining, private, sequential
 from fedcore.tensorflow.graphs import Graph
 
@@ -27,6 +26,9 @@ class Executable:
             private.register_function(definition)
         weakref.finalize(self, _unregister, list(self._graph.definitions)).atexit = False
         config = private.default_config()
+        # These rewrites change results: `~(x <= 1)` becomes `x > 1`, which differs for NaN.
+        rewrites = config.graph_options.rewrite_options
+        rewrites.arithmetic_optimization = rewrites.OFF
         executor = config.experimental.executor_type = _SINGLE_THREADED if is_sequential else ""
         self._attrs = ("executor_type", executor, "config_proto", config.SerializeToString())
         self._name = self._graph.main.signature.name
@@ -44,6 +46,10 @@ def _unregister(names: Sequence[str]) -> None:
 def _prepare(definition: Any) -> None:
     _use_fresh_resources(definition)
     _lighten_datasets(definition)
+    for node in definition.node_def:
+        # Grappler can lose the result of a lowered Case whose branches pass one tensor through.
+        if node.op in ("Case", "StatelessCase") and "_lower_using_switch_merge" in node.attr:
+            del node.attr["_lower_using_switch_merge"]
 
 
 _ANONYMOUS_TABLES = {

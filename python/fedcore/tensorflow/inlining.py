@@ -1,15 +1,14 @@
-"""Inlines calls and drops dead nodes, so that a loop body is one flat list of kernels.
+"""Inlines calls and drops dead and repeated nodes, so that a loop body is one flat list of kernels.
 
 In a FunctionDef an input is `argument`, `node:output_name:index`, or `^node` for an ordering.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-
-from fedcore.tensorflow import graphs
+from fedcore.tensorflow import graphs, private
 from fedcore.tensorflow.graphs import Graph
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -135,12 +134,15 @@ class Body:
         result = type(source)(attr=source.attr, arg_attr=source.arg_attr)
         result.signature.CopyFrom(source.signature)
         result.signature.name = name
-        result.ret.update({key: self.resolve(value) for key, value in source.ret.items()})
         effects = list(dict.fromkeys(self._effects))
         result.signature.control_output[:] = effects
         result.control_ret.update({effect: effect for effect in effects})
-        roots = [*effects, *(result.ret[output.name] for output in source.signature.output_arg)]
-        result.node_def.extend(self._in_order(roots))
+        outputs = {
+            item.name: self.resolve(source.ret[item.name]) for item in result.signature.output_arg
+        }
+        nodes, twins = _without_repeats(self._in_order([*effects, *outputs.values()]), set(effects))
+        result.node_def.extend(nodes)
+        result.ret.update({key: _redirected(value, twins) for key, value in outputs.items()})
         return result
 
     def _in_order(self, roots: Sequence[str]) -> list[Any]:
@@ -156,3 +158,31 @@ class Body:
                 pending.append((name, True))
                 pending.extend((producer(item), False) for item in self.nodes[name].input)
         return ordered
+
+
+def _without_repeats(nodes: Iterable[Any], effects: set[str]) -> tuple[list[Any], dict[str, str]]:
+    """Keeps the first of the nodes that compute the same thing, and maps the others to it."""
+    kept = []
+    firsts: dict[bytes, str] = {}
+    twins: dict[str, str] = {}
+    for node in nodes:
+        node.input[:] = [_redirected(name, twins) for name in node.input]
+        if (
+            node.name not in effects
+            and "Dataset" not in node.op
+            and private.is_stateless_op(node.op)
+        ):
+            essence = tf.compat.v1.NodeDef(
+                op=node.op, input=node.input, device=node.device, attr=node.attr
+            )
+            first = firsts.setdefault(essence.SerializeToString(deterministic=True), node.name)
+            if first != node.name:
+                twins[node.name] = first
+                continue
+        kept.append(node)
+    return kept, twins
+
+
+def _redirected(name: str, twins: Mapping[str, str]) -> str:
+    node = producer(name)
+    return name.replace(node, twins[node], 1) if node in twins else name

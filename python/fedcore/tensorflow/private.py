@@ -9,6 +9,7 @@ from tensorflow.python.framework import (
     auto_control_deps_utils,
     constant_op,
     function_def_to_graph,
+    op_def_registry,
     ops,
 )
 from tensorflow.python.ops import handle_data_util
@@ -43,6 +44,11 @@ def run_op(
         execute.execute_with_cancellation(name, outputs, inputs, attrs, context.context(), cancel)
         or []
     )
+
+
+def is_stateless_op(name: str) -> bool:
+    definition = op_def_registry.get(name)
+    return definition is not None and not definition.is_stateful
 
 
 def eager_tensor(value: Any, dtype: Any) -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-
 from fedcore.tensorflow import graphs, inlining, packing, private
 from fedcore.tensorflow.across_clients import ClientFunction
 from fedcore.tensorflow.executable import Executable

@@ -1,0 +1,45 @@
+# Every target sets up what it needs, in .venv. All it takes is Python 3.10 or later and Rust.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+RUST_SOURCES := $(shell find rust -type f) Cargo.toml
+
+.PHONY: demo test lint bench wheel
+
+demo: $(VENV)/.built $(VENV)/.group-demo
+	$(BIN)/python examples/digits_secure_sums.py --out out
+	$(BIN)/python examples/digits_training.py --out out
+
+test: $(VENV)/.built $(VENV)/.group-test
+	cargo test --quiet -p fedcore-kernels
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.built $(VENV)/.group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest fedcore._core --mypy-config-file pyproject.toml
+	$(BIN)/lint-imports --no-cache
+	cargo fmt --check
+	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --quiet --all-targets -- -D warnings
+
+bench: $(VENV)/.built $(VENV)/.group-bench
+	$(BIN)/python benches/run.py $(ONLY)
+
+wheel: $(VENV)/.created
+	$(BIN)/maturin build --release --sdist --out dist --interpreter $(BIN)/python
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1' 'maturin>=1.9.4,<2'
+	touch $@
+
+$(VENV)/.built: $(VENV)/.created pyproject.toml $(RUST_SOURCES)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.created pyproject.toml
+	$(BIN)/pip install --quiet --group $*
+	touch $@

@@ -1,0 +1,203 @@
+"""Packed datasets and real ones mean the same."""
+
+import gc
+import itertools
+
+import numpy as np
+import pytest
+
+import fedcore as tff
+import tensorflow as tf
+from fedcore.tensorflow import dataset_cache
+from shorthand import mapped, on_both_evaluators
+
+Dataset = tf.data.Dataset
+BATCHES = tff.SequenceType((np.int64, [None]))
+ZERO = np.int64(0)
+
+
+def digest(state, batch):
+    """Depends on the order of the elements and on where the batches end."""
+    return (
+        state * 31 + tf.reduce_sum(batch * tf.range(1, tf.size(batch, tf.int64) + 1))
+    ) % 1_000_003
+
+
+def by_reduce(data):
+    return data.reduce(ZERO, digest)
+
+
+@tf.function
+def by_loop(data):
+    state = tf.constant(ZERO)
+    for batch in data:
+        state = digest(state, batch)
+    return state
+
+
+@tf.function
+def with_break_and_continue(data):
+    state = tf.constant(ZERO)
+    for batch in data:
+        if batch[0] % 3 == 0:
+            continue
+        if batch[0] > 12:
+            break
+        state = digest(state, batch)
+    return state
+
+
+@tf.function
+def over_epochs(data):
+    state = tf.constant(ZERO)
+    for epoch in tf.range(3):
+        if epoch != 1:
+            state += by_loop(data)
+    return state
+
+
+def in_pairs(data):
+    return data.reduce(ZERO, lambda a, outer: a + data.reduce(tf.reduce_sum(outer), digest))
+
+
+def through_stages(data):
+    offset = by_reduce(data) % 7
+    staged = data.map(lambda b: b + offset, num_parallel_calls=2).filter(lambda b: b[0] % 2 == 0)
+    return by_reduce(staged.prefetch(1).take(2).map(lambda b: b[::-1]))
+
+
+def with_a_variable(data):
+    total = tf.Variable(ZERO)
+
+    @tf.function
+    def run():
+        for batch in data:
+            total.assign(digest(total, batch))
+
+    total.assign(5)
+    run()
+    total.assign_add(1)
+    run()
+    return total
+
+
+def with_a_growing_state(data):
+    return data.reduce(tf.zeros([0], tf.int64), lambda seen, b: tf.concat([seen, b], 0))
+
+
+@tf.function
+def by_iterator(data):
+    state = tf.constant(ZERO)
+    for batch in iter(data):
+        state = digest(state, batch)
+    return state
+
+
+def rebatched(data):
+    return by_reduce(data.unbatch().batch(2))
+
+
+def by_cardinality(data):
+    return data.cardinality()
+
+
+PACKED = [by_reduce, by_loop, with_break_and_continue, over_epochs, in_pairs, through_stages]
+PACKED += [with_a_variable, with_a_growing_state]
+REAL = [by_iterator, rebatched, by_cardinality]
+
+
+@pytest.fixture(scope="module")
+def datasets():
+    rng = np.random.default_rng(0)
+    slices = [Dataset.from_tensor_slices(rng.integers(0, 20, n)) for n in (0, 1, 7, 12, 30)]
+    return [
+        *(rows.batch(4) for rows in slices),
+        slices[2].batch(3, drop_remainder=True).prefetch(1),
+        slices[3].map(lambda x: x + 1).batch(5).repeat(2),
+        Dataset.range(9).batch(2).skip(1),
+    ]
+
+
+@pytest.mark.parametrize("function", PACKED + REAL, ids=lambda function: function.__name__)
+def test_functions_of_datasets(function, datasets):
+    comp = mapped(tff.tensorflow.computation(lambda data: function(data), BATCHES))
+    assert ("tf.data" in tff.explain(comp, datasets)) == (function in REAL)
+    expected = on_both_evaluators(comp, datasets)
+    as_lists = comp([list(data.as_numpy_iterator()) for data in datasets])
+    np.testing.assert_equal(as_lists, expected)
+
+
+@pytest.fixture(scope="module")
+def elements():
+    """Each client's first elements, flattened."""
+    return mapped(tff.tensorflow.computation(lambda d: with_a_growing_state(d.take(20)), BATCHES))
+
+
+def test_shuffles_random_maps_generators_files_and_variables_are_read_anew(elements, tmp_path):
+    counter, offset, path = itertools.count(), tf.Variable(ZERO), tmp_path / "number"
+
+    def read(name):
+        return tf.strings.to_number(tf.io.read_file(name), tf.int64)
+
+    changing = [
+        Dataset.range(50).shuffle(50, seed=1).batch(10),
+        Dataset.range(5).map(lambda x: tf.random.uniform([], 0, 2**40, tf.int64)).batch(5),
+        Dataset.from_generator(
+            lambda: [[next(counter)]], output_signature=tf.TensorSpec([None], tf.int64)
+        ),
+        Dataset.range(3).map(lambda x: x + offset).batch(3),
+        Dataset.from_tensors(str(path)).map(read).batch(1),
+        tf.data.TextLineDataset(str(path))
+        .map(lambda s: tf.strings.to_number(s, tf.int64))
+        .batch(1),
+    ]
+    for dataset in changing:
+        path.write_text("1")
+        (first,) = elements([dataset])
+        offset.assign_add(1)
+        path.write_text("2")
+        (second,) = elements([dataset])
+        assert list(first) != list(second)
+    assert "6 of 6 datasets" in tff.explain(elements, changing)
+
+
+def test_endless_huge_and_failing_datasets_are_read_only_as_far_as_asked(elements):
+    failing = Dataset.range(100).map(lambda x: 50 // (50 - x)).batch(1)
+    rare = Dataset.range(10**15).filter(lambda x: x < 30).batch(1)
+    found = elements(
+        [Dataset.range(2).repeat().batch(1), Dataset.range(10**15).batch(1), failing, rare]
+    )
+    assert [len(numbers) for numbers in found] == [20] * 4
+
+
+def test_one_unpackable_dataset_among_packed_ones(elements, datasets):
+    shuffled = Dataset.range(6).shuffle(6).batch(2)
+    found = elements([*datasets, shuffled] * 3)
+    np.testing.assert_equal(found[: len(datasets)], elements(datasets))
+    assert sorted(found[-1]) == list(range(6))
+
+
+def test_strings_and_elements_of_changing_shape():
+    words = Dataset.from_tensor_slices(["é a", "b", "c d e\0"]).map(tf.strings.split)
+    data = [words.padded_batch(2), words.take(0).padded_batch(1), words.padded_batch(1)]
+
+    @tff.tensorflow.computation(tff.SequenceType(data[0].element_spec))
+    def joined(batches):
+        return batches.reduce(
+            "", lambda text, b: text + tf.strings.reduce_join(b, separator="|") + ";"
+        )
+
+    assert mapped(joined)(data) == ["é|a|b|;c|d|e\0;".encode(), b"", "é|a;b;c|d|e\0;".encode()]
+    assert "tf.data" not in tff.explain(mapped(joined), data)
+
+
+def test_the_cache_is_bounded_and_ends_with_the_dataset(elements, monkeypatch):
+    gc.collect()
+    before = dataset_cache.budget.used
+    monkeypatch.setattr(dataset_cache, "MAX_TOTAL_BYTES", before + 20_000)
+    data = [Dataset.from_tensor_slices(np.full(1000, n)).batch(1000) for n in range(5)]
+    assert [numbers[0] for numbers in elements(data)] == list(range(5))
+    assert 0 < dataset_cache.budget.used - before <= 20_000
+    del data
+    gc.collect()
+    assert dataset_cache.budget.used == before

@@ -1,0 +1,45 @@
+"""Abbreviations that the tests of computations share."""
+
+import numpy as np
+
+import fedcore as tff
+
+
+def clients(member):
+    return tff.FederatedType(member, tff.CLIENTS)
+
+
+def server(member):
+    return tff.FederatedType(member, tff.SERVER)
+
+
+def using(**options):
+    """Installs a test context with these options."""
+    context = tff.backends.test.create_sync_test_cpp_execution_context(**options)
+    return tff.framework.get_context_stack().install(context)
+
+
+def mapped(local):
+    """The computation that applies `local` at each client."""
+    parameter = clients(local.type_signature.parameter)
+    return tff.federated_computation(lambda x: tff.federated_map(local, x), parameter)
+
+
+def assert_same(actual, expected, rtol=1e-5):
+    """Equal containers, dtypes and shapes; floats equal within rounding, and the rest exactly."""
+    tff.structure.assert_same_structure(actual, expected, check_leaves=True)
+    for a, b in zip(*map(tff.structure.flatten, (actual, expected)), strict=True):
+        if np.asarray(a).dtype.kind in "fc":
+            np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def on_both_evaluators(comp, *args):
+    """The fused result, after checking that the plain evaluator agrees."""
+    with using(evaluator="plain"):
+        expected = comp(*args)
+    with using():
+        actual = comp(*args)
+    assert_same(actual, expected)
+    return actual

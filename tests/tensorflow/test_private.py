@@ -1,0 +1,93 @@
+"""Each private TensorFlow API that fedcore uses. A failure here means that one has moved."""
+
+import pathlib
+import re
+
+import numpy as np
+import pytest
+
+import fedcore
+import tensorflow as tf
+from fedcore.tensorflow import private
+
+
+def test_only_one_module_imports_private_apis():
+    pattern = re.compile(r"^\s*(from|import) (tensorflow\.(python|core)|keras\.src|ray\._)", re.M)
+    root = pathlib.Path(fedcore.__file__).parent
+    users = [p for p in root.rglob("*.py") if pattern.search(p.read_text(encoding="utf-8"))]
+    assert users == [root / "tensorflow" / "private.py"]
+
+
+def test_registering_running_and_cancelling_a_function():
+    concrete = tf.function(lambda x: x + 1).get_concrete_function(tf.TensorSpec([], tf.int32))
+    definition = private.FunctionDef()
+    definition.CopyFrom(concrete.function_def)
+    definition.signature.name = "probe_function"
+    private.register_function(definition)
+    attrs = ("executor_type", "", "config_proto", private.default_config().SerializeToString())
+    one = private.eager_tensor(1, tf.int32)
+    cancel = private.Cancellation()
+    assert private.array_view(private.run_op("probe_function", 1, [one], attrs, cancel)[0]) == 2
+    cancel.start_cancel()
+    with pytest.raises(tf.errors.CancelledError):
+        private.run_op("probe_function", 1, [one], attrs, cancel)
+    private.unregister_function("probe_function")
+    with pytest.raises(tf.errors.NotFoundError):
+        private.run_op("probe_function", 1, [one], attrs)
+
+    graph_def, names = private.to_graph_def(definition, [tf.TensorShape([])])
+    assert "AddV2" in {node.op for node in graph_def.node}
+    assert all(result in names for result in definition.ret.values())
+
+
+def test_the_op_registry():
+    assert private.is_stateless_op("AddV2")
+    assert not private.is_stateless_op("RandomUniform")
+
+
+def test_anonymous_variables_are_separate():
+    handles = [
+        tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name=private.ANONYMOUS)
+        for _ in range(2)
+    ]
+    tf.raw_ops.AssignVariableOp(resource=handles[0], value=1)
+    assert not tf.raw_ops.VarIsInitializedOp(resource=handles[1])
+
+
+def test_tensor_ids_tell_which_came_first():
+    before, mark, after = tf.Variable(0), private.next_tensor_id(), tf.Variable(0)
+    assert private.tensor_id(before.handle) < mark < private.tensor_id(after.handle)
+
+
+def test_captures():
+    read, written, other = tf.Variable(1), tf.Variable(0), tf.Variable(100)
+    concrete = tf.function(lambda: written.assign_add(read.read_value())).get_concrete_function()
+    (index,) = private.read_only_inputs(concrete.graph)
+    assert concrete.captured_inputs[index] is read.handle
+    assert private.variable_spec(concrete.inputs[index])[0] == tf.int32
+    captures = [other.handle if item is read.handle else item for item in concrete.captured_inputs]
+    assert private.call_with_captures(concrete, [], captures) == 100
+
+
+def test_reading_a_pipeline():
+    slices = tf.data.Dataset.from_tensor_slices({"b": [1, 2, 3], "a": [4, 5, 6]})
+    batches = slices.batch(2, drop_remainder=True)
+    mapping = batches.map(tf.autograph.experimental.do_not_convert(lambda batch: batch["a"]))
+    classes = [private.dataset_class(step) for step in (slices, batches, mapping)]
+    assert classes == ["TensorSliceDataset", "BatchDataset", "MapDataset"]
+    assert private.dataset_inputs(mapping) == [batches]
+    assert private.batching(batches) == (2, True)
+    np.testing.assert_array_equal(private.sliced_tensors(slices), [[4, 5, 6], [1, 2, 3]])
+    assert len(private.dataset_functions(mapping)) == 1
+    assert len(private.dataset_functions(slices.filter(lambda row: True))) == 1
+
+
+def test_untuned_options():
+    variant = tf.raw_ops.OptionsDataset(
+        input_dataset=tf.data.experimental.to_variant(tf.data.Dataset.range(1)),
+        serialized_options=private.untuned_options(),
+        output_types=[tf.variant],
+        output_shapes=[None],
+    )
+    assert tf.raw_ops.GetOptions(input_dataset=variant).numpy() == private.untuned_options()
+    assert list(tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.int64))) == [0]
