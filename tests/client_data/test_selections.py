@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import hashlib
 import pickle
 
@@ -276,6 +277,10 @@ def test_ragged_elements_shuffle_and_endless_ones_are_refused():
     data = ClientData.from_clients_and_tf_fn(["a"], lambda _: ragged)
     (batch,) = data.as_data_source(4, shuffle=True).iterator().select(1)[0]
     assert sorted(batch.to_list()) == sorted(rows)
+    numbers = data.preprocess(lambda _: tf.data.Dataset.from_generator(lambda: range(30), tf.int64))
+    alone = numbers.as_data_source(shuffle=True, seed=0).iterator().select(1)[0]
+    gc.collect()
+    assert sorted(listed(alone)) == [[row] for row in range(30)] != listed(alone) == listed(alone)
     endless = data.preprocess(lambda d: d.repeat()).as_data_source(shuffle=True)
     with pytest.raises(ValueError, match="endless"):
         endless.iterator().select(1)[0]

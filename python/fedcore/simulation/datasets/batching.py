@@ -105,4 +105,11 @@ def shuffled_epochs(dataset: Any, streams: Array, batching: Batching) -> Any:
         )
         return batching.batched(tf.data.experimental.from_variant(variant, dataset.element_spec))
 
-    return tf.data.Dataset.from_tensor_slices(streams.view(np.int64)).flat_map(epoch)
+    seeds = streams.view(np.int64)
+    if len(seeds) > 1:
+        elements = tf.data.Dataset.from_tensor_slices(seeds).flat_map(epoch)
+    else:
+        elements = epoch(seeds[0])
+    # A variant alone does not keep the dataset's generators and resources alive.
+    elements.unshuffled = dataset
+    return elements

@@ -50,10 +50,11 @@ def as_rows(column: Any, origin: Origin, expected: str) -> Array:
     if not arrays.is_array_like(column) or not np.ndim(column):
         found = "a scalar" if arrays.is_array_like(column) else describe(column)
         raise TypeError(f"{origin.name}: expected an array with {expected} a row, found {found}.")
-    if np.ma.is_masked(column):
+    if isinstance(column, np.ma.MaskedArray) and np.ma.is_masked(column):
         origin.refuse_missing(np.ma.getmaskarray(column), expected)
     # NumPy would turn pandas' integers into floats, to hold what is missing as NaN.
-    if hasattr(column, "isna") and getattr(getattr(column, "dtype", None), "kind", "f") != "f":
+    dtype = getattr(column, "dtype", np.dtype(object))
+    if hasattr(column, "isna") and not isinstance(dtype, np.dtype) and dtype.kind != "f":
         origin.refuse_missing(np.asarray(column.isna()), expected)
     array = np.asarray(column.numpy() if tensors.is_tensorflow(column, "Tensor") else column)
     return array.astype(object) if array.dtype.kind == "T" else array

@@ -181,7 +181,8 @@ class ClientData(abc.ABC):
         return next(iter(self.client_ids))
 
     def _id_dtype(self) -> Any:
-        return tf.int64 if isinstance(self._first_id(), int | np.integer) else tf.string
+        is_text = isinstance(self._first_id(), str | bytes)
+        return tf.string if is_text else tf.constant(self.client_ids).dtype
 
     def _split(self, order: Array, wanted: int) -> tuple["ClientData", "ClientData"]:
         """Takes the test clients from the end of `order`."""

@@ -4,7 +4,8 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,9 @@ class Selection:
 class SelectedClients(columns.Cohort):
     """The datasets of a round's clients, each made when it is first asked for."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, made: MutableMapping[int, Any]) -> None:
         self._selection = selection
-        # Kept, since a dataset's generators and resources live only as long as it does.
-        self._datasets: dict[int, Any] = {}
+        self._made = made
 
     @property
     @abc.abstractmethod
@@ -66,9 +66,10 @@ class SelectedClients(columns.Cohort):
         if not -len(self) <= index < len(self):
             raise IndexError(f"Expected the position of one of {len(self)} clients, found {index}.")
         position = range(len(self))[index]
-        if position not in self._datasets:
-            self._datasets[position] = self._dataset(self._selection.part(position, position + 1))
-        return self._datasets[position]
+        if (dataset := self._made.get(position)) is None:
+            dataset = self._dataset(self._selection.part(position, position + 1))
+            self._made[position] = dataset
+        return dataset
 
     def __repr__(self) -> str:
         return f"<cohort of {len(self):,} clients>"
@@ -78,7 +79,8 @@ class DatasetCohort(SelectedClients):
     def __init__(
         self, selection: Selection, ids: Sequence[Any], create: Callable[[Any], Any]
     ) -> None:
-        super().__init__(selection)
+        # They are kept, since a dataset's generators and resources live only as long as it does.
+        super().__init__(selection, {})
         self._ids = ids
         self._create = create
 
@@ -105,7 +107,7 @@ class ArrayCohort(SelectedClients):
     def __init__(
         self, selection: Selection, groups: Groups, table: Table, kind: SequenceType
     ) -> None:
-        super().__init__(selection)
+        super().__init__(selection, weakref.WeakValueDictionary())
         self._groups = groups
         self._table = table
         self._kind = kind
@@ -128,8 +130,7 @@ class ArrayCohort(SelectedClients):
 
     def column(self, kind: SequenceType, where: Where) -> columns.Column:
         leaves = [self._table.leaves[index] for index in _components(self._kind, kind, where)]
-        table = Table(None, leaves)
-        return _GatheredColumn(kind, self._selection, self._groups, table)
+        return _GatheredColumn(kind, self._selection, self._groups, Table.of(tuple(leaves)))
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,6 +13,7 @@ from fedcore.types.arrays import Array
 _KEY = "a string or an integer"
 _AS_TEXT = "To group by such values, convert them with .astype(str)."
 _INT64_END = 2**63
+_MOST_PADDING = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -122,7 +123,7 @@ def _from_objects(values: Array, origin: Origin, allow_bool: bool) -> Array:
     items = values.tolist()
     classes = set(map(type, items))
     if classes == {str}:
-        return values
+        return _fixed_width(items, values)
     if all(issubclass(found, str | bytes) for found in classes):
         return np.array([_text(item, row, origin) for row, item in enumerate(items)], object)
     if classes != {int}:
@@ -137,6 +138,15 @@ def _from_objects(values: Array, origin: Origin, allow_bool: bool) -> Array:
     extreme = low if low < -_INT64_END else high
     expected = "an integer of at most 64 bits"
     raise ValueError(origin.mismatch(items.index(extreme), expected, str(extreme), _AS_TEXT))
+
+
+def _fixed_width(items: list[str], values: Array) -> Array:
+    """NumPy's strings, which group faster, unless they would be mostly padding or lose a NUL."""
+    lengths = np.fromiter(map(len, items), np.int64, len(items))
+    if not 0 < lengths.max() <= _MOST_PADDING * lengths.mean():
+        return values
+    text = values.astype(f"U{lengths.max()}")
+    return text if np.array_equal(np.char.str_len(text), lengths) else values
 
 
 def _check_one_kind(items: list[Any], origin: Origin, allow_bool: bool) -> None:
@@ -183,6 +193,11 @@ def _text_codes(values: Array) -> Array:
         if end * base >= _INT64_END:
             distinct, codes = np.unique(codes, return_inverse=True)
             end = len(distinct)
+            examples = np.empty(end, native.dtype)
+            examples[codes] = native
+            # Random ids differ early, and then the other characters decide nothing.
+            if np.array_equal(examples[codes], native):
+                break
         if base > 1:
             codes *= base
             codes += digits - np.uint32(low)

@@ -21,13 +21,14 @@ from fedcore.types import CLIENTS, FederatedType, SequenceType
 from fedcore.types.arrays import Array
 
 _KIND = "ClientDataSourceIterator"
+# Part of the stored format, through the fingerprint.
 _IDS_PER_BLOCK = 65_536
 
 
 class Population(abc.ABC):
     """The clients that a source draws from."""
 
-    def __init__(self, ids: Sequence[Any] | Array, example_spec: Any) -> None:
+    def __init__(self, ids: Any, example_spec: Any) -> None:
         self.ids = ids
         self.example_spec = example_spec
 

@@ -91,7 +91,8 @@ def _read_nest(nest: Any, count: int, path: containers.Path) -> Any:
 
 def split_frame(frame: Any, client_column: Any) -> tuple[Any, Table]:
     """A frame's client ids, and the table of its other columns."""
-    if not isinstance(frame, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(frame, pandas.DataFrame):
         raise TypeError(f"frame: expected a pandas DataFrame, found {type(frame).__name__}.")
     labels = frame.columns.tolist()
     for label in labels:

@@ -39,9 +39,16 @@ class TestClientData(ClientData):
         def dataset_of(client_id: Any) -> Any:
             matches = tf.equal(client_id, self.client_ids)
             tf.Assert(tf.reduce_any(matches), ["Expected one of `client_ids`, found", client_id])
-            create = tf.data.Dataset.from_tensor_slices
-            branches = [functools.partial(create, slices) for slices in self._slices.values()]
-            return tf.switch_case(tf.argmax(matches, output_type=tf.int32), branches)
+            datasets = [tf.data.Dataset.from_tensor_slices(x) for x in self._slices.values()]
+            first, *others = map(tf.data.DatasetSpec.from_value, datasets)
+            # Clients may differ in the shapes of their examples.
+            common = first.most_specific_common_supertype(others)
+            if common is None:
+                found = sorted({str(dataset.element_spec) for dataset in datasets})
+                raise TypeError(f"Expected all clients to have one element type, found {found}.")
+            variants = tf.stack([tf.data.experimental.to_variant(x) for x in datasets])
+            chosen = tf.gather(variants, tf.argmax(matches))
+            return tf.data.experimental.from_variant(chosen, common.element_spec)
 
         return dataset_of
 
