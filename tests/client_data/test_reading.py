@@ -78,6 +78,8 @@ def test_integer_ids_in_any_form(ids):
         pd.Series(WORDS),
         pd.Series(WORDS, dtype="string"),
         pd.Series(WORDS, dtype="category"),
+        pd.Categorical(WORDS, categories=["é", "", "unused", "B", "A b"]),
+        pd.CategoricalIndex(WORDS),
     ],
 )
 def test_string_ids_in_any_form(ids):
