@@ -69,6 +69,12 @@ def test_captures():
     assert private.call_with_captures(concrete, [], captures) == 100
 
 
+def test_python_functions_by_token():
+    token = private.register_python_function(np.negative)
+    assert private.python_function(token) is np.negative
+    assert tf.raw_ops.PyFunc(input=[tf.constant(2)], token=token, Tout=[tf.int32])[0] == -2
+
+
 def test_reading_a_pipeline():
     slices = tf.data.Dataset.from_tensor_slices({"b": [1, 2, 3], "a": [4, 5, 6]})
     batches = slices.batch(2, drop_remainder=True)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+import tensorflow as tf
 from fedcore import types
-from fedcore.program import dataset_graphs, envelope, schemas
+from fedcore.program import envelope, schemas
 from fedcore.program.sampled import SampledIterator, SampledSource
 from fedcore.program.sampler import Sampler
+from fedcore.tensorflow import dataset_graphs
 
 _KIND = "DatasetDataSourceIterator"
 

@@ -12,7 +12,7 @@ from tensorflow.python.framework import (
     op_def_registry,
     ops,
 )
-from tensorflow.python.ops import handle_data_util
+from tensorflow.python.ops import handle_data_util, script_ops
 
 FunctionDef: Any = function_pb2.FunctionDef
 Cancellation: Any = cancellation.CancellationManager
@@ -87,6 +87,16 @@ def variable_spec(handle: Any) -> tuple[int, Any] | None:
 def to_graph_def(definition: Any, shapes: Sequence[Any]) -> tuple[Any, dict[str, str]]:
     """A function's body as a GraphDef, and each of its tensors' names there."""
     return function_def_to_graph.function_def_to_graph_def(definition, list(shapes))
+
+
+def python_function(token: str) -> Any:
+    """The callable behind the `token` attribute of a PyFunc op."""
+    return script_ops._py_funcs.get(token)
+
+
+def register_python_function(function: Any) -> str:
+    """A token for `function`, valid for as long as the caller keeps the function alive."""
+    return script_ops._py_funcs.insert(function)
 
 
 def dataset_class(dataset: Any) -> str:
