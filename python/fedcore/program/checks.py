@@ -1,0 +1,26 @@
+"""Checks of the arguments that managers and the training loop share."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"Expected `{name}` to be an integer, found {value!r}.")
+    if minimum is not None and value < minimum:
+        raise ValueError(f"Expected `{name}` to be at least {minimum}, found {value}.")
+    return int(value)
+
+
+def local_path(name: str, value: Any) -> Path:
+    """An absolute path, so that a later change of directory does not move the files."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"Expected `{name}` to be a path, found {value!r}.")
+    text = os.fsdecode(value)
+    if not text or re.match(r"[a-z][a-z0-9]+://", text):
+        raise ValueError(f"Expected `{name}` to be a path on a mounted disk, found {text!r}.")
+    return Path(text).resolve()

@@ -1,0 +1,65 @@
+"""Metrics for TensorBoard."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcore.program import checks, durable, values
+from fedcore.program.release import ResumingManager
+
+
+class TensorBoardReleaseManager(ResumingManager[Any, int]):
+    """Writes numbers as scalars and arrays as histograms, tagged like `train/loss`.
+
+    Other leaves are left out. The first value of a tag replaces what earlier managers wrote to
+    `summary_dir` for that tag from the same step on, so a resumed run doubles nothing.
+
+    Raises:
+        ImportError: If the `tensorboard` extra is not installed.
+    """
+
+    def __init__(self, summary_dir: str | os.PathLike[str]) -> None:
+        self._folder = checks.local_path("summary_dir", summary_dir)
+        _event_files()
+        durable.make_folder(self._folder)
+        self._file: Path | None = None
+        # By file, the last step of each tag that this run has not yet written.
+        self._earlier: dict[Path, dict[str, int]] = {}
+
+    async def release(self, value: Any, key: int) -> None:
+        """Writes `value` at the step `key`, and returns once it is on the disk."""
+        step = checks.integer("key", key)
+        leaves = {tag: np.asarray(leaf) for tag, leaf in values.named_leaves(value).items()}
+        arrays = {
+            tag: array.astype(np.float64)
+            for tag, array in leaves.items()
+            if np.can_cast(array.dtype, np.float64, "same_kind")
+        }
+        event_files = _event_files()
+        if self._file is None or not self._file.exists():
+            self._earlier = event_files.mend_and_index(self._folder)
+            self._file = event_files.create(self._folder)
+        for path, steps in self._earlier.items():
+            if repeated := {tag for tag in arrays if steps.get(tag, step - 1) >= step}:
+                event_files.remove_from_step(path, repeated, step)
+            for tag in arrays:
+                steps.pop(tag, None)
+        event_files.append(self._file, arrays, step)
+
+    def _resume(self, releases: int) -> None:
+        self._file = None
+
+
+def _event_files() -> Any:
+    try:
+        import fedcore.program.event_files as event_files
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "tensorboard":
+            raise
+        raise ImportError(
+            "TensorBoardReleaseManager needs the extra `fedcore[tensorboard]`. In fedcore's source "
+            'folder, run `pip install ".[tensorboard]"`.'
+        ) from error
+    return event_files

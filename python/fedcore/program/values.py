@@ -1,0 +1,98 @@
+"""Walks the nests that programs store and release. Unlike a computation's, keys may be anything."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from fedcore import _core
+from fedcore.types import containers, tensors
+
+MAX_DEPTH = 100
+
+Path: TypeAlias = tuple[Any, ...]
+_T = TypeVar("_T")
+
+
+async def materialize_value(value: _T) -> _T:
+    """Returns `value`. Managers written for TFF await this; fedcore's results are never lazy."""
+    return value
+
+
+def is_serializable(value: object) -> bool:
+    """Whether `value` stores itself, as a data source's iterator does."""
+    kind = type(value)
+    return hasattr(kind, "to_bytes") and hasattr(kind, "from_bytes") and not isinstance(value, int)
+
+
+def children(value: Any, path: Path) -> list[tuple[Any, Any]] | None:
+    """The keys, names or positions in a container, with their values. None for a leaf."""
+    if len(path) > MAX_DEPTH:
+        raise ValueError(
+            f"Expected a nest of at most {MAX_DEPTH} levels, found one that is deeper, or that "
+            f"contains itself, under {path_text(path[:5])}."
+        )
+    if is_serializable(value):
+        return None
+    if isinstance(value, Mapping):
+        return list(value.items())
+    fields = containers.fields(value)
+    if fields is None:
+        return None
+    pairs = enumerate(zip(*fields, strict=True))
+    return [(index if name is None else name, child) for index, (name, child) in pairs]
+
+
+def rebuild(like: Any, items: Sequence[tuple[Any, Any]]) -> Any:
+    """A container of the class of `like`, from pairs such as `children` gives."""
+    if isinstance(like, dict):
+        rebuilt = copy.copy(like)  # Keeps a defaultdict's factory.
+        rebuilt.clear()
+        for key, child in items:
+            rebuilt[key] = child
+        return rebuilt
+    keyed = isinstance(like, Mapping)
+    names = tuple(key if keyed or isinstance(key, str) else None for key, _ in items)
+    return containers.builder(type(like), names)([child for _, child in items])
+
+
+def copy_containers(value: Any, path: Path = ()) -> Any:
+    items = children(value, path)
+    if items is None:
+        return value
+    return rebuild(value, [(key, copy_containers(child, (*path, key))) for key, child in items])
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf with its path. A mapping's keys are sorted, which gives TFF's order of columns."""
+    items = children(value, path)
+    if items is None:
+        yield path, value
+        return
+    if isinstance(value, Mapping):
+        items.sort(key=lambda item: (0, item[0]) if isinstance(item[0], int) else (1, str(item[0])))
+    for key, child in items:
+        yield from leaves(child, (*path, key))
+
+
+def named_leaves(value: Any) -> dict[str, Any]:
+    """The leaves under names such as `train/loss`, with tensors and datasets read."""
+    paths: dict[str, Path] = {}
+    named = {}
+    for path, leaf in leaves(value):
+        name = "/".join(map(str, path))
+        if name in paths:
+            raise ValueError(
+                f"Expected each metric in `value` to have a name of its own, found {name!r} for "
+                f"both the paths {paths[name]} and {path}. Rename one of them."
+            )
+        paths[name] = path
+        if tensors.is_tensorflow(leaf, "data.Dataset"):
+            leaf = [np.asarray(element).tolist() for element in leaf.as_numpy_iterator()]
+        named[name] = leaf.numpy() if hasattr(leaf, "numpy") else leaf
+    return named
+
+
+def path_text(path: Path) -> str:
+    return _core.format_path(path) or "top level"

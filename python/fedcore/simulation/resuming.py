@@ -1,0 +1,51 @@
+"""Saves a run, and finds where an earlier one stopped."""
+
+from typing import Any
+
+from fedcore.program import FileProgramStateManager, ProgramStateManager, release_wrappers, values
+from fedcore.types import FederatedType, StructType, TensorType, nests
+
+_COUNTS = "release_counts"
+
+
+async def save(
+    manager: ProgramStateManager[Any], state: Any, round_number: int, metrics_managers: list[Any]
+) -> None:
+    if isinstance(manager, FileProgramStateManager):
+        manager._notes = {_COUNTS: release_wrappers.counts(metrics_managers)}
+    await manager.save(state, round_number)
+
+
+async def load(
+    manager: ProgramStateManager[Any],
+    initial_state: Any,
+    state_type: Any,
+    metrics_managers: list[Any],
+    releases_round_zero: bool,
+) -> tuple[Any, int]:
+    """What `load_latest` gives. The metrics managers are put where they then stood."""
+    is_file = isinstance(manager, FileProgramStateManager)
+    structure = _with_open_sizes(initial_state, state_type) if is_file else initial_state
+    state, version = await manager.load_latest(structure)
+    release_wrappers.resume(metrics_managers, 0 if state is None else version + releases_round_zero)
+    if isinstance(manager, FileProgramStateManager) and state is not None:
+        # Behind a filter, a wrapper's count does not follow from the round's number.
+        release_wrappers.restore_counts(metrics_managers, manager._notes.get(_COUNTS, []))
+    return state, version
+
+
+def _with_open_sizes(state: Any, kind: Any) -> Any:
+    """`state`, with their types in place of the arrays that may change shape between rounds."""
+    if isinstance(kind, FederatedType) and kind.all_equal:
+        kind = kind.member
+    if isinstance(kind, TensorType) and (kind.shape is None or None in kind.shape):
+        return kind
+    items = values.children(state, ())
+    if items is None or not isinstance(kind, StructType) or len(kind) != len(items):
+        return state
+    by_key = dict(nests.keyed(kind))
+    opened = [
+        (key, _with_open_sizes(child, by_key.get(key, kind[position])))
+        for position, (key, child) in enumerate(items)
+    ]
+    return values.rebuild(state, opened)

@@ -1,0 +1,171 @@
+"""The loop over rounds, with evaluation, metrics and checkpoints."""
+
+import collections
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from fedcore import structure
+from fedcore.program import ProgramStateManager, ReleaseManager, checks, release_wrappers, values
+from fedcore.simulation import progress, resuming, waiting
+from fedcore.templates import IterativeProcess
+
+ROUND_NUMBER_KEY = "round_number"
+ROUND_TIME_KEY = "round_time_in_seconds"  # As in TFF, the loop does not report this.
+TRAINING_TIME_KEY = "training_time_in_seconds"
+EVALUATION_METRICS_PREFIX = "evaluation/"
+EVALUATION_TIME_KEY = "evaluation_time_in_seconds"
+
+_LOGGER = logging.getLogger("fedcore.simulation")
+_Metrics: TypeAlias = collections.OrderedDict[str, Any]
+
+
+def run_training_process(
+    training_process: IterativeProcess,
+    training_selection_fn: Callable[[int], Any],
+    total_rounds: int,
+    evaluation_fn: Callable[[Any, Any], Any] | None = None,
+    evaluation_selection_fn: Callable[[int], Any] | None = None,
+    rounds_per_evaluation: int = 1,
+    program_state_manager: ProgramStateManager[Any] | None = None,
+    rounds_per_saving_program_state: int = 1,
+    metrics_managers: Iterable[ReleaseManager[Any, int]] | None = None,
+) -> Any:
+    """Runs the rounds 1 to `total_rounds`, or those after the newest checkpoint.
+
+    Round 0 is the initial state, which is evaluated and saved but not trained.
+
+    Args:
+        training_process: Its `next(state, cohort)` returns the new state and named metrics.
+        training_selection_fn: From a round's number to its cohort.
+        total_rounds: The number of the last round.
+        evaluation_fn: From the state and a cohort to named metrics, which get the prefix
+            `evaluation/`.
+        evaluation_selection_fn: From a round's number to the cohort for `evaluation_fn`.
+        rounds_per_evaluation: Rounds whose number is a multiple of this are evaluated.
+        program_state_manager: Where the state is saved, with the round's number as its version.
+        rounds_per_saving_program_state: Rounds whose number is a multiple of this are saved.
+        metrics_managers: Each gets every round's metrics, with the round's number as the key.
+
+    Returns:
+        The last state.
+    """
+    total_rounds = checks.integer("total_rounds", total_rounds, minimum=0)
+    saves_every = 1
+    if program_state_manager is not None:
+        saves_every = checks.integer(
+            "rounds_per_saving_program_state", rounds_per_saving_program_state, minimum=1
+        )
+    _check_callable("training_selection_fn", training_selection_fn)
+    evaluate = _evaluator(evaluation_fn, evaluation_selection_fn, rounds_per_evaluation)
+    managers = _listed(metrics_managers)
+
+    with waiting.private_loop() as wait:
+
+        def finish(round_number: int, state: Any, metrics: _Metrics) -> None:
+            if evaluate is not None and round_number % rounds_per_evaluation == 0:
+                _add(metrics, evaluate(state, round_number))
+            # Metrics come first: a round that is saved is never run again.
+            if managers and metrics:
+                wait(release_wrappers.release_to_all(managers, metrics, round_number))
+            if program_state_manager is not None and round_number % saves_every == 0:
+                wait(resuming.save(program_state_manager, state, round_number, managers))
+
+        state, saved, done = training_process.initialize(), None, 0
+        if program_state_manager is not None:
+            kind = getattr(training_process, "state_type", None)
+            saved, done = wait(
+                resuming.load(program_state_manager, state, kind, managers, evaluate is not None)
+            )
+        if saved is None:
+            done = 0
+            finish(0, state, collections.OrderedDict())
+        else:
+            _LOGGER.info("Resuming after round %d", done)
+            state, saved = saved, None
+
+        with progress.progress_bar(done, total_rounds) as advance:
+            for round_number in range(done + 1, total_rounds + 1):
+                start = time.perf_counter()
+                cohort = training_selection_fn(round_number)
+                state, metrics = _state_and_metrics(training_process.next(state, cohort))
+                seconds = time.perf_counter() - start
+                _add(metrics, {TRAINING_TIME_KEY: seconds, ROUND_NUMBER_KEY: round_number})
+                finish(round_number, state, metrics)
+                advance(cohort, seconds, metrics)
+                del cohort  # Or two cohorts would be in memory at once.
+    return state
+
+
+def _evaluator(
+    evaluation_fn: Any, selection_fn: Any, rounds_per_evaluation: int
+) -> Callable[[Any, int], dict[str, Any]] | None:
+    if evaluation_fn is None or selection_fn is None:
+        if evaluation_fn is not selection_fn:
+            warnings.warn(
+                "Nothing is evaluated: that needs both `evaluation_fn` and "
+                "`evaluation_selection_fn`.",
+                stacklevel=3,
+            )
+        return None
+    _check_callable("evaluation_fn", evaluation_fn)
+    _check_callable("evaluation_selection_fn", selection_fn)
+    checks.integer("rounds_per_evaluation", rounds_per_evaluation, minimum=1)
+
+    def evaluate(state: Any, round_number: int) -> dict[str, Any]:
+        start = time.perf_counter()
+        metrics = _named("evaluation_fn", evaluation_fn(state, selection_fn(round_number)))
+        _add(metrics, {EVALUATION_TIME_KEY: time.perf_counter() - start})
+        return {EVALUATION_METRICS_PREFIX + name: value for name, value in metrics.items()}
+
+    return evaluate
+
+
+def _check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"Expected `{name}` to be a function, found {type(value).__name__}.")
+
+
+def _listed(managers: Iterable[Any] | None) -> list[Any]:
+    if not isinstance(managers, Iterable | None):
+        found = type(managers).__name__
+        raise TypeError(f"Expected `metrics_managers` to be a list of managers, found {found}.")
+    listed = list(managers or ())
+    for index, manager in enumerate(listed):
+        release_wrappers.check_manager(f"metrics_managers[{index}]", manager)
+    return listed
+
+
+def _state_and_metrics(output: Any) -> tuple[Any, _Metrics]:
+    items = values.children(output, ())
+    if items is None or len(items) != 2:
+        found = type(output).__name__ if items is None else f"{len(items)} values"
+        raise TypeError(
+            f"Expected `training_process.next` to return the state and metrics, found {found}."
+        )
+    is_named = {key for key, _ in items} == {"state", "metrics"}
+    fields = structure.from_container(output)
+    state, metrics = (fields["state"], fields["metrics"]) if is_named else fields
+    return state, _named("training_process.next", metrics)
+
+
+def _named(source: str, metrics: Any) -> _Metrics:
+    items = values.children(metrics, ())
+    if items is None or not all(isinstance(name, str) for name, _ in items):
+        raise TypeError(
+            f"Expected `{source}` to return metrics by name, such as a dict with string keys, "
+            f"found {metrics!r:.200}."
+        )
+    return collections.OrderedDict(items)
+
+
+def _add(metrics: _Metrics, own: dict[str, Any]) -> None:
+    if taken := [name for name in own if name in metrics]:
+        warnings.warn(
+            f"The training loop replaces the metrics {taken} with its own. Rename them to keep "
+            "them.",
+            stacklevel=3,
+        )
+    metrics.update(own)
