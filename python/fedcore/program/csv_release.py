@@ -58,6 +58,7 @@ class CSVFileReleaseManager(ReleaseManager[Any, int]):
             raise ValueError("Expected `key_fieldname` to be a name, found an empty string.")
         self._save_mode = save_mode
         self._key_column = csv_cells.column_name(key_fieldname)
+        self._stamp: tuple[int, ...] | None = None
         self._open()
 
     async def release(self, value: Any, key: int) -> None:
@@ -97,7 +98,7 @@ class CSVFileReleaseManager(ReleaseManager[Any, int]):
         self._keys: list[int] = []
         # Where the header and each row end.
         self._ends: list[int] = []
-        self._stamp: tuple[int, ...] | None = None
+        self._stamp = None
         if self._path.exists():
             self._scan()
         if not self._ends:
@@ -129,8 +130,9 @@ class CSVFileReleaseManager(ReleaseManager[Any, int]):
 
     def _read_header(self, record: bytes, is_whole: bool, end: int) -> None:
         start = csv_cells.record([self._key_column, ""]).rstrip(csv_cells.END)
-        if not is_whole and b"\r" not in record[:-1] and start.startswith(record.rstrip()[: len(start)]):
-            return
+        first_line, _, rest = record.replace(b"\r", b"\n").partition(b"\n")
+        if not is_whole and not rest and start.startswith(first_line[: len(start)]):
+            return  # A header that was cut short, with nothing after it to lose.
         self._columns = [name.decode() for name in csv_cells.split(record)]
         for version in filter(None, map(_VERSION_COLUMN.fullmatch, self._columns)):
             raise ValueError(f"a newer fedcore wrote it, in format version {version[1]}, not 1")

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from fedcore import _core
 from fedcore.types import containers, tensors
 
 MAX_DEPTH = 100
@@ -95,4 +94,4 @@ def named_leaves(value: Any) -> dict[str, Any]:
 
 
 def path_text(path: Path) -> str:
-    return _core.format_path(path) or "top level"
+    return containers.path_text(path) or "top level"

@@ -40,7 +40,8 @@ def _with_open_sizes(state: Any, kind: Any) -> Any:
         kind = kind.member
     if isinstance(kind, TensorType) and (kind.shape is None or None in kind.shape):
         return kind
-    items = values.children(state, ())
+    # Ragged and sparse tensors cannot hold types.
+    items = None if hasattr(state, "dtype") else values.children(state, ())
     if items is None or not isinstance(kind, StructType) or len(kind) != len(items):
         return state
     by_key = dict(nests.keyed(kind))

@@ -55,6 +55,11 @@ def run_training_process(
     total_rounds = checks.integer("total_rounds", total_rounds, minimum=0)
     saves_every = 1
     if program_state_manager is not None:
+        if not hasattr(program_state_manager, "load_latest"):
+            raise TypeError(
+                "Expected `program_state_manager` to be a ProgramStateManager, found "
+                f"{program_state_manager!r}."
+            )
         saves_every = checks.integer(
             "rounds_per_saving_program_state", rounds_per_saving_program_state, minimum=1
         )
