@@ -262,8 +262,13 @@ def test_another_structure_is_refused_not_skipped(tmp_path):
     with pytest.raises(StructureError) as raised:
         run(manager.load_latest(old))
     assert {d.path: d.kind for d in raised.value.differences} == {
-        ("m", "w"): "shape", ("m", "b"): "dtype", ("gone",): "missing", ("new",): "extra",
-        ("n",): "dtype", ("s",): "container", ("o",): "leaf",
+        ("m", "w"): "shape",
+        ("m", "b"): "dtype",
+        ("gone",): "missing",
+        ("new",): "extra",
+        ("n",): "dtype",
+        ("s",): "container",
+        ("o",): "leaf",
     }
     assert "m.w: shape: expected float64[2], found float64[3]" in str(raised.value)
 

@@ -95,7 +95,10 @@ def test_tensorboard_reads_scalars_and_histograms(tmp_path):
         "train": {"loss": tf.constant(0.5), "half": ml_dtypes.bfloat16(2), "done": True},
         "norms": np.array([1, 2, np.nan, 4]),
         "large": 1e300,
-        "text": "1", "none": None, "empty": np.zeros(0), "complex": 1j,
+        "text": "1",
+        "none": None,
+        "empty": np.zeros(0),
+        "complex": 1j,
     }
     run(program.TensorBoardReleaseManager(tmp_path / "new").release(value, 3))
     reader = EventAccumulator(str(tmp_path / "new")).Reload()

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def progress_bar(done: int, total: int) -> Iterator[Callable[[Any, float, Any], 
 
         def advance(cohort: Any, seconds: float, metrics: Any) -> None:
             notes = []
-            is_listed = isinstance(cohort, list | tuple) or getattr(cohort, "ndim", 0) > 0
+            is_listed = isinstance(cohort, Sequence) or getattr(cohort, "ndim", 0) > 0
             if is_listed and seconds > 0:
                 notes.append(f"{tqdm.tqdm.format_sizeof(len(cohort) / seconds)} clients/s")
             if (loss := _loss(metrics)) is not None:
