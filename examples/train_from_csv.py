@@ -231,7 +231,8 @@ def main(arguments: list[str] | None = None) -> None:
         claim_output(options.output, settings)
     except (InputError, OSError) as error:
         sys.exit(f"{options.file}: {error}")
-    print(f"{len(x):,} rows of {clients.nunique():,} clients, with {len(classes)} classes")
+    print(f"{len(x):,} rows of {clients.nunique():,} clients")
+    print("Rows by class:", labels.value_counts().to_dict())
     print("Features:", ", ".join(features.columns))
 
     train(options, clients, x, y, len(classes)).save(options.output / "model.keras")
@@ -243,4 +244,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")
     main()

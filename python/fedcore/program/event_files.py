@@ -3,6 +3,8 @@
 `tf.summary` only appends, so it can neither mend a cut record nor take back repeated rounds.
 """
 
+# mypy: disable-error-code="import-untyped"
+
 import io
 import struct
 import time

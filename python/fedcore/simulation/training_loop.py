@@ -98,7 +98,7 @@ def run_training_process(
                 state, metrics = _state_and_metrics(training_process.next(state, cohort))
                 seconds = time.perf_counter() - start
                 _add(metrics, {TRAINING_TIME_KEY: seconds, ROUND_NUMBER_KEY: round_number})
-                finish(round_number, state, metrics)
+                finish(round_number, state, metrics.copy())
                 advance(cohort, seconds, metrics)
                 del cohort  # Or two cohorts would be in memory at once.
     return state
