@@ -1,5 +1,6 @@
 # Every target sets up what it needs, in .venv. All it takes is Python 3.10 or later and Rust.
 PYTHON ?= python3
+PEER_PYTHON ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
@@ -25,8 +26,18 @@ lint: $(VENV)/.built $(VENV)/.group-lint
 	cargo fmt --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --quiet --all-targets -- -D warnings
 
-bench: $(VENV)/.built $(VENV)/.group-bench
+# The peers take about 10 GB, and TFF needs PEER_PYTHON to be Python 3.9 to 3.11.
+bench: $(VENV)/.built $(VENV)/.group-bench .venv-tff/.created .venv-peers/.created
 	$(BIN)/python benches/run.py $(ONLY)
+
+.venv-tff/.created:
+	PYTHON=$(PEER_PYTHON) benches/peers/install-tff .venv-tff
+	touch $@
+
+.venv-peers/.created:
+	$(PEER_PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet jax drjax pfl torch==2.13.0 'flwr[simulation]'
+	touch $@
 
 wheel: $(VENV)/.created
 	$(BIN)/maturin build --release --sdist --out dist --interpreter $(BIN)/python

@@ -70,8 +70,11 @@ def test_captures():
 
 
 def test_python_functions_by_token():
-    token = private.register_python_function(np.negative)
-    assert private.python_function(token) is np.negative
+    def negate(value):
+        return -value
+
+    token = private.register_python_function(negate)
+    assert private.python_function(token) is negate
     assert tf.raw_ops.PyFunc(input=[tf.constant(2)], token=token, Tout=[tf.int32])[0] == -2
 
 

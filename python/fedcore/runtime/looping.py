@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-
 from fedcore.runtime import columns
 from fedcore.runtime.columns import Column
 from fedcore.runtime.program import Block

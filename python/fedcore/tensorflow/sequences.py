@@ -3,7 +3,6 @@
 from typing import Any
 
 import tensorflow as tf
-
 from fedcore.tensorflow import specs
 from fedcore.types import SequenceType, StructType, nests
 from fedcore.types.nests import Where

@@ -1,0 +1,13 @@
+"""Runs every benchmark, or those named: `make bench ONLY="structure kernels"`."""
+
+import pathlib
+import subprocess
+import sys
+
+BENCHMARKS = ["structure", "kernels", "sampling", "rounds", "scaling", "ray_workers"]
+
+for name in sys.argv[1:] or BENCHMARKS:
+    if name not in BENCHMARKS:
+        raise SystemExit(f"Expected one of {', '.join(BENCHMARKS)}; found {name}.")
+    print(f"\n== {name}", flush=True)
+    subprocess.run([sys.executable, pathlib.Path(__file__).with_name(f"{name}.py")], check=True)

@@ -1,0 +1,42 @@
+import importlib.metadata
+import subprocess
+import sys
+
+import pytest
+
+import fedcore as tff
+
+
+def test_work_without_tensorflow_does_not_load_it():
+    script = """
+import sys
+import fedcore as tff
+named = tff.structure.Struct.named
+assert tff.structure.is_same_structure(named(a=[1]), named(a=[2]))
+assert "numpy" not in sys.modules
+import numpy as np
+assert tff.kernels.bounded_sum(np.ones((2, 3), np.int32), 1).sum() == 6
+total = tff.federated_computation(tff.federated_sum, tff.FederatedType(np.int32, tff.CLIENTS))
+assert "federated_sum" in str(total)
+assert "tensorflow" not in sys.modules
+assert total([1, 2]) == 3
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def public_modules(module=tff):
+    yield module
+    for name in module.__all__:
+        value = getattr(module, name)
+        if isinstance(value, type(tff)):
+            yield from public_modules(value)
+
+
+def test_a_missing_name_points_to_the_migration_page():
+    for module in public_modules():
+        with pytest.raises(AttributeError, match=r"docs/coming-from-tff\.md"):
+            _ = module.something_from_tff
+
+
+def test_the_version_is_the_distributions():
+    assert tff.__version__ == importlib.metadata.version("fedcore")
