@@ -134,6 +134,15 @@ def test_gradients_flow_through_a_nested_computation():
     assert on_both_evaluators(mapped(slope), [1.0, 2.0]) == [3.0, 12.0]
 
 
+def test_functions_with_unusual_names():
+    inner = tf.function(lambda x: x + 1, autograph=False)
+
+    def größe(x):
+        return inner(x)
+
+    assert on_both_evaluators(mapped(local(größe, np.int32)), [1]) == [2]
+
+
 def test_a_compiled_function_inside():
     double = tf.function(lambda x: x * 2, jit_compile=True)
     assert on_both_evaluators(mapped(local(lambda x: double(x), np.int32)), [1, 2, 3]) == [2, 4, 6]

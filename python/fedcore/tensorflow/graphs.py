@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -108,7 +109,7 @@ def concrete_function(function: Callable[..., Any], specs: Iterable[Any], name: 
     def flat(*arguments: Any) -> Any:
         return function(*arguments)
 
-    flat.__name__ = name
+    flat.__name__ = re.sub(r"\W", "_", name, flags=re.ASCII)
     return tf.function(flat, autograph=False).get_concrete_function(*specs)
 
 

@@ -70,7 +70,7 @@ class Body:
 
     def expand(self, call: Any, callee: Any) -> None:
         """Replaces `call` by the nodes of `callee`, and a NoOp that stands for their end."""
-        prefix = f"{call.name}/{callee.signature.name.partition('__fedcore')[0].lstrip('_')}/"
+        prefix = f"{call.name}/inlined/"
         parameters = (argument.name for argument in callee.signature.input_arg)
         arguments = dict(zip(parameters, data_inputs(call), strict=True))
 
