@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
 from aggregators.running import create, first_round, slow_context
@@ -65,3 +66,22 @@ def test_many_clients_pass_through_the_tiers():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_median_keeps_training_safe_from_a_wild_client():
+    def dataset(target):
+        return tf.data.Dataset.from_tensors((np.ones((2, 1), np.float32), np.float32([[target]] * 2)))
+
+    def model_fn():
+        layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        return tff.learning.models.from_keras_model(
+            tf.keras.Sequential([tf.keras.Input((1,)), layer]),
+            loss=tf.keras.losses.MeanSquaredError(),
+            input_spec=dataset(0).element_spec,
+        )
+
+    process = tff.learning.algorithms.build_unweighted_fed_avg(
+        model_fn, tff.learning.optimizers.build_sgdm(0.5), model_aggregator=MedianFactory()
+    )
+    state = first_round(process, [dataset(1), dataset(1e9), dataset(2)]).state
+    assert process.get_model_weights(state).trainable[0] == pytest.approx(2)

@@ -24,7 +24,8 @@ def quantized(kind, lower, upper):
     [
         (np.float32, -8.0, 8.0, 5),
         (np.float32, -8.0, 8.0, 3000),
-        (np.float32, -3e38, 3e38, 5),
+        (np.float32, -3e38, 3e38, 3000),
+        (np.float32, -1e-3, 1e5, 3000),
         (np.float32, 1e6, 1e6 + 1, 3000),
         (np.float64, -0.3, 7.1, 3000),
         (np.float64, -1e12 - 1e-2, -1e12, 5),
@@ -36,6 +37,7 @@ def test_floats_are_within_half_a_step_of_the_clipped_values(dtype, lower, upper
     process = create(SecureSumFactory(upper, lower), dtype, [size])
     mix = np.random.default_rng(0).random(size)
     value = (lower * mix + upper * (1 - mix)).astype(dtype)
+    value[4::2] = (value[4::2] * 1e-6).clip(lower, upper)
     value[:4] = lower, upper, -np.inf, np.inf
     output = first_round(process, [value])
     clipped = value.clip(dtype(lower), dtype(upper))
@@ -56,6 +58,19 @@ def test_zeros_stay_exact_and_the_slow_path_agrees(size):
     with slow_context():
         np.testing.assert_array_equal(first_round(process, values).result, result)
     np.testing.assert_array_equal(first_round(process, []).result, np.zeros(size))
+
+
+def test_large_float32_tensors_add_up_over_many_clients():
+    values = np.random.default_rng(4).normal(size=(300, 2100)).astype(np.float32) * 1e-3
+    values[:, :3] = -9, 0, 9
+    process = create(SecureSumFactory(8.0), shape=[2100])
+    result = first_round(process, values).result
+    assert result[:3].tolist() == [-2400, 0, 2400]
+    np.testing.assert_allclose(result, values.clip(-8, 8).sum(0, float), 1e-7, 300 * 2.0**-29)
+    with slow_context():
+        slow = first_round(process, values[:4]).result
+    np.testing.assert_array_equal(slow, first_round(process, values[:4]).result)
+    assert (quantized(tff.TensorType(np.float32, [2100]), 1.5, 1.5)(values) == 450).all()
 
 
 @pytest.mark.parametrize("size", [2, 3001])

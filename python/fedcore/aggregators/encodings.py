@@ -1,25 +1,28 @@
-"""How a tensor between two bounds becomes small non-negative integers, and their sum a total."""
+"""How a tensor between two bounds becomes integers, and their modular sum a total."""
 
 import abc
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import tensorflow as tf
 from fedcore.aggregators import parts
 from fedcore.tensorflow.failures import SLOT, require
 from fedcore.types import TensorType
 
+MODULUS = 2**63
+MAX_CLIENTS = 2**28
+"""A client moves a sum by at most 2**33, so this many cannot take it halfway round `MODULUS`."""
+
 _STEPS = 2**32 - 1
+# The middle of the range in which float64 holds the integers and nothing else.
+_ROUNDER = 1.5 * 2**52
 
 
 class Encoding(abc.ABC):
     """Each method is TensorFlow code. `place` starts an error message."""
-
-    @property
-    @abc.abstractmethod
-    def bitwidth(self) -> int:
-        """The bits that an encoded value may need."""
 
     @abc.abstractmethod
     def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
@@ -36,49 +39,53 @@ class Encoding(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Floats(Encoding):
-    """Rounds to the nearest multiple of `(upper - lower) / (2**32 - 1)`.
+    """Rounds to the nearest multiple of a step of `(upper - lower) / (2**32 - 1)`.
 
+    For large float32 tensors the step is the power of two below that, which halves the work.
     Multiples are counted from the number between the bounds that is nearest to zero, so zero stays
     exact and bounds far from it lose nothing. `spans_zero` promises that this number is zero.
     """
 
     spans_zero: bool
 
-    @property
-    def bitwidth(self) -> int:
-        # Rounding at both ends can give a little more than `_STEPS`.
-        return 33
-
     def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
         low, high = tf.cast(lower, tf.float64), tf.cast(upper, tf.float64)
         origin = tf.minimum(tf.maximum(low, 0.0), high)
-        # Halves, because the span can overflow. Equal bounds give infinity.
-        scale = tf.minimum(_STEPS / 2 / (high / 2 - low / 2), tf.float64.max)
-        # Even, so that ties round the same way with the offset as without it.
-        offset = 2 * tf.floor((low - origin) * scale / 2)
-        return lower, upper, origin, scale, 2.0**52 - offset
+        # Halves, because the span can overflow. Equal bounds would give a step of zero.
+        step = tf.maximum((high / 2 - low / 2) / (_STEPS / 2), np.finfo(np.float64).tiny)
+        exponent_bits = tf.bitwise.bitwise_and(tf.bitcast(step, tf.int64), 0x7FF << 52)
+        return lower, upper, origin, step, tf.bitcast(exponent_bits, tf.float64) * _ROUNDER
 
     def encode(self, tensor: Any, grid: Sequence[Any]) -> Any:
-        lower, upper, origin, scale, shift = grid
-        if lower.shape.rank == upper.shape.rank == 0:
+        lower, upper, origin, step, rounder = grid
+        is_quick = _is_large_float32(tensor.dtype, tensor.shape)
+        if is_quick and lower.shape.rank == upper.shape.rank == 0:
             # One pass, where tf.clip_by_value makes two.
             tensor = tf.raw_ops.ClipByValue(t=tensor, clip_value_min=lower, clip_value_max=upper)
         else:
-            tensor = tf.clip_by_value(tensor, lower, upper)
+            tensor = tf.minimum(tf.maximum(tensor, lower), upper)
         wide = tf.cast(tensor, tf.float64)
-        # From 2**52 on, float64 holds only integers, in its low bits: this addition rounds too.
-        rounded = (wide if self.spans_zero else wide - origin) * scale + shift
-        is_small = parts.is_small(TensorType(tensor.dtype, tensor.shape))
-        digits = (tf.cast if is_small else tf.bitcast)(rounded, tf.int64)
-        return tf.bitwise.bitwise_and(digits, 2**self.bitwidth - 1)
+        distance = wide if self.spans_zero else wide - origin
+        if is_quick:
+            # The last bit of `rounder` is worth one step. So this one addition scales and rounds,
+            # and its bits are those of `rounder` plus the number of steps.
+            return tf.bitcast(distance + rounder, tf.int64)
+        return tf.cast(tf.math.rint(distance / step), tf.int64)
 
     def decode(self, total: Any, count: Any, grid: Sequence[Any], place: str) -> Any:
-        lower, _, origin, scale, shift = grid
-        steps = total + count * tf.cast(2.0**52 - shift, tf.int64)
-        result = tf.cast(steps, tf.float64) / scale
+        lower, _, origin, step, rounder = grid
+        if _is_large_float32(lower.dtype, total.shape):
+            total, step = total - count * tf.bitcast(rounder, tf.int64), rounder / _ROUNDER
+        # The signed number that has this residue.
+        steps = tf.bitwise.right_shift(tf.bitwise.left_shift(total, 1), 1)
+        result = tf.cast(steps, tf.float64) * step
         if not self.spans_zero:
             result += tf.cast(count, tf.float64) * origin
         return tf.cast(result, lower.dtype)
+
+
+def _is_large_float32(dtype: Any, shape: Any) -> bool:
+    return dtype == tf.float32 and not parts.is_small(TensorType(dtype, shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +93,6 @@ class Integers(Encoding):
     """Exact: the distance from the lower bound, at most `span`, in one or two 32-bit digits."""
 
     span: int
-
-    @property
-    def bitwidth(self) -> int:
-        return min(self.span.bit_length(), 32)
 
     def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
         return lower, upper
@@ -109,10 +112,6 @@ class Integers(Encoding):
 
 class CoarseIntegers(Encoding):
     """The distance from the lower bound, rounded down to a step that leaves it 32 bits."""
-
-    @property
-    def bitwidth(self) -> int:
-        return 32
 
     def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
         span = tf.cast(upper - lower, tf.uint64)

@@ -1,6 +1,5 @@
 """Secure sums of tensors that are clipped to bounds."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +7,20 @@ import numpy as np
 
 import tensorflow as tf
 from fedcore.aggregators import parts
-from fedcore.aggregators.encodings import CoarseIntegers, Encoding, Floats, Integers
+from fedcore.aggregators.encodings import (
+    MAX_CLIENTS,
+    MODULUS,
+    CoarseIntegers,
+    Encoding,
+    Floats,
+    Integers,
+)
 from fedcore.tensorflow import computation
 from fedcore.tensorflow.failures import SLOT, require
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
     federated_map,
-    federated_secure_sum_bitwidth,
+    federated_secure_modular_sum,
     federated_value,
 )
 from fedcore.tracing.operands import Operands
@@ -54,7 +60,7 @@ def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) 
     def find_nans(value: Any) -> Any:
         return tf.stack([_has_nan(tensor) for tensor in parts.flatten(value, kind)])
 
-    return bounded_sum(
+    total, _ = clipped_sum(
         call.name,
         value,
         federated_map(find_nans, value),
@@ -62,6 +68,7 @@ def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) 
         encodings=[_encoding(leaves[i].dtype) for i in firsts],
         choices=[distinct.index(key) for key in keys],
     )
+    return total
 
 
 def _has_nan(tensor: Any) -> Any:
@@ -121,17 +128,18 @@ def _check_bound_type(found: Any, leaf: Any, where: Where) -> None:
         raise where.mismatch(f"a bound at SERVER that broadcasts to {leaf}", found)
 
 
-def bounded_sum(
+def clipped_sum(
     subject: str,
     value: Value,
-    has_nan: Value | None,
+    flags: Value,
     bounds: Sequence[tuple[Value, Value]],
     encodings: Sequence[Encoding],
     choices: Sequence[int],
 ) -> Value:
     """The sum of `value`, whose tensor `i` uses the bounds and the encoding at `choices[i]`.
 
-    `has_nan` has a boolean for each tensor at each client; integers need none.
+    `flags` is a vector of booleans at each client. It starts with whether each tensor has a NaN.
+    The result is a pair: the sum, and how many clients raised each of the further flags.
     """
     kind = value.type_signature.member
     places = [str(Where(subject, path)) for path, _ in nests.leaves(kind)]
@@ -144,29 +152,29 @@ def bounded_sum(
         ]
 
     @computation
-    def quantize(value: Any, grids: Any, has_nan: Any) -> Any:
+    def quantize(value: Any, grids: Any, flags: Any) -> Any:
         chosen = zip(parts.flatten(value, kind), choices, strict=True)
-        return OrderedDict(
-            digits=[encodings[i].encode(tensor, grids[i]) for tensor, i in chosen],
-            # One tensor, because each costs a call of the kernel.
-            counts=tf.concat([tf.cast(has_nan, tf.int64), [1]], axis=0),
-        )
+        digits = [encodings[i].encode(tensor, grids[i]) for tensor, i in chosen]
+        # The counts share one tensor, because each costs calls of the kernel.
+        return digits, tf.concat([[1], tf.cast(flags, tf.int64)], axis=0)
 
     @computation
     def dequantize(totals: Any, grids: Any) -> Any:
-        nans, count = totals["counts"][:-1], totals["counts"][-1]
-        with tf.control_dependencies([] if has_nan is None else [_refuse(nans, count, places)]):
+        digits, counts = totals
+        count, nans, others = counts[0], counts[1 : 1 + len(places)], counts[1 + len(places) :]
+        limit = f"{subject}: expected at most {MAX_CLIENTS} clients, found {SLOT}."
+        fits = require(count <= MAX_CLIENTS, OverflowError, limit, [count])
+        with tf.control_dependencies([fits, _refuse_nans(nans, count, places)]):
             decoded = [
                 encodings[i].decode(total, count, grids[i], place)
-                for total, i, place in zip(totals["digits"], choices, places, strict=True)
+                for total, i, place in zip(digits, choices, places, strict=True)
             ]
-        return parts.pack(kind, decoded)
+        return parts.pack(kind, decoded), tf.unstack(tf.cast(others, tf.int32))
 
     grids = federated_map(make_grids, list(bounds))
-    flags = federated_value(np.zeros(0, bool), CLIENTS) if has_nan is None else has_nan
     encoded = federated_map(quantize, (value, federated_broadcast(grids), flags))
-    bitwidths = OrderedDict(digits=[encodings[i].bitwidth for i in choices], counts=1)
-    return federated_map(dequantize, (federated_secure_sum_bitwidth(encoded, bitwidths), grids))
+    totals = federated_secure_modular_sum(encoded, np.uint64(MODULUS))
+    return federated_map(dequantize, (totals, grids))
 
 
 def _checked_bounds(subject: str, lower: Any, upper: Any) -> tuple[Any, Any]:
@@ -179,7 +187,7 @@ def _checked_bounds(subject: str, lower: Any, upper: Any) -> tuple[Any, Any]:
         return tf.identity(lower), tf.identity(upper)
 
 
-def _refuse(nans: Any, count: Any, places: Sequence[str]) -> Any:
+def _refuse_nans(nans: Any, count: Any, places: Sequence[str]) -> Any:
     worst = tf.argmax(nans)
     found = tf.gather(nans, worst)
     message = f"{SLOT}: expected numbers, found NaN at {SLOT} of {SLOT} clients."

@@ -18,7 +18,6 @@ from fedcore.tracing.intrinsics import (
     federated_broadcast,
     federated_map,
     federated_secure_modular_sum,
-    federated_secure_sum_bitwidth,
     federated_value,
     federated_zip,
 )
@@ -67,37 +66,27 @@ class SecureSumFactory(UnweightedAggregationFactory):
             peaks = tf.stack([tf.reduce_max(tensor) for tensor in flat])
             lowest = tf.reduce_min(tf.stack([tf.reduce_min(tensor) for tensor in flat]))
             highest = tf.reduce_max(peaks)
-            return OrderedDict(
-                lowest=lowest,
-                highest=highest,
-                clipped=(tf.cast(highest > upper, tf.int32), tf.cast(lowest < lower, tf.int32)),
-                has_nan=() if bounds.are_integers else tf.math.is_nan(peaks),
-            )
+            has_nan = [False] * len(flat) if bounds.are_integers else tf.math.is_nan(peaks)
+            return lowest, highest, tf.concat([has_nan, [highest > upper, lowest < lower]], axis=0)
 
         initialize = federated_computation(bounds.initialize)
 
         @federated_computation(initialize.type_signature.result, at_clients(kind))
         def secure_sum(state: Any, value: Any) -> MeasuredProcessOutput:
             lower, upper = bounds.report(state, dtype)
-            seen = federated_map(
+            lowest, highest, flags = federated_map(
                 find_extremes, (value, federated_broadcast(lower), federated_broadcast(upper))
             )
-            total = quantized.bounded_sum(
-                "SecureSumFactory",
-                value,
-                None if bounds.are_integers else seen.has_nan,
-                [(lower, upper)],
-                [encoding],
-                [0] * len(leaves),
+            total, clipped = quantized.clipped_sum(
+                "SecureSumFactory", value, flags, [(lower, upper)], [encoding], [0] * len(leaves)
             )
-            clipped = federated_secure_sum_bitwidth(seen.clipped, 1)
             measurements = OrderedDict(
                 secure_upper_clipped_count=clipped[0],
                 secure_lower_clipped_count=clipped[1],
                 secure_upper_threshold=upper,
                 secure_lower_threshold=lower,
             )
-            state = bounds.next(state, seen.lowest, seen.highest)
+            state = bounds.next(state, lowest, highest)
             return MeasuredProcessOutput(state, total, federated_zip(measurements))
 
         return AggregationProcess(initialize, secure_sum)
