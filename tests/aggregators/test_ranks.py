@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import fedcore as tff
+import tensorflow as tf
 from aggregators.running import create, first_round, slow_context
 from fedcore.aggregators import MedianFactory, TrimmedMeanFactory
 
@@ -70,7 +70,9 @@ def test_bad_arguments_are_named(call, error, message):
 
 def test_the_median_keeps_training_safe_from_a_wild_client():
     def dataset(target):
-        return tf.data.Dataset.from_tensors((np.ones((2, 1), np.float32), np.float32([[target]] * 2)))
+        return tf.data.Dataset.from_tensors(
+            (np.ones((2, 1), np.float32), np.float32([[target]] * 2))
+        )
 
     def model_fn():
         layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
