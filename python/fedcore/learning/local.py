@@ -8,7 +8,7 @@ from fedcore.learning import finite
 from fedcore.learning.models.visits import Visit, fold
 from fedcore.learning.models.weights import specs_of
 from fedcore.learning.optimizers import adapting
-from fedcore.learning.optimizers.base import Optimizer
+from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
 from fedcore.learning.optimizers.rules import Rule
 
 
@@ -28,16 +28,7 @@ def train(
 
     `pull * (weight - start)` is added to each gradient.
     """
-    specs = tuple(specs_of(start))
-    apply = adapting.step_of(optimizer, specs)
-    first_slots = optimizer.initialize(specs)
-    if hparams:
-        first_slots = optimizer.set_hparams(first_slots, hparams)
-    # What cannot change stays out of the loop's state, where each tensor costs time in each step.
-    constants: Mapping[str, Any] = {}
-    if isinstance(optimizer, Rule):
-        constants = optimizer.get_hparams(first_slots)
-        first_slots = _without(first_slots, constants)
+    first_slots, apply = _updater(visit, start, optimizer, hparams, pull)
 
     def step(carried: Any, batch: Any) -> Any:
         weights, slots, state, examples = carried
@@ -48,11 +39,7 @@ def train(
                 None if g is None else pull * (w - w0) + tf.convert_to_tensor(g)
                 for g, w, w0 in zip(gradients, weights, start, strict=True)
             ]
-        if constants:
-            slots, weights = apply({**slots, **constants}, weights, tuple(gradients))
-            slots = _without(slots, constants)
-        else:
-            slots, weights = apply(slots, weights, tuple(gradients))
+        slots, weights = apply(slots, weights, tuple(gradients))
         return weights, slots, stepped.state, examples + stepped.rows
 
     first = (tuple(start), first_slots, visit.first_state, _no_examples())
@@ -61,8 +48,37 @@ def train(
     return decrease, examples, visit.report(state, examples)
 
 
-def _without(state: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in state.items() if name not in names}
+def _updater(
+    visit: Visit, start: Sequence[Any], optimizer: Any, hparams: Any, pull: float
+) -> tuple[Any, adapting.Step]:
+    """The part of the optimizer's first state that changes, and a step on that part."""
+    specs = tuple(specs_of(start))
+    first = optimizer.initialize(specs)
+    if hparams:
+        first = optimizer.set_hparams(first, hparams)
+    if not isinstance(optimizer, Rule):
+        return first, adapting.step_of(optimizer, specs)
+    # Scaling the loss by the rate spares a pass over the whole gradient in each step.
+    if optimizer.is_plain_sgd and not pull and visit.scale_gradients(first[LEARNING_RATE_KEY]):
+        return (), lambda slots, weights, steps: (slots, tuple(map(_subtract, weights, steps)))
+
+    # Each tensor in a loop's state costs time in each step, so constants stay out of it.
+    constants = optimizer.get_hparams(first)
+
+    def changing(state: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in state.items() if name not in constants}
+
+    def apply(slots: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        state, weights = optimizer.next({**slots, **constants}, weights, gradients)
+        return changing(state), weights
+
+    return changing(first), apply
+
+
+def _subtract(weight: Any, step: Any) -> Any:
+    if isinstance(step, tf.IndexedSlices):
+        return tf.tensor_scatter_nd_sub(weight, tf.expand_dims(step.indices, 1), step.values)
+    return weight if step is None else weight - step
 
 
 def mean_gradient(visit: Visit, weights: Sequence[Any], dataset: Any) -> tuple[list[Any], Any, Any]:

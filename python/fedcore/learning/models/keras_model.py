@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.metrics.keras_metrics import rows_of
-from fedcore.learning.models import fitting, seeds
+from fedcore.learning.models import fitting, seeds, shortcuts
 from fedcore.learning.models.network import Network, Output, explained
 from fedcore.learning.models.variable import BatchOutput, VariableModel, split_batch
 from fedcore.learning.options import require
@@ -82,7 +82,7 @@ class KerasModel(VariableModel):
         self._metrics = {**metrics, "loss": self._loss_metric}
         for counter in counters:
             self._metrics.setdefault(counter.name, counter)
-        self.forward_graph = network.rehearse(self._check)
+        self.has_linear_gradients = shortcuts.has_linear_gradients(network.rehearse(self._check))
 
     def _check(self, output: Output, labels: Any) -> None:
         self.pairs(labels, output.predictions)

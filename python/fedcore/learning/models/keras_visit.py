@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 from fedcore.learning.metrics import keras_metrics
-from fedcore.learning.models import seeds
+from fedcore.learning.models import seeds, shortcuts
 from fedcore.learning.models.keras_model import KerasModel
 from fedcore.learning.models.variable import split_batch
 from fedcore.learning.models.visits import Stepped, Visit
@@ -28,6 +28,7 @@ class KerasVisit(Visit):
     ) -> None:
         self._model = model
         self._seed_states = seed_states
+        self._scale: Any = 1.0
         self.first_state = _State(
             list(weights.non_trainable),
             seeds.key_of(weights.trainable) if model.network.is_random else (),
@@ -36,28 +37,52 @@ class KerasVisit(Visit):
             tf.constant(0, tf.int64),
         )
 
+    def scale_gradients(self, factor: Any) -> bool:
+        is_single = all(weight.dtype == "float32" for weight in self._model.network.trainable)
+        if is_single and self._model.has_linear_gradients:
+            self._scale = tf.cast(factor, tf.float32)
+            return True
+        return False
+
     def step(self, trainable: Sequence[Any], state: Any, batch: Any, training: bool) -> Stepped:
         model = self._model
         inputs, labels = split_batch(batch)
         key = seeds.key_of((state.key, batch)) if model.network.is_random else ()
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            if training:
-                tape.watch(trainable)
+            tape.watch(trainable if training else [])
             predictions, non_trainable, penalties = model.network(
                 trainable, state.non_trainable, self._seed_states, key, inputs, training
             )
-            loss = model.loss(labels, predictions)
-            objective = sum(penalties, loss)
-        gradients = tape.gradient(objective, trainable) if training else []
-        rows = keras_metrics.rows_of(inputs)
-        metrics = [
-            metric.stateless_update_state(values, labels, predictions)
-            for metric, values in zip(model.own_metrics.values(), state.metrics, strict=True)
-        ]
-        loss_total = state.loss_total + loss * tf.cast(rows, tf.float32)
-        return Stepped(
-            gradients, _State(non_trainable, key, metrics, loss_total, state.batches + 1), rows
-        )
+            classes = shortcuts.class_labels(labels, predictions)
+            logits = None
+            if classes is not None and model.losses[0][1] == 1:
+                logits = shortcuts.crossentropy_logits(model.losses[0][0], predictions)
+            target = model.loss(labels, predictions) if logits is None else logits
+
+        rows = keras_metrics.rows_of(inputs) if classes is None else tf.size(classes, tf.int64)
+        count = tf.cast(rows, tf.float32)
+        scale = tf.convert_to_tensor(self._scale)
+        if logits is None:
+            loss_total, slope = target * count, scale
+        else:
+            losses, slopes = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
+                features=logits, labels=classes
+            )
+            loss_total, slope = tf.reduce_sum(losses), slopes * (scale / count)
+        gradients = []
+        if training and trainable:
+            upstream = [slope, *(scale for _ in penalties)]
+            gradients = tape.gradient([target, *penalties], trainable, upstream)
+
+        metrics = []
+        for metric, values in zip(model.own_metrics.values(), state.metrics, strict=True):
+            if classes is not None and shortcuts.is_accuracy(metric):
+                correct = shortcuts.count_correct(classes, predictions)
+                metrics.append([values[0] + correct, values[1] + count])
+            else:
+                metrics.append(metric.stateless_update_state(values, labels, predictions))
+        totals = (state.loss_total + loss_total, state.batches + 1)
+        return Stepped(gradients, _State(non_trainable, key, metrics, *totals), rows)
 
     def report(self, state: Any, examples: Any) -> Any:
         metrics = collections.OrderedDict(zip(self._model.own_metrics, state.metrics, strict=True))

@@ -36,6 +36,10 @@ class Visit(abc.ABC):
     def report(self, state: Any, examples: Any) -> Any:
         """The unfinalized metrics so far."""
 
+    def scale_gradients(self, factor: Any) -> bool:
+        """Asks for gradients times `factor`, if that comes for free. Says whether it does."""
+        return False
+
 
 class VariableVisit(Visit):
     """A user's `VariableModel` keeps its own state, in variables that are new for each client."""

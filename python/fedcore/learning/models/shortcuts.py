@@ -1,0 +1,65 @@
+"""Shorter ways to results that Keras also gives. With small models, each op shows in a round."""
+
+import itertools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+_PLAIN_CROSSENTROPY = {
+    "reduction": "sum_over_batch_size",
+    "ignore_class": None,
+    "axis": -1,
+    "label_smoothing": 0.0,
+}
+
+
+def class_labels(labels: Any, predictions: Any) -> Any:
+    """The labels as a vector, if each names a class in one row of unmasked float32 scores."""
+    if not (isinstance(labels, tf.Tensor) and isinstance(predictions, tf.Tensor)):
+        return None
+    has_rows = predictions.dtype == tf.float32 and predictions.shape.rank == 2
+    if not has_rows or (predictions.shape[1] or 0) < 2 or not labels.dtype.is_integer:
+        return None
+    if getattr(predictions, "_keras_mask", None) is not None:
+        return None
+    if labels.shape.rank == 2 and labels.shape[1] == 1:
+        labels = tf.squeeze(labels, 1)
+    if labels.shape.rank != 1:
+        return None
+    return labels if labels.dtype in (tf.int32, tf.int64) else tf.cast(labels, tf.int64)
+
+
+def crossentropy_logits(loss: Any, predictions: Any) -> Any:
+    """The logits behind `predictions`, if `loss` is the plain mean of their cross-entropy."""
+    if type(loss) is not keras.losses.SparseCategoricalCrossentropy or loss.dtype != "float32":
+        return None
+    config = loss.get_config()
+    if any(config.get(name, plain) != plain for name, plain in _PLAIN_CROSSENTROPY.items()):
+        return None
+    if config["from_logits"]:
+        return None if predictions.op.type in ("Softmax", "Sigmoid") else predictions
+    return predictions.op.inputs[0] if predictions.op.type == "Softmax" else None
+
+
+def is_accuracy(metric: Any) -> bool:
+    return type(metric) is keras.metrics.SparseCategoricalAccuracy and metric.dtype == "float32"
+
+
+def count_correct(classes: Any, predictions: Any) -> Any:
+    guesses = tf.argmax(predictions, 1, output_type=classes.dtype)
+    return tf.reduce_sum(tf.cast(tf.equal(guesses, classes), tf.float32))
+
+
+def has_linear_gradients(graph: Any) -> bool:
+    """Whether scaling the loss only scales the gradients of this forward pass.
+
+    A custom gradient may clip, and in float16 a small factor would underflow.
+    """
+    definition = graph.as_graph_def()
+    nodes = itertools.chain(definition.node, *(f.node_def for f in definition.library.function))
+    return not any(
+        "_gradient_op_type" in node.attr
+        or ("T" in node.attr and node.attr["T"].type == tf.float16.as_datatype_enum)
+        for node in nodes
+    )
