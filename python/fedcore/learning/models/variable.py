@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 class BatchOutput(NamedTuple):
     """What a forward pass gives: the scalar to minimise, the predictions and the batch's size."""
 
-    loss: Any
-    predictions: Any
-    num_examples: Any
+    loss: Any = None
+    predictions: Any = None
+    num_examples: Any = None
 
 
 class VariableModel(abc.ABC):

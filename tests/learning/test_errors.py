@@ -1,0 +1,124 @@
+"""Mistakes are refused early, with the argument, what was expected and what was found."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from learning.reference import MSE, XENT, clients, fed_avg, floats, ints, model_fn, stack
+
+import fedcore
+from fedcore.learning import algorithms, metrics, models, optimizers, templates
+
+X, Y = tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int32)
+DATA = clients(floats(4), ints(3))
+NET = stack(layers.Dense(3))
+MODEL = model_fn(NET, DATA)
+SGD = optimizers.build_sgdm()
+
+
+def two_way():
+    a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b")
+    return keras.Model({"a": a, "b": b}, [layers.Dense(3)(a), layers.Dense(3)(b)])
+
+
+def compiled():
+    net = stack(layers.Dense(3))
+    net.compile("sgd", "mse")
+    return net
+
+
+def wrap(spec=(X, Y), net=NET, loss=XENT, **options):
+    return models.from_keras_model(net, loss, spec, **options)
+
+
+MISTAKES = {
+    r"field x: the model expects the shape \(None, 4\), found \(None, 5\)": (
+        lambda: wrap((tf.TensorSpec([None, 5]), Y))
+    ),
+    r"found \(4,\)\. Batch the dataset": lambda: wrap((tf.TensorSpec([4]), Y)),
+    "expects the dtype float32, found string": (
+        lambda: wrap((tf.TensorSpec([None, 4], tf.string), Y))
+    ),
+    r"expects one tensor, found <float32\[\?,4\],": lambda: wrap(((X, X), Y)),
+    r"one value for each of \['a', 'b'\], found <a=.*,c=": (
+        lambda: wrap(({"a": X, "c": X}, (Y, Y)), two_way(), [XENT, XENT])
+    ),
+    r"field y: the model expects one value for each of .* found int32\[\?\]": (
+        lambda: wrap(({"a": X, "b": X}, Y), two_way(), [XENT, XENT])
+    ),
+    "one for each of the model's 1 outputs, found 2": lambda: wrap(loss=[XENT, XENT]),
+    r"loss cannot compare the labels float32\[\?,4\] with the model's output float32\[\?,3\]": (
+        lambda: wrap((X, X))
+    ),
+    "The metric mean_squared_error cannot compare": (
+        lambda: wrap((X, X), loss=Constant(), metrics=[keras.metrics.MeanSquaredError()])
+    ),
+    "keys x and y, found <pixels=": lambda: wrap({"pixels": X, "label": Y}),
+    "input_spec: expected tf.TensorSpecs": lambda: wrap(DATA[0]),
+    "loss: expected an instance of Loss, found 'mse'": lambda: wrap(loss="mse"),
+    "loss: expected a scalar": lambda: wrap(loss=type(XENT)(True, reduction="none")),
+    "loss_weights: expected a list as long": lambda: wrap(loss=MSE, loss_weights=[1.0]),
+    r"metrics, field \[0\]: expected a keras": lambda: wrap(metrics=["accuracy"]),
+    "the name 'loss' is taken": lambda: wrap(metrics=[keras.metrics.Mean("loss")]),
+    "expected an uncompiled model": lambda: wrap(net=compiled()),
+    "model_fn: expected a function": lambda: algorithms.build_fed_eval(NET),
+    "Wrap it with from_keras_model": lambda: algorithms.build_fed_sgd(lambda: NET),
+    "client_optimizer_fn: expected a fedcore or Keras optimizer": (
+        lambda: algorithms.build_weighted_fed_avg(MODEL, "sgd")
+    ),
+    "goes with the unweighted algorithm": (
+        lambda: algorithms.build_fed_sgd(MODEL, model_aggregator=fedcore.aggregators.SumFactory())
+    ),
+    "client_weighting: expected an instance of ClientWeighting": (
+        lambda: algorithms.build_weighted_fed_avg(MODEL, SGD, client_weighting="uniform")
+    ),
+    "proximal_strength: expected a number of at least 0, found nan": (
+        lambda: algorithms.build_weighted_fed_prox(MODEL, np.nan, SGD)
+    ),
+    "learning_rate: expected a number of at least 0": lambda: optimizers.build_sgdm(-1),
+    "beta_2: expected a number from 0 to 1": lambda: optimizers.build_yogi(0.1, beta_2=2),
+    "use schedule_learning_rate": lambda: optimizers.build_adam(lambda step: 0.1),
+    r"gradients, tensor 0: expected float32 of shape \(2,\)": (
+        lambda: SGD.next(SGD.initialize(()), [tf.ones(2)], [tf.ones(1)])
+    ),
+    "metric_finalizers: expected a function": lambda: metrics.sum_then_finalize({"loss": 1}),
+    "model_weights_type: expected the type of unplaced ModelWeights": (
+        lambda: templates.build_apply_optimizer_finalizer(SGD, np.float32)
+    ),
+}
+
+
+class Constant(keras.Loss):
+    def call(self, y_true, y_pred):
+        return tf.reduce_sum(y_pred)
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistake_is_explained(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MISTAKES[message]()
+
+
+def test_a_client_whose_batches_do_not_fit_is_named():
+    process = fed_avg(NET, DATA)
+    with pytest.raises(TypeError, match=r"client 1.*float32\[\?,4\].*float32\[\?,5\]"):
+        process.next(process.initialize(), [DATA[0], clients(floats(5), ints(3))[0]])
+
+
+def test_parts_of_the_wrong_shape_are_refused():
+    at_server = fedcore.FederatedType(np.float32, fedcore.SERVER)
+    start = fedcore.federated_computation(lambda: fedcore.federated_value(0.0, fedcore.SERVER))
+
+    @fedcore.federated_computation(at_server, at_server)
+    def stay(state, value):
+        return fedcore.templates.MeasuredProcessOutput(state, value, state)
+
+    with pytest.raises(TypeError, match="field result: expected a value placed at CLIENTS"):
+        templates.DistributionProcess(start, stay)
+    with pytest.raises(TypeError, match="expected the parameters state, weights, update"):
+        templates.FinalizerProcess(start, stay)
+    with pytest.raises(TypeError, match="expected a LearningProcessOutput"):
+        templates.LearningProcess(start, stay, None, None)
+    with pytest.raises(TypeError, match="model_weights_distributor, given the model's weights"):
+        algorithms.build_fed_eval(MODEL, templates.build_broadcast_process(np.float32))
