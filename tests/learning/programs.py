@@ -10,6 +10,7 @@ import operator
 import sys
 
 import numpy as np
+
 import tensorflow as tf
 
 OD = collections.OrderedDict
@@ -138,7 +139,8 @@ def sgd(tff, *args):
 
 SIGNATURES = """
     algorithms.build_weighted_fed_avg algorithms.build_unweighted_fed_avg algorithms.build_fed_sgd
-    algorithms.build_weighted_fed_prox algorithms.build_unweighted_fed_prox algorithms.build_fed_eval
+    algorithms.build_weighted_fed_prox algorithms.build_unweighted_fed_prox
+    algorithms.build_fed_eval
     models.from_keras_model models.functional_model_from_keras models.FunctionalModel
     models.weights_type_from_model models.BatchOutput models.ModelWeights
     optimizers.build_sgdm optimizers.build_adam optimizers.build_adamw optimizers.build_adagrad
@@ -234,7 +236,7 @@ def uniform_weights_counters_and_schedules(tff):
 
 
 def troubled(process):
-    """Rounds with a client whose update is not finite, with no examples, and with only the first."""
+    """Rounds with one update that is not finite, with no examples, and with no finite update."""
     return rounds(process, clients(6, 9, poisoned=1), clients(0, 0), clients(5, poisoned=0))
 
 

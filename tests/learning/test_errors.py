@@ -3,12 +3,12 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
-from learning.reference import MSE, XENT, clients, fed_avg, floats, ints, model_fn, stack
 
 import fedcore
+import tensorflow as tf
 from fedcore.learning import algorithms, metrics, models, optimizers, templates
+from learning.reference import MSE, XENT, clients, fed_avg, floats, ints, model_fn, stack
 
 X, Y = tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int32)
 DATA = clients(floats(4), ints(3))

@@ -5,8 +5,11 @@ import collections
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
+
+import fedcore
+import tensorflow as tf
+from fedcore import learning
 from learning.reference import (
     MSE,
     XENT,
@@ -20,9 +23,6 @@ from learning.reference import (
     run,
     stack,
 )
-
-import fedcore
-from fedcore import learning
 
 Xent = keras.losses.SparseCategoricalCrossentropy
 Accuracy = keras.metrics.SparseCategoricalAccuracy
@@ -89,16 +89,13 @@ KINDS = {
     "convolution": (convolutional, floats(6, 6, 1)),
     "embedding": (lambda: words(layers.Flatten(), layers.Dense(3)), ints(6, 5)),
     "masked LSTM": (lambda: words(layers.LSTM(3), mask_zero=True), ints(6, 5)),
-    "GRU with masked labels": (
-        lambda: words(layers.GRU(3, return_sequences=True), mask_zero=True),
-        ints(6, 5),
-        ints(3, 5),
-    ),
+    "masked labels": (lambda: words(layers.Dense(3), mask_zero=True), ints(6, 5), ints(3, 5)),
     "inputs by name": (lambda: two_inputs(dict), PAIR),
     "inputs by position": (lambda: two_inputs(lambda b, a: [b, a]), (floats(2), floats(2))),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Layer .* does not support masking")  # Keras, of its own LSTM
 @pytest.mark.parametrize("kind", KINDS)
 def test_model_trains_as_in_keras_and_is_left_unchanged(kind):
     make, x, y, loss = KINDS[kind] + (None, floats(4), ints(3), XENT)[len(KINDS[kind]) :]

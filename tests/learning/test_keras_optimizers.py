@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, optimizers
+
 from learning.reference import (
     assert_agree,
     clients,

@@ -5,9 +5,9 @@ import pathlib
 
 import numpy as np
 import pytest
-from learning import programs
 
 import fedcore
+from learning import programs
 
 RECORDED = json.loads(pathlib.Path(__file__).with_name("tff_results.json").read_text())
 

@@ -8,12 +8,12 @@ import sys
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
-from learning.reference import MSE, clients, fed_avg, floats, ints, stack
 
 import fedcore
+import tensorflow as tf
 from fedcore import learning
+from learning.reference import MSE, clients, fed_avg, floats, ints, stack
 
 WIDTH = 400
 SPEC = (tf.TensorSpec([None, WIDTH], tf.float32), tf.TensorSpec([None, 1], tf.float32))

@@ -1,14 +1,18 @@
 """Federated training and evaluation of Keras 3 models and models of your own."""
 
 from fedcore.learning import algorithms, metrics, models, optimizers, templates
+from fedcore.learning.model_aggregators import dp_aggregator, robust_aggregator, secure_aggregator
 from fedcore.learning.options import ClientWeighting, LoopImplementation
 
 __all__ = [
     "ClientWeighting",
     "LoopImplementation",
     "algorithms",
+    "dp_aggregator",
     "metrics",
     "models",
     "optimizers",
+    "robust_aggregator",
+    "secure_aggregator",
     "templates",
 ]

@@ -49,13 +49,14 @@ def arrange(given: Any, declared: Any, where: Where) -> Any:
     if isinstance(declared, Mapping):
         items = in_order(given, list(declared), where)
         pairs = zip(declared.items(), items, strict=True)
-        return type(declared)({k: arrange(x, d, where.field(k)) for (k, d), x in pairs})
+        container: Any = type(declared)
+        return container({k: arrange(x, d, where.field(k)) for (k, d), x in pairs})
     names = [getattr(item, "name", None) for item in declared]
     items = in_order(given, names, where)
-    keys = names if isinstance(given, Mapping) else range(len(names))
+    keys: Any = names if isinstance(given, Mapping) else range(len(names))
     arranged = [
         arrange(x, d, where.field(k)) for x, d, k in zip(items, declared, keys, strict=True)
-    ]  # type: ignore[arg-type]
+    ]
     return tuple(arranged) if isinstance(declared, tuple) else arranged
 
 
