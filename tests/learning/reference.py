@@ -66,7 +66,7 @@ def eager_fed_avg(net, data, loss=XENT, client=None, server=None, metrics=(), ro
                     fit = loss(y, predictions)
                     total = fit + sum(net.losses)
                     for w, w0 in zip(net.trainable_weights, start, strict=True):
-                        total += pull / 2 * tf.reduce_sum((w - w0) ** 2)
+                        total += pull / 2 * tf.cast(tf.reduce_sum((w - w0) ** 2), total.dtype)
                     total = optimizer.scale_loss(total)
                 optimizer.apply(tape.gradient(total, net.trainable_weights), net.trainable_weights)
                 rows = len(tf.nest.flatten(x)[0])

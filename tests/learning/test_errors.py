@@ -22,6 +22,11 @@ def two_way():
     return keras.Model({"a": a, "b": b}, [layers.Dense(3)(a), layers.Dense(3)(b)])
 
 
+def named_outputs():
+    x = keras.Input((4,))
+    return keras.Model(x, {"z": layers.Dense(3)(x), "a": layers.Dense(3)(x)})
+
+
 def compiled():
     net = stack(layers.Dense(3))
     net.compile("sgd", "mse")
@@ -47,18 +52,21 @@ MISTAKES = {
     r"field y: the model expects one value for each of .* found int32\[\?\]": (
         lambda: wrap(({"a": X, "b": X}, Y), two_way(), [XENT, XENT])
     ),
-    "one for each of the model's 1 outputs, found 2": lambda: wrap(loss=[XENT, XENT]),
+    "one for each of the outputs .*, found a list of 2": lambda: wrap(loss=[XENT, XENT]),
     r"loss cannot compare the labels float32\[\?,4\] with the model's output float32\[\?,3\]": (
         lambda: wrap((X, X))
     ),
     "The metric mean_squared_error cannot compare": (
         lambda: wrap((X, X), loss=Constant(), metrics=[keras.metrics.MeanSquaredError()])
     ),
+    r"expected a mapping with one for each of the outputs \['z', 'a'\]": (
+        lambda: wrap((X, {"z": Y, "a": Y}), named_outputs(), [XENT, XENT])
+    ),
     "keys x and y, found <pixels=": lambda: wrap({"pixels": X, "label": Y}),
     "input_spec: expected tf.TensorSpecs": lambda: wrap(DATA[0]),
     "loss: expected an instance of Loss, found 'mse'": lambda: wrap(loss="mse"),
     "loss: expected a scalar": lambda: wrap(loss=type(XENT)(True, reduction="none")),
-    "loss_weights: expected a list as long": lambda: wrap(loss=MSE, loss_weights=[1.0]),
+    "loss_weights: expected one for each": lambda: wrap(loss=MSE, loss_weights=[1.0]),
     r"metrics, field \[0\]: expected a keras": lambda: wrap(metrics=["accuracy"]),
     "the name 'loss' is taken": lambda: wrap(metrics=[keras.metrics.Mean("loss")]),
     "expected an uncompiled model": lambda: wrap(net=compiled()),

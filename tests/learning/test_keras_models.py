@@ -82,6 +82,7 @@ KINDS = {
     "float labels": (dense, floats(4), ints(3, dtype=np.float32)),
     "ignored class": (dense, floats(4), ints(3), Xent(from_logits=True, ignore_class=1)),
     "summed loss": (dense, floats(4), ints(3), Xent(from_logits=True, reduction="sum")),
+    "float64": (lambda: stack(layers.Dense(3, dtype="float64")),),
     "regularisers": (regularised,),
     "frozen layer": (lambda: dense(trainable=False),),
     "custom gradient": (lambda: dense(ClipsItsGradient()),),
@@ -122,7 +123,9 @@ def test_several_outputs_with_loss_weights(by_name):
     net = keras.Model(x, [layers.Dense(3, name="z")(hidden), layers.Dense(1, name="a")(hidden)])
     data = clients(floats(4), (ints(3), floats(1)))
     given = [d.map(lambda x, y: (x, {"a": y[1], "z": y[0]})) for d in data] if by_name else data
-    found = run(fed_avg(net, given, [XENT, MSE], loss_weights=[0.3, 2.0]), given)
+    losses = {"a": MSE, "z": XENT} if by_name else [XENT, MSE]
+    weights = {"z": 0.3, "a": 2.0} if by_name else [0.3, 2.0]
+    found = run(fed_avg(net, given, losses, loss_weights=weights), given)
 
     def loss(y, p):
         return 0.3 * XENT(y[0], p[0]) + 2.0 * MSE(y[1], p[1])

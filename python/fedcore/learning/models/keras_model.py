@@ -20,15 +20,16 @@ def from_keras_model(
     keras_model: Any,
     loss: Any,
     input_spec: Any,
-    loss_weights: Sequence[float] | None = None,
+    loss_weights: Sequence[float] | Mapping[str, float] | None = None,
     metrics: Sequence[Any] | None = None,
 ) -> VariableModel:
     """A model for the algorithms, from an uncompiled Keras model.
 
-    `loss` is a `keras.losses.Loss`, or a list with one for each output, which `loss_weights` may
-    weigh. `input_spec` describes a batch: a pair of inputs and labels, or a mapping with the keys
-    `x` and `y`. `metrics` are Keras metrics, or functions that make them; `loss`, `num_examples`
-    and `num_batches` are added. Regularisers are minimised but left out of the `loss` metric.
+    `loss` is a `keras.losses.Loss`, or a list or mapping with one for each output, which
+    `loss_weights` may weigh. `input_spec` describes a batch: a pair of inputs and labels, or a
+    mapping with the keys `x` and `y`. `metrics` are Keras metrics, or functions that make them;
+    `loss`, `num_examples` and `num_batches` are added. Regularisers are minimised but left out of
+    the `loss` metric.
     """
     network = Network(keras_model, input_spec)
     if keras_model.compiled:
@@ -40,19 +41,23 @@ def from_keras_model(
     return KerasModel(network, _weighted_losses(loss, loss_weights), _named_metrics(metrics))
 
 
-def _weighted_losses(loss: Any, weights: Sequence[float] | None) -> list[tuple[Any, float]]:
-    is_many = isinstance(loss, list | tuple)
-    losses = list(loss) if is_many else [loss]
-    for item in losses:
+def _weighted_losses(loss: Any, weights: Any) -> dict[Any, tuple[Any, float]]:
+    """Each loss with its weight, by its output's name or position; by None if it is for all."""
+    losses = _keyed(loss)
+    for item in losses.values():
         require(item, keras.Loss, "loss", "For example: keras.losses.MeanSquaredError().")
-    if weights is None:
-        weights = [1.0] * len(losses)
-    elif not is_many or isinstance(weights, Mapping) or len(weights) != len(losses):
+    factors = dict.fromkeys(losses, 1.0) if weights is None else _keyed(weights)
+    if factors.keys() != losses.keys() or (None in losses and weights is not None):
         raise ValueError(
-            f"loss_weights: expected a list as long as a list of losses, found {weights} "
-            f"for {loss}."
+            f"loss_weights: expected one for each of a list or mapping of losses, found {weights}."
         )
-    return list(zip(losses, map(float, weights), strict=True))
+    return {key: (item, float(factors[key])) for key, item in losses.items()}
+
+
+def _keyed(given: Any) -> dict[Any, Any]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    return dict(enumerate(given)) if isinstance(given, list | tuple) else {None: given}
 
 
 def _named_metrics(given: Sequence[Any] | None) -> dict[str, Any]:
@@ -72,7 +77,7 @@ class KerasModel(VariableModel):
     """The algorithms use its `network` as a pure function; other callers get variables."""
 
     def __init__(
-        self, network: Network, losses: Sequence[tuple[Any, float]], metrics: Mapping[str, Any]
+        self, network: Network, losses: Mapping[Any, Any], metrics: Mapping[str, Any]
     ) -> None:
         self.network = network
         self.losses = losses
@@ -85,7 +90,7 @@ class KerasModel(VariableModel):
         self.has_linear_gradients = shortcuts.has_linear_gradients(network.rehearse(self._check))
 
     def _check(self, output: Output, labels: Any) -> None:
-        self.pairs(labels, output.predictions)
+        self._terms(labels, output.predictions)
         both = (
             f"the labels {fitting.describe(labels)} with the model's output "
             f"{fitting.describe(output.predictions)}"
@@ -98,32 +103,40 @@ class KerasModel(VariableModel):
             with explained(f"The metric {name} cannot compare {both}"):
                 metric.update_state(labels, output.predictions)
 
-    def pairs(self, labels: Any, predictions: Any) -> list[tuple[Any, Any]]:
-        """The labels and predictions of each loss."""
-        if len(self.losses) == 1:
+    def _terms(self, labels: Any, predictions: Any) -> list[tuple[Any, float, Any, Any]]:
+        """Each loss, with its weight, its labels and its predictions."""
+        if list(self.losses) in ([None], [0]):
             if isinstance(predictions, list) and isinstance(labels, tuple):
                 labels = list(labels)
-            return [(labels, predictions)]
-        outputs = keras.tree.flatten(predictions)
-        if len(outputs) != len(self.losses):
-            raise ValueError(
-                f"loss: expected one for each of the model's {len(outputs)} outputs, "
-                f"found {len(self.losses)}."
-            )
+            return [(*term, labels, predictions) for term in self.losses.values()]
+        by_position = 0 in self.losses
         if isinstance(predictions, Mapping):
-            names = keras.tree.flatten(type(predictions)({key: key for key in predictions}))  # type: ignore[call-arg]
+            names, outputs = list(predictions), list(predictions.values())
         else:
-            names = getattr(self.network.model, "output_names", range(len(outputs)))
-        labels = fitting.in_order(labels, names, Where("input_spec", ("y",)))
-        return list(zip(labels, outputs, strict=True))
+            outputs = tf.nest.flatten(predictions)
+            names = list(getattr(self.network.model, "output_names", range(len(outputs))))
+        keys = list(range(len(outputs))) if by_position else names
+        # Keras and its users disagree on the order of a mapping, so there it must not matter.
+        is_unordered = isinstance(predictions, Mapping)
+        if set(keys) != set(self.losses) or (by_position and is_unordered):
+            form = "a mapping" if is_unordered else "a list or a mapping"
+            found = f"a list of {len(self.losses)}" if by_position else list(self.losses)
+            raise ValueError(
+                f"loss: expected {form} with one for each of the outputs {names}, found {found}."
+            )
+        where = Where("input_spec", ("y",))
+        if is_unordered and len(names) > 1 and not isinstance(labels, Mapping):
+            raise where.mismatch(f"a mapping with the keys {names}", fitting.describe(labels))
+        labels = fitting.in_order(labels, names, where)
+        return [(*self.losses[k], y, p) for k, y, p in zip(keys, labels, outputs, strict=True)]
 
     def loss(self, labels: Any, predictions: Any) -> Any:
         """The weighted sum of the losses, without penalties."""
-        terms = []
-        for (loss, weight), pair in zip(self.losses, self.pairs(labels, predictions), strict=True):
-            term = tf.cast(loss(*pair), tf.float32)
-            terms.append(term if weight == 1 else weight * term)
-        return sum(terms[1:], terms[0])
+        values = []
+        for loss, weight, *pair in self._terms(labels, predictions):
+            value = tf.cast(loss(*pair), tf.float32)
+            values.append(value if weight == 1 else weight * value)
+        return sum(values[1:], values[0])
 
     @property
     def trainable_variables(self) -> list[Any]:

@@ -55,8 +55,8 @@ class KerasVisit(Visit):
             )
             classes = shortcuts.class_labels(labels, predictions)
             logits = None
-            if classes is not None and model.losses[0][1] == 1:
-                logits = shortcuts.crossentropy_logits(model.losses[0][0], predictions)
+            if classes is not None and None in model.losses:
+                logits = shortcuts.crossentropy_logits(model.losses[None][0], predictions)
             target = model.loss(labels, predictions) if logits is None else logits
 
         rows = keras_metrics.rows_of(inputs) if classes is None else tf.size(classes, tf.int64)
