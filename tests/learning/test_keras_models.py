@@ -221,3 +221,14 @@ def test_weights_go_back_into_a_keras_model_whole_or_not_at_all():
     np.testing.assert_equal(target.get_weights(), before)
     weights.assign_weights_to(target)
     np.testing.assert_equal(target.get_weights(), source.get_weights())
+
+
+def test_empty_batches_empty_cohorts_and_edited_states_leave_no_trace():
+    net, data = dense(), clients(floats(4), ints(3))
+    process = fed_avg(net, data)
+    empty = tf.data.Dataset.from_tensors((np.zeros((0, 4), np.float32), np.zeros(0, np.int32)))
+    padded = [dataset.concatenate(empty) for dataset in data]
+    process.initialize().global_model_weights.trainable[0][:] = 7
+    state = process.next(process.initialize(), []).state
+    np.testing.assert_equal(state.global_model_weights.trainable, net.get_weights())
+    assert_agree(run(process, padded), eager_fed_avg(net, data))
