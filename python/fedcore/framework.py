@@ -1,5 +1,6 @@
 """The context stack."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.tracing.context import (
     ContextStack,
     SyncContext,
@@ -8,3 +9,4 @@ from fedcore.tracing.context import (
 )
 
 __all__ = ["ContextStack", "SyncContext", "get_context_stack", "set_default_context"]
+explain_missing_names(__name__)

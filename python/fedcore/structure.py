@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 from fedcore import _core
 from fedcore._core import MAX_DEPTH, Struct, update_struct
+from fedcore._lazy import explain_missing_names
 
 __all__ = [
     "MAX_DEPTH",
@@ -37,6 +38,7 @@ __all__ = [
     "to_odict_or_tuple",
     "update_struct",
 ]
+explain_missing_names(__name__)
 
 _DIFFERENCES_SHOWN = 10
 

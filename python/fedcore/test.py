@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedcore._lazy import explain_missing_names
 from fedcore.ir import nodes, secure
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.types import Type, nests
@@ -15,6 +16,7 @@ __all__ = [
     "assert_types_equivalent",
     "assert_types_identical",
 ]
+explain_missing_names(__name__)
 
 _UNSECURE = frozenset(
     f"federated_{name}" for name in ("aggregate", "max", "mean", "min", "sum", "weighted_mean")

@@ -10,6 +10,7 @@ import operator
 import sys
 
 import numpy as np
+
 import tensorflow as tf
 
 OD = collections.OrderedDict

@@ -125,6 +125,8 @@ def test_functions_of_datasets(function, datasets):
     expected = on_both_evaluators(comp, datasets)
     as_lists = comp([list(data.as_numpy_iterator()) for data in datasets])
     np.testing.assert_equal(as_lists, expected)
+    # Caching changes no element, but rules packing out.
+    np.testing.assert_equal(comp([data.cache() for data in datasets]), expected)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Factories of processes that aggregate values at the clients, and compose with each other."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.aggregators.factory import (
     AggregationFactory,
     UnweightedAggregationFactory,
@@ -32,3 +33,4 @@ __all__ = [
     "secure_quantized_sum",
     "zeroing_factory",
 ]
+explain_missing_names(__name__)

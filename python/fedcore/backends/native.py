@@ -5,10 +5,12 @@ The names are TFF's; fedcore has no C++ worker.
 
 from typing import Any
 
+from fedcore._lazy import explain_missing_names
 from fedcore.runtime.context import Evaluator, ExecutionContext, refuse_secure_intrinsics
 from fedcore.tracing.context import SyncContext, set_default_context
 
 __all__ = ["create_sync_local_cpp_execution_context", "set_sync_local_cpp_execution_context"]
+explain_missing_names(__name__)
 
 
 def create_sync_local_cpp_execution_context(

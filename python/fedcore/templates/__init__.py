@@ -1,5 +1,6 @@
 """Shapes that stateful federated algorithms share."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.templates.aggregation import AggregationProcess
 from fedcore.templates.estimation import EstimationProcess
 from fedcore.templates.iterative import IterativeProcess
@@ -19,3 +20,4 @@ __all__ = [
     "chain_measured_processes",
     "concatenate_measured_processes",
 ]
+explain_missing_names(__name__)

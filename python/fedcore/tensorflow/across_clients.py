@@ -94,6 +94,8 @@ class ClientLoop:
             *inputs[function.carried + len(function.inputs) :],
         ]
         graph = graphs.trace(self._loop, signature, "for_each_client")
+        if any(node.op == "ReduceDataset" for node in graph.nodes()):
+            graph = dataset_fusion.iterate_in_place(graph)
         self._executable = Executable(graph, prefer_sequential=True)
 
     def __call__(

@@ -20,6 +20,7 @@ MAX_DATASET_ELEMENTS = 10_000
 MAX_TOTAL_BYTES = 2 << 30
 """The packed copies of all living datasets stay below this."""
 
+_MAX_SOURCE_ELEMENTS = 1_000_000
 _SOURCES = ("TensorSliceDataset", "TensorDataset", "RangeDataset")
 _REPEATABLE = frozenset(
     _SOURCES
@@ -143,9 +144,11 @@ def _steps(dataset: Any) -> Iterator[Any]:
 
 
 def _is_small(step: Any) -> bool:
-    """An unknown length comes from a filter, which is bounded by the steps before it."""
     length = int(step.cardinality())
-    return length != tf.data.INFINITE_CARDINALITY and length <= MAX_DATASET_ELEMENTS * 100
+    if length == tf.data.UNKNOWN_CARDINALITY:
+        # That comes from a filter, which the steps before it bound, unless it is repeated.
+        return private.dataset_class(step) != "RepeatDataset"
+    return 0 <= length <= _MAX_SOURCE_ELEMENTS
 
 
 def _has_pure_functions(step: Any) -> bool:

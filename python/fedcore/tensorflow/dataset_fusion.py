@@ -1,4 +1,4 @@
-"""Rewrites a function's passes over datasets into plain loops over packed arrays.
+"""Rewrites a function's passes over datasets into plain loops, over packed arrays if it can.
 
 `dataset.reduce` is a ReduceDataset op, and `for batch in dataset` is a ScanDataset, a
 TakeWhileDataset if the loop can break, and a ReduceDataset. Each such chain becomes one While.
@@ -6,18 +6,18 @@ The rewrite is on the traced graph, so the user's Python runs only once.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-from fedcore.tensorflow import graphs, inlining, packing, specs
+from fedcore.tensorflow import graphs, inlining
+from fedcore.tensorflow.dataset_loops import operands, state_size, trace_loop
 from fedcore.tensorflow.graphs import Graph
 from fedcore.tensorflow.inlining import control_inputs, data_inputs
 from fedcore.types import SequenceType
 
 _PASS_THROUGH = ("Identity", "OptionsDataset", "PrefetchDataset")
-_MAPS = ("MapDataset", "ParallelMapDatasetV2")
-_STAGES = (*_MAPS, "ScanDataset", "TakeWhileDataset", "FilterDataset", "TakeDataset")
+_SERIAL_STAGES = ("MapDataset", "ScanDataset", "TakeWhileDataset", "FilterDataset")
+_STAGES = (*_SERIAL_STAGES, "ParallelMapDatasetV2", "TakeDataset")
 _LOOPS = ("While", "StatelessWhile")
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 
@@ -36,10 +36,11 @@ def fuse(graph: Graph, packed: Mapping[int, SequenceType]) -> Graph:
 
 @dataclasses.dataclass(frozen=True)
 class _Pipeline:
-    """A packed sequence and the dataset ops that have been applied to it."""
+    """A sequence and the dataset ops that have been applied to it."""
 
     source: str
-    kind: SequenceType
+    # The source's type if it is packed.
+    kind: Any
     stages: tuple[Any, ...] = ()
     waits: tuple[str, ...] = ()
 
@@ -109,118 +110,68 @@ class _Rewrite:
         waits = (*pipeline.waits, *control_inputs(node))
         stages = pipeline.stages
         if node.op not in _PASS_THROUGH:
-            operands = _operands(node)
-            if packed := self._bare(operands):
+            given = operands(node)
+            if packed := self._bare(given):
                 # The function's last arguments are the tensors that it closes over.
                 (attr,) = graphs.function_attrs(node)
-                shift = len(self._library[attr.name].signature.input_arg) - len(operands)
-                if min(packed) < _state_size(node):
+                shift = len(self._library[attr.name].signature.input_arg) - len(given)
+                if min(packed) < state_size(node):
                     raise NeedsRealDatasetError("it carries a dataset as a loop's state")
                 self._descend(attr, {index + shift: kind for index, kind in packed.items()})
             stages += (node,)
         if node.op == "ReduceDataset":
-            self._replace_by_loop(node, _Pipeline(pipeline.source, pipeline.kind, stages, waits))
+            _replace_by_loop(
+                self._body, _Pipeline(pipeline.source, pipeline.kind, stages, waits), self._library
+            )
             return
         output = f"{node.name}:{'output' if node.op == 'Identity' else 'handle'}:0"
         self._pipelines[output] = _Pipeline(pipeline.source, pipeline.kind, stages, waits)
         self._body.aliases[output] = pipeline.source
         self._body.nodes[node.name] = inlining.make_node(node.name, "NoOp", waits)
 
-    def _replace_by_loop(self, reduce: Any, pipeline: _Pipeline) -> None:
-        loop = inlining.inline(_trace_loop(pipeline, self._library))
-        self._library.update(loop.definitions)
-        operands = [name for stage in pipeline.stages for name in _operands(stage)]
-        inputs = [pipeline.source, *operands, *pipeline.waits]
-        self._body.expand(inlining.make_node(reduce.name, "PartitionedCall", inputs), loop.main)
-        for index in range(_state_size(reduce)):
-            self._body.aliases[f"{reduce.name}:components:{index}"] = (
-                f"{reduce.name}:output:{index}"
-            )
+
+def _replace_by_loop(body: inlining.Body, pipeline: _Pipeline, library: Any) -> None:
+    loop = inlining.inline(trace_loop(pipeline.stages, pipeline.kind, library))
+    library.update(loop.definitions)
+    name = pipeline.stages[-1].name
+    given = [operand for stage in pipeline.stages for operand in operands(stage)]
+    call = inlining.make_node(name, "PartitionedCall", [pipeline.source, *given, *pipeline.waits])
+    body.expand(call, loop.main)
+    for index in range(len(loop.outputs)):
+        body.aliases[f"{name}:components:{index}"] = f"{name}:output:{index}"
 
 
-def _operands(stage: Any) -> list[str]:
-    """A stage's first state, then the tensors that its function closes over."""
-    inputs = data_inputs(stage)[1:]
-    return inputs[:-1] if stage.op == "ParallelMapDatasetV2" else inputs
+def iterate_in_place(graph: Graph) -> Graph:
+    """`graph`, with each reduction of a real dataset as a loop that reads from an iterator.
+
+    tf.data compiles a reduction's functions again for every dataset, which takes milliseconds.
+    """
+    flat = inlining.inline(graph)
+    # Functions that the new loops call are rewritten first, since the loops inline them.
+    library = dict(flat.library)
+    done = set()
+
+    def rewrite(name: str) -> None:
+        if name in done:
+            return
+        done.add(name)
+        body = inlining.Body(library[name])
+        for node in list(body.nodes.values()):
+            for attr in graphs.function_attrs(node):
+                rewrite(attr.name)
+            if node.op == "ReduceDataset":
+                _replace_by_loop(body, _chain_ending_in(node, body), library)
+        library[name] = body.finish(name)
+
+    rewrite(name := flat.main.signature.name)
+    return dataclasses.replace(flat, main=library[name], library=library)
 
 
-def _state_size(stage: Any) -> int:
-    if stage.op == "TakeDataset":
-        return 1
-    return len(stage.attr["Tstate"].list.type) if "Tstate" in stage.attr else 0
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stage:
-    op: str
-    function: Any
-    state_specs: Sequence[Any]
-    capture_specs: Sequence[Any]
-
-
-def _read_stage(node: Any, library: graphs.Library) -> _Stage:
-    if node.op == "TakeDataset":
-        return _Stage(node.op, None, [tf.TensorSpec([], tf.int64)], [])
-    (attr,) = graphs.function_attrs(node)
-    function = graphs.from_definition(library[attr.name], library)
-    size = _state_size(node)
-    first_capture = len(function.inputs) - (len(_operands(node)) - size)
-    return _Stage(node.op, function, function.inputs[:size], function.inputs[first_capture:])
-
-
-def _trace_loop(pipeline: _Pipeline, library: graphs.Library) -> Graph:
-    """A function of a bundle and every stage's operands, giving the reduction's last state."""
-    stages = [_read_stage(node, library) for node in pipeline.stages]
-    can_stop = any(stage.op == "TakeWhileDataset" for stage in stages)
-
-    def loop(variant: Any, *operands: Any) -> list[Any]:
-        elements = packing.Elements(variant, pipeline.kind)
-        remaining = iter(operands)
-        first_states, captures = [], []
-        for stage in stages:
-            first_states.append([next(remaining) for _ in stage.state_specs])
-            captures.append([next(remaining) for _ in stage.capture_specs])
-
-        def has_more(index: Any, alive: list[Any], states: list[Any]) -> Any:
-            counts = [s[0] for s, stage in zip(states, stages, strict=True) if not stage.function]
-            going = index < elements.stop
-            for condition in (*alive, *(tf.not_equal(count, 0) for count in counts)):
-                going = tf.logical_and(going, condition)
-            return going
-
-        def step(index: Any, alive: list[Any], states: list[Any]) -> Any:
-            return index + 1, *_push(elements.at(index), stages, captures, alive, states)
-
-        first = (elements.start, [tf.constant(True)] if can_stop else [], first_states)
-        return tf.while_loop(has_more, step, first, parallel_iterations=1)[2][-1]
-
-    operand_specs = [
-        spec for stage in stages for spec in (*stage.state_specs, *stage.capture_specs)
-    ]
-    return graphs.trace(loop, [specs.VARIANT, *operand_specs], "for_each_element")
-
-
-def _push(
-    element: list[Any], stages: Sequence[_Stage], captures: Any, alive: list[Any], states: list[Any]
-) -> tuple[list[Any], list[Any]]:
-    """Sends an element through the stages. Gives whether to go on, and their new states."""
-    if not stages:
-        return alive, []
-    stage, state = stages[0], states[0]
-    if stage.op == "TakeDataset":
-        results = [state[0] - 1, *element]
-    else:
-        results = stage.function(*state, *element, *captures[0])
-    new_state, output = results[: len(state)], results[len(state) :]
-    for tensor, spec in zip(new_state, stage.state_specs, strict=True):
-        tensor.set_shape(spec.shape)
-
-    def onward(passed: list[Any]) -> Callable[[], Any]:
-        return lambda: _push(passed, stages[1:], captures[1:], alive, states[1:])
-
-    if stage.op in ("FilterDataset", "TakeWhileDataset"):
-        after_refusal = alive if stage.op == "FilterDataset" else [tf.constant(False)]
-        alive, later = tf.cond(output[0], onward(element), lambda: (after_refusal, states[1:]))
-    else:
-        alive, later = onward(output)()
-    return alive, [new_state, *later]
+def _chain_ending_in(reduce: Any, body: inlining.Body) -> _Pipeline:
+    stages = [reduce]
+    while (before := body.nodes.get(inlining.producer(stages[0].input[0]))) is not None:
+        if before.op not in _SERIAL_STAGES:
+            break
+        stages.insert(0, before)
+    waits = tuple(wait for stage in stages for wait in control_inputs(stage))
+    return _Pipeline(stages[0].input[0], None, tuple(stages), waits)

@@ -1,5 +1,6 @@
 """The types of federated programs. Nothing here loads TensorFlow."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.types.conversions import (
     structure_from_tensor_type_tree,
     tensorflow_to_type,
@@ -66,3 +67,4 @@ __all__ = [
     "type_to_py_container",
     "type_to_tf_tensor_specs",
 ]
+explain_missing_names(__name__)

@@ -1,5 +1,6 @@
 """Simulates secure intrinsics with ordinary arithmetic. None of this gives privacy."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.backends.test.contexts import (
     create_sync_test_cpp_execution_context,
     set_sync_test_cpp_execution_context,
@@ -11,3 +12,4 @@ __all__ = [
     "replace_secure_intrinsics_with_bodies",
     "set_sync_test_cpp_execution_context",
 ]
+explain_missing_names(__name__)

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import keras
+
 import tensorflow as tf
 
 _PLAIN_CROSSENTROPY = {
