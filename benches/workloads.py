@@ -16,8 +16,8 @@ import time
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import numpy as np
-
 import tensorflow as tf
+
 from peers import tasks
 
 tff = importlib.import_module(sys.argv[1])

@@ -10,11 +10,11 @@ import pathlib
 
 import matplotlib.pyplot as plt
 import numpy as np
+import tensorflow as tf
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import fedcore as tff
-import tensorflow as tf
 
 CLASSES, SIDE, BRIGHTEST = 10, 8, 16
 CLIENTS, COHORT, ROUNDS = 100, 30, 10

@@ -10,10 +10,10 @@ import pathlib
 
 import keras
 import numpy as np
+import tensorflow as tf
 from tqdm.auto import trange
 
 import fedcore as tff
-import tensorflow as tf
 
 CLIENTS = 100
 CLIENTS_PER_ROUND = 20

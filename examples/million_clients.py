@@ -9,10 +9,10 @@ import argparse
 import time
 
 import numpy as np
+import tensorflow as tf
 import tqdm
 
 import fedcore as tff
-import tensorflow as tf
 
 MOST_VALUES = 8
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from aggregators.running import aggregate, create, first_round
 from fedcore.aggregators import DifferentiallyPrivateFactory as Private
 from fedcore.aggregators import PrivateQuantileEstimationProcess, SecureSumFactory

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from aggregators.running import create, first_round, slow_context
 from fedcore.aggregators import MedianFactory, TrimmedMeanFactory
 

@@ -4,9 +4,9 @@ import collections
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore.simulation.datasets import ClientData, TestClientData
 
 

@@ -10,8 +10,8 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-
 import tensorflow as tf
+
 from fedcore.simulation.datasets import ClientData
 from fedcore.types.nests import Where
 

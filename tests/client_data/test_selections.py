@@ -8,9 +8,9 @@ import pickle
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore.simulation.datasets import ClientData
 from fedcore.types.nests import Where
 

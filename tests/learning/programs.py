@@ -10,7 +10,6 @@ import operator
 import sys
 
 import numpy as np
-
 import tensorflow as tf
 
 OD = collections.OrderedDict

@@ -2,8 +2,8 @@
 
 import keras
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore import learning
 
 SIZES = (7, 3)

@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import fedcore
-import tensorflow as tf
 from fedcore.learning import algorithms, metrics, models, optimizers, templates
 from learning.reference import MSE, XENT, clients, fed_avg, floats, ints, model_fn, stack
 

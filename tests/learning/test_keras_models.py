@@ -5,10 +5,10 @@ import collections
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import fedcore
-import tensorflow as tf
 from fedcore import learning
 from learning.reference import (
     MSE,

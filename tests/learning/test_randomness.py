@@ -8,10 +8,10 @@ import sys
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import fedcore
-import tensorflow as tf
 from fedcore import learning
 from learning.reference import MSE, clients, fed_avg, floats, ints, stack
 

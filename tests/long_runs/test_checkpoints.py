@@ -13,9 +13,9 @@ from asyncio import run
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore.program import FileProgramStateManager
 from fedcore.structure import Struct, StructureError
 from long_runs.states import LEAVES, Optimizer, Point, Weights, assert_identical, version_one_state

@@ -6,9 +6,9 @@ from asyncio import run
 import ml_dtypes
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-import tensorflow as tf
 from fedcore import program
 from fedcore.structure import Struct
 from long_runs.outputs import events

@@ -11,9 +11,9 @@ import types
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore import program
 from fedcore.simulation import build_uniform_sampling_fn, run_training_process
 from long_runs.outputs import csv_rows, events

@@ -10,8 +10,8 @@ from pathlib import Path
 import attrs
 import numpy as np
 import pytest
-
 import tensorflow as tf
+
 from fedcore import types
 from fedcore.program import DatasetDataSource, DatasetDataSourceIterator
 

@@ -4,9 +4,9 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore.runtime import arguments
 from shorthand import assert_same, clients, mapped, on_both_evaluators
 

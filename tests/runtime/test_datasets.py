@@ -5,9 +5,9 @@ import itertools
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore.tensorflow import dataset_cache
 from shorthand import mapped, on_both_evaluators
 

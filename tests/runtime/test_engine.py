@@ -6,9 +6,9 @@ import threading
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore.runtime import workers
 from fedcore.tensorflow import graphs
 from shorthand import clients, mapped, using

@@ -5,9 +5,9 @@ import random
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore.runtime import fused
 from fedcore.tensorflow import vectorising
 from shorthand import clients, mapped, on_both_evaluators, server

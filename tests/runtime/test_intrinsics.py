@@ -2,9 +2,9 @@ import collections
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from shorthand import assert_same, clients, on_both_evaluators, server, using
 
 OD = collections.OrderedDict

@@ -4,10 +4,10 @@ import gc
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorflow.python.eager import context
 
 import fedcore as tff
-import tensorflow as tf
 from shorthand import assert_same, mapped, on_both_evaluators
 
 OD = collections.OrderedDict

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore
-import tensorflow as tf
 from fedcore.tensorflow import private
 
 

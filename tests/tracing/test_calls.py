@@ -7,9 +7,9 @@ import functools
 import attrs
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from shorthand import assert_same, clients, server, using
 
 OD = collections.OrderedDict

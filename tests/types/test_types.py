@@ -6,9 +6,9 @@ import pickle
 import attrs
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-import tensorflow as tf
 from fedcore import types
 from shorthand import clients, server
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.aggregators import parts
 from fedcore.tensorflow.failures import SLOT, require
 from fedcore.types import TensorType

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.aggregators import checks, parts
 from fedcore.aggregators.factory import UnweightedAggregationFactory, WeightedAggregationFactory
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput

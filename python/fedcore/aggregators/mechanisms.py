@@ -6,7 +6,6 @@ The states have the fields that TFF's have, so code that reads or restores them 
 from typing import Any, NamedTuple
 
 import numpy as np
-
 import tensorflow as tf
 
 _FLOAT32 = np.finfo(np.float32)

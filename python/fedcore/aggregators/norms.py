@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.aggregators import parts
 from fedcore.types import TensorType
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.aggregators import parts
 from fedcore.aggregators.encodings import (
     MAX_CLIENTS,

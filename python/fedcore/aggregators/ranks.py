@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.aggregators import checks, parts
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.templates import AggregationProcess

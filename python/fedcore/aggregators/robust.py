@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.aggregators import checks, norms, parts
 from fedcore.aggregators.factory import (
     AggregationFactory,

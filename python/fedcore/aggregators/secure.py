@@ -6,8 +6,8 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.aggregators import checks, parts, quantized
 from fedcore.aggregators.encodings import Encoding, Floats, Integers
 from fedcore.aggregators.factory import UnweightedAggregationFactory

@@ -1,5 +1,6 @@
 """Federated training and evaluation of Keras 3 models and models of your own."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.learning import algorithms, metrics, models, optimizers, templates
 from fedcore.learning.model_aggregators import dp_aggregator, robust_aggregator, secure_aggregator
 from fedcore.learning.options import ClientWeighting, LoopImplementation
@@ -16,3 +17,4 @@ __all__ = [
     "secure_aggregator",
     "templates",
 ]
+explain_missing_names(__name__)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.learning import finite
 from fedcore.learning.models.visits import Visit, fold
 from fedcore.learning.models.weights import specs_of

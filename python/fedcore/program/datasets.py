@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore import types
 from fedcore.program import envelope, schemas
 from fedcore.program.sampled import SampledIterator, SampledSource

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore import types
 from fedcore.types import containers
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore import _core
 from fedcore.runtime import columns
 from fedcore.runtime.columns import Column

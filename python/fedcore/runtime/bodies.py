@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.tensorflow import sequences, specs
 from fedcore.types import SequenceType, TensorType, nests
 

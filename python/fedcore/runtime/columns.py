@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.tensorflow import dataset_cache, graphs, packing, private, sequences, specs
 from fedcore.tensorflow.across_clients import Form
 from fedcore.tensorflow.executable import Executable

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import tensorflow as tf
+
 from fedcore.ir import nodes, secure
 from fedcore.runtime import looping, plain, plans, workers
 from fedcore.runtime.arguments import Arguments

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.runtime import columns, looping, plain, scheduling, workers
 from fedcore.runtime.columns import TensorColumn
 from fedcore.runtime.program import Apply, Block, Reduce, Slot, unique

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.runtime import columns
 from fedcore.runtime.columns import Column
 from fedcore.runtime.program import Block

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.runtime import columns
 from fedcore.runtime.columns import Column
 from fedcore.tensorflow import specs

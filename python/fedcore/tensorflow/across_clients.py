@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.tensorflow import dataset_fusion, graphs, packing, private, specs
 from fedcore.tensorflow.executable import Executable
 from fedcore.tensorflow.graphs import Graph

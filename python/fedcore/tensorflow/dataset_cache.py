@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.tensorflow import effects, graphs, packing, private, specs
 from fedcore.types import SequenceType
 from fedcore.types.arrays import Array

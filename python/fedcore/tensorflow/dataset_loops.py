@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.tensorflow import graphs, packing, specs
 from fedcore.tensorflow.graphs import Graph
 from fedcore.tensorflow.inlining import data_inputs

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.tensorflow import inlining, private, sequential
 from fedcore.tensorflow.graphs import Graph
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
+
 from fedcore.tensorflow import graphs, private
 
 _Maker: TypeAlias = Callable[[], Any]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
+
 from fedcore.tensorflow import private
 
 Library: TypeAlias = Mapping[str, Any]

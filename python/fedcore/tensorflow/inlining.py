@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.tensorflow import graphs, private
 from fedcore.tensorflow.graphs import Graph
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.tensorflow import effects, failures, fresh_state, graphs, specs
 from fedcore.tensorflow.executable import Executable
 from fedcore.types import Type

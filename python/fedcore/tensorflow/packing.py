@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.tensorflow import specs
 from fedcore.types import SequenceType, TensorType, contains, tensors
 from fedcore.types.arrays import Array

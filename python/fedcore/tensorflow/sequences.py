@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.tensorflow import specs
 from fedcore.types import SequenceType, StructType, nests
 from fedcore.types.nests import Where

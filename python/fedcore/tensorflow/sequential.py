@@ -9,6 +9,7 @@ import functools
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.tensorflow import effects, graphs, private
 from fedcore.tensorflow.graphs import Graph
 from fedcore.tensorflow.inlining import control_inputs, data_inputs

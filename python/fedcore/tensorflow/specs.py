@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.tensorflow import private
 from fedcore.types import SequenceType, TensorType, Type, nests, tensors, type_to_tf_tensor_specs
 from fedcore.types.arrays import Array

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.ir import nodes
 from fedcore.tensorflow import sequences, specs
 from fedcore.tensorflow.local import LocalFunction

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.tensorflow import graphs, inlining, packing, private
 from fedcore.tensorflow.across_clients import ClientFunction
 from fedcore.tensorflow.executable import Executable

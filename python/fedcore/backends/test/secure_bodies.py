@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore import kernels
 from fedcore.ir import secure
 from fedcore.tensorflow import specs

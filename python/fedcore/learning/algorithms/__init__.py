@@ -1,5 +1,6 @@
 """Ready-made learning processes."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.learning.algorithms.evaluation import build_fed_eval
 from fedcore.learning.algorithms.training import (
     build_fed_sgd,
@@ -17,3 +18,4 @@ __all__ = [
     "build_weighted_fed_avg",
     "build_weighted_fed_prox",
 ]
+explain_missing_names(__name__)

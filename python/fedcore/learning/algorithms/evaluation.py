@@ -4,6 +4,7 @@ import collections
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.learning import local
 from fedcore.learning.metrics import SumThenFinalizeFactory
 from fedcore.learning.models.blueprint import Blueprint, blueprint_of

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.aggregators import SumFactory, UnweightedAggregationFactory
 from fedcore.learning.options import require
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput

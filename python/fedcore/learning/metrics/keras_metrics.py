@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
-
 import tensorflow as tf
+
 from fedcore.types.nests import Where
 
 

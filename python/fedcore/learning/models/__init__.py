@@ -1,5 +1,6 @@
 """Models: Keras's, ones that hold variables, and ones made of pure functions."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.learning.models.functional import FunctionalModel, functional_model_from_keras
 from fedcore.learning.models.keras_model import from_keras_model
 from fedcore.learning.models.variable import BatchOutput, VariableModel
@@ -14,3 +15,4 @@ __all__ = [
     "functional_model_from_keras",
     "weights_type_from_model",
 ]
+explain_missing_names(__name__)

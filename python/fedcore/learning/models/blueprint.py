@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-
 import tensorflow as tf
+
 from fedcore.learning.models import visits
 from fedcore.learning.models.functional import FunctionalModel
 from fedcore.learning.models.keras_model import KerasModel

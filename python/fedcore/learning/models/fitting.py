@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-
 import tensorflow as tf
+
 from fedcore.types import Type, to_type, type_to_tf_tensor_specs
 from fedcore.types.nests import Where
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-
 import tensorflow as tf
+
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.models import fitting, seeds
 from fedcore.learning.models.network import Network, Output, explained

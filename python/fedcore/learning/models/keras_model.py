@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-
 import tensorflow as tf
+
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.metrics.keras_metrics import rows_of
 from fedcore.learning.models import fitting, seeds, shortcuts

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.models import seeds, shortcuts
 from fedcore.learning.models.keras_model import KerasModel

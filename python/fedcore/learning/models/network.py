@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
-
 import tensorflow as tf
+
 from fedcore.learning.models import fitting, seeds
 from fedcore.learning.models.variable import split_batch
 from fedcore.learning.options import require

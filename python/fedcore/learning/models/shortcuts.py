@@ -4,7 +4,6 @@ import itertools
 from typing import Any
 
 import keras
-
 import tensorflow as tf
 
 _PLAIN_CROSSENTROPY = {

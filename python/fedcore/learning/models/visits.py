@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.learning.metrics.keras_metrics import rows_of
 from fedcore.learning.models.functional import FunctionalModel
 from fedcore.learning.models.variable import BatchOutput, VariableModel, split_batch

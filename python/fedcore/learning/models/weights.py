@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.learning.models.variable import VariableModel
 from fedcore.types import nests, to_type
 from fedcore.types.nests import Where

@@ -1,5 +1,6 @@
 """Optimizers as pure functions of a state, weights and gradients."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.learning.optimizers.base import (
     LEARNING_RATE_KEY,
     Optimizer,
@@ -29,3 +30,4 @@ __all__ = [
     "handle_indexed_slices_gradients",
     "schedule_learning_rate",
 ]
+explain_missing_names(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import keras
-
 import tensorflow as tf
+
 from fedcore.learning.optimizers import base
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
 from fedcore.learning.optimizers.rules import Rule

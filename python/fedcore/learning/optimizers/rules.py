@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.learning.optimizers import base
 from fedcore.learning.optimizers.base import Optimizer
 from fedcore.types.nests import Where

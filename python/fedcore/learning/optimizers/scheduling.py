@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
 from fedcore.learning.options import require
 

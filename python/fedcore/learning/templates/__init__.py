@@ -1,5 +1,6 @@
 """Learning processes, and the four parts that they are composed of."""
 
+from fedcore._lazy import explain_missing_names
 from fedcore.learning.templates.client_work import (
     build_functional_model_delta_client_work,
     build_model_delta_client_work,
@@ -34,3 +35,4 @@ __all__ = [
     "compose_learning_process",
     "reject_non_finite_update",
 ]
+explain_missing_names(__name__)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.learning import local
 from fedcore.learning.metrics import sum_then_finalize
 from fedcore.learning.models.blueprint import Blueprint, blueprint_of

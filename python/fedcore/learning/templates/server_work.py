@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.learning import finite
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers import adapting

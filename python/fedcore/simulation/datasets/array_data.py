@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.simulation.datasets import client_data, sources
 from fedcore.simulation.datasets.client_data import ClientData, DatasetFn, Seed
 from fedcore.simulation.datasets.groups import Groups

@@ -5,8 +5,8 @@ import hashlib
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.program.sampler import natural
 from fedcore.simulation.datasets.groups import count_within
 from fedcore.types.arrays import Array

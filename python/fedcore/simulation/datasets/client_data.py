@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.program.sampler import natural
 from fedcore.simulation.datasets import cells, groups, sources, tables
 from fedcore.simulation.datasets.batching import Batching

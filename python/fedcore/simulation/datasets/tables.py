@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from fedcore.simulation.datasets import cells
 from fedcore.simulation.datasets.cells import Origin
 from fedcore.tensorflow import specs

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import tensorflow as tf
+
 from fedcore.simulation.datasets import client_data
 from fedcore.simulation.datasets.client_data import ClientData, DatasetFn
 
