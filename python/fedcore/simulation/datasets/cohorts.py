@@ -202,6 +202,12 @@ class _GatheredColumn(columns.PackedColumn):
         ends = lengths.cumsum()
         return packing.PackedSequences(parts, ends - lengths, ends)
 
+    def lasting_arrays(self) -> list[Array]:
+        """The arrays that all rounds share, which a backend may send to its workers once."""
+        groups = self.groups
+        order = [] if groups.order is None else [groups.order]
+        return [groups.keys, groups.starts, groups.counts, *order, *self.table.leaves]
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle holds the rows of these clients, and not the whole data set.
         return _ReadyColumn, (self.kind, self.pack(), self.sizes())

@@ -1,0 +1,155 @@
+"""FedAvg on Ray: a round's time, two one-core workers beside one, and the bytes that move.
+
+With --json, only the `fedavg` workload runs, and one JSON line is printed. Linux only: the
+script runs itself again in a network namespace, where Ray can reach nothing but loopback.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import pathlib
+import statistics
+import sys
+import time
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests" / "ray_backend"))
+
+import loopback
+import numpy as np
+
+import fedcore as tff
+from timing import race, report
+
+ROUNDS = 8
+HEAVY_EPOCHS = 40
+ASSUMED_BYTES_PER_SECOND = 10e9 / 8
+
+
+def fedavg():
+    """100 clients of 60 examples, batch 20, a 784-64-10 network, SGD at 0.05."""
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    data = [
+        tf.data.Dataset.from_tensor_slices(
+            (rng.random((60, 784), dtype=np.float32), rng.integers(0, 10, 60, dtype=np.int32))
+        ).batch(20)
+        for _ in range(100)
+    ]
+
+    def model_fn():
+        layers = tf.keras.layers
+        network = [tf.keras.Input((784,)), layers.Dense(64, activation="relu"), layers.Dense(10)]
+        return tff.learning.models.from_keras_model(
+            tf.keras.Sequential(network),
+            input_spec=data[0].element_spec,
+            loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            metrics=[tf.keras.metrics.SparseCategoricalAccuracy()],
+        )
+
+    optimizer = tff.learning.optimizers.build_sgdm(0.05)
+    return tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer), data
+
+
+def call(context, comp, *args):
+    with tff.framework.get_context_stack().install(context):
+        return comp(*args)
+
+
+def train(context, process, data):
+    """Each round's seconds and traffic. Every round starts from new weights."""
+    state, losses, seconds, traffic = process.initialize(), [], [], [context.traffic]
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        output = call(context, process.next, state, data)
+        seconds.append(time.perf_counter() - start)
+        state = output.state
+        losses.append(output.metrics["client_work"]["train"]["loss"])
+        traffic.append(context.traffic)
+    assert losses[-1] < losses[0], losses
+    return seconds, np.diff(traffic, axis=0)
+
+
+def pin_workers(context, count):
+    """Ties all threads of each worker to one core, which Ray's reservation alone does not."""
+    import tensorflow as tf
+
+    own_id = tff.tensorflow.computation(
+        lambda: tf.reshape(tf.numpy_function(lambda: np.int64(os.getpid()), [], tf.int64), [])
+    )
+    ids = tff.federated_computation(
+        lambda _: tff.federated_eval(own_id, tff.CLIENTS), tff.FederatedType(np.int32, tff.CLIENTS)
+    )
+    cores = sorted(os.sched_getaffinity(0))[:count]
+    for worker, core in zip(call(context, ids, [0] * count), cores, strict=True):
+        for thread in os.listdir(f"/proc/{worker}/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), {core})
+
+
+def driver_seconds(run, repeats=100):
+    start = time.process_time()
+    for _ in range(repeats):
+        run()
+    return (time.process_time() - start) / repeats
+
+
+def scaling(contexts, process, data, bytes_per_worker):
+    state = process.initialize()
+    for count, context in contexts.items():
+        pin_workers(context, count)
+
+    def rounds(cohort):
+        runs = {
+            n: functools.partial(call, contexts[n], process.next, state, cohort) for n in (1, 2)
+        }
+        weights = [tff.structure.flatten(run().state.global_model_weights) for run in runs.values()]
+        for one, two in zip(*weights, strict=True):
+            np.testing.assert_allclose(one, two, atol=1e-5)
+        return runs
+
+    heavy = race(rounds([dataset.repeat(HEAVY_EPOCHS) for dataset in data]), repeats=7)
+    work = f"fedavg, {HEAVY_EPOCHS} epochs, on two one-core workers"
+    report(work, heavy[2], "one worker", heavy[1], bar=1.6)
+
+    light_rounds = rounds([dataset.take(1) for dataset in data[:2]])
+    light = race(light_rounds)[1]
+    per_share = max(driver_seconds(light_rounds[2]) - driver_seconds(light_rounds[1]), 0)
+    serial, clients = light - per_share, heavy[1] - light
+    transfer = bytes_per_worker / ASSUMED_BYTES_PER_SECOND
+    estimate = serial + clients / 100 + 100 * (per_share + transfer)
+    print(
+        f"estimate of that round on 100 workers: {estimate * 1e3:.0f} ms, from "
+        f"S = {serial * 1e3:.2f} ms, C = {clients * 1e3:.0f} ms, D = {per_share * 1e3:.2f} ms, "
+        f"B + R = {bytes_per_worker:,.0f} bytes"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    as_json = parser.parse_args().json
+    if not loopback.is_isolated():
+        os.execvp("unshare", loopback.in_new_namespace(sys.executable, *sys.argv))
+    create = tff.backends.ray.create_ray_execution_context
+    # The third CPU is for the lone worker, which never runs at the same time as the pair.
+    with loopback.cluster([1, 1] if as_json else [2, 1]), contextlib.ExitStack() as stack:
+        pair = stack.enter_context(contextlib.closing(create(num_workers=2)))
+        process, data = fedavg()
+        (first, *later), traffic = train(pair, process, data)
+        median = statistics.median(later)
+        if as_json:
+            print(json.dumps({"workload": "fedavg", "first_s": first, "round_s": median}))
+            return
+        print(f"fedavg on two workers: {median * 1e3:.4g} ms a round, {first:.3g} s the first")
+        for name, (stored, sent, returned) in ("first", traffic[0]), ("later", traffic[-1]):
+            print(f"bytes, {name} round: {stored:,} stored, {sent:,} out, {returned:,} back")
+        lone = stack.enter_context(contextlib.closing(create(num_workers=1)))
+        scaling({1: lone, 2: pair}, process, data, traffic[-1][1:].sum() / 2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""The context that runs passes over the clients on Ray, and everything else in the driver."""
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fedcore.backends.ray import parcels, shares
+from fedcore.backends.ray.dispatch import Dispatch
+from fedcore.backends.ray.pools import Options, Pool
+from fedcore.backends.ray.tensors import CannotTravelError
+from fedcore.backends.test.rewrite import replace_secure_nodes
+from fedcore.runtime.context import Evaluator, ExecutionContext, refuse_secure_intrinsics
+from fedcore.runtime.plans import Plan
+from fedcore.runtime.program import Slot
+from fedcore.runtime.scheduling import Pass
+
+
+class Traffic(NamedTuple):
+    """Bytes of payload, without Ray's own framing."""
+
+    stored: int
+    to_workers: int
+    from_workers: int
+
+
+class RayContext(ExecutionContext):
+    """Made by `create_ray_execution_context`."""
+
+    def __init__(
+        self,
+        options: Options,
+        simulate_secure_intrinsics: bool,
+        default_num_clients: int,
+        max_concurrent_computation_calls: int,
+        evaluator: Evaluator,
+        use_kernels: bool,
+    ) -> None:
+        rewrite = replace_secure_nodes if simulate_secure_intrinsics else refuse_secure_intrinsics
+        limit = max_concurrent_computation_calls
+        super().__init__(rewrite, default_num_clients, limit, evaluator, use_kernels)
+        cpus = max(int(options.num_cpus_per_worker), 1)
+        threads = min(int(limit), cpus) if limit > 0 else cpus
+        self._new_pool = functools.partial(Pool, options, threads, evaluator)
+        # A pass uses every worker, so passes from several threads take turns.
+        self._turn = threading.Lock()
+        self._warned: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._connect()
+
+    def _connect(self) -> None:
+        self._pool = self._new_pool()
+        self._abandon = weakref.finalize(self, self._pool.abandon)
+
+    @property
+    def traffic(self) -> Traffic:
+        """The bytes put into the object store, read by workers and returned by them so far."""
+        pool = self._pool
+        return Traffic(pool.store.bytes_put, pool.bytes_to_workers, pool.bytes_from_workers)
+
+    def close(self) -> None:
+        """Ends the workers and frees what is stored. A round that is running fails."""
+        self._pool.is_closed = True
+        with self._turn:
+            self._pool.close()
+
+    def run_pass(
+        self, plan: Plan, step: Pass, values: Mapping[Slot, Any], clients: range
+    ) -> list[Any]:
+        if not clients:
+            return super().run_pass(plan, step, values, clients)
+        try:
+            states, *others = map(parcels.unwrap, self._run_shares(plan, step, values, clients))
+        except CannotTravelError as error:
+            reason = str(error)
+        else:
+            for index, item in enumerate(step.reductions):
+                parameters = [values[slot] for slot in item.parameters]
+                for later in others:
+                    states[index] = item.reducer.merge(parameters, states[index], later[index])
+            return states
+        if step not in self._warned:
+            name = step.block.name or "An aggregation"
+            message = f"{name} runs in the driver and not on Ray, because {reason}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._warned.add(step)
+        return super().run_pass(plan, step, values, clients)
+
+    def _run_shares(
+        self, plan: Plan, step: Pass, values: Mapping[Slot, Any], clients: range
+    ) -> list[parcels.Parcel]:
+        with self._turn:
+            if not self._pool.is_closed and not self._pool.connection.is_open:
+                abandon = self._abandon
+                self._connect()
+                abandon()
+            pool = self._pool
+            pool.gather()
+            workers, limit = len(pool.active), pool.max_array_bytes
+            cut = shares.divide(step, plan.constants, values, clients, workers, pool.store, limit)
+            return Dispatch(pool, list(cut)).run()

@@ -1,0 +1,102 @@
+"""Pickles what the runtime holds, with large arrays kept apart so that Ray need not copy them."""
+
+import dataclasses
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ray import cloudpickle
+
+from fedcore.backends.ray import functions, tensors
+from fedcore.backends.ray.tensors import CannotTravelError
+from fedcore.runtime.columns import DatasetRecord
+from fedcore.tensorflow.local import LocalFunction
+from fedcore.types.arrays import Array
+
+_MIN_SEPARATE_BYTES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    pickled: bytes
+    buffers: list[Array]
+    # Whether its arrays are read where Ray holds them, which pins them there and forbids writing.
+    in_place: bool
+    # Those of the Python functions that its graphs call.
+    tokens: list[bytes]
+
+    @property
+    def size(self) -> int:
+        return len(self.pickled) + sum(buffer.nbytes for buffer in self.buffers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Unpickles as `function(*arguments)`."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tensors.Recipe:
+        return self.function, self.arguments
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    keys: Mapping[int, int]
+    tokens: list[bytes]
+
+    def persistent_id(self, item: Any) -> int | None:
+        return self.keys.get(id(item))
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, tf.Tensor):
+            return tensors.tensor_recipe(item)
+        if isinstance(item, LocalFunction):
+            self.tokens += functions.python_tokens(item.graph)
+            return functions.function_recipe(item)
+        if isinstance(item, DatasetRecord):
+            return DatasetRecord, (item.variant,)
+        return super().reducer_override(item)  # type: ignore[no-untyped-call]
+
+
+def wrap(value: Any, keys: Mapping[int, int] | None = None, *, in_place: bool = False) -> Parcel:
+    """`keys` maps the ids of objects that the receiver already has to its keys for them."""
+    buffers = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes < _MIN_SEPARATE_BYTES:
+            return True
+        buffers.append(np.frombuffer(raw, np.uint8))
+        return False
+
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5, stays_inside)  # type: ignore[no-untyped-call]
+    pickler.keys, pickler.tokens = keys or {}, []
+    try:
+        pickler.dump(value)  # type: ignore[no-untyped-call]
+    except (CannotTravelError, MemoryError):
+        raise
+    except Exception as error:
+        # Users' objects refuse in their own ways.
+        raise CannotTravelError(f"it holds something that cannot be pickled ({error})") from error
+    return Parcel(file.getvalue(), buffers, in_place, pickler.tokens)
+
+
+class _Unpickler(pickle.Unpickler):
+    known: Mapping[int, Any]
+
+    def persistent_load(self, key: int) -> Any:
+        return self.known[key]
+
+
+def unwrap(parcel: Parcel, known: Mapping[int, Any] | None = None) -> Any:
+    buffers = parcel.buffers if parcel.in_place else [item.copy() for item in parcel.buffers]
+    unpickler = _Unpickler(io.BytesIO(parcel.pickled), buffers=buffers)
+    unpickler.known = known or {}
+    try:
+        return unpickler.load()
+    except (ImportError, AttributeError, ValueError) as error:
+        raise CannotTravelError(f"another process cannot load it ({error})") from error

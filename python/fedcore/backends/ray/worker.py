@@ -1,0 +1,216 @@
+"""The actor that runs one share of a pass at a time, on the local engine."""
+
+import collections
+import dataclasses
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+import tensorflow as tf
+
+from fedcore.backends.ray import functions, parcels
+from fedcore.backends.ray.parcels import Parcel
+from fedcore.runtime import plain
+from fedcore.runtime.columns import DatasetColumn, DatasetRecord, PackedColumn
+from fedcore.runtime.folding import Fold
+from fedcore.runtime.fused import FusedPass
+from fedcore.runtime.program import Slot
+from fedcore.runtime.scheduling import Pass
+from fedcore.runtime.workers import Stopper
+from fedcore.types import SequenceType
+
+MAX_PASSES = 64
+"""A worker keeps this many compiled passes."""
+MAX_DATA_BYTES = 2 << 30
+"""It keeps this much client data between rounds."""
+_SECONDS_TO_STOP = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    # The key of the pass and its constants.
+    program: int
+    clients: range
+    # Both by position in the pass's inputs. A shared value is an item of one of the broadcasts.
+    columns: Mapping[int, Any]
+    shared: Mapping[int, tuple[int, int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    # Rising. A request ends all earlier ones.
+    number: int
+    task: Parcel
+    needs: Sequence[int]
+    # For those of `needs` that the worker may lack.
+    references: Mapping[int, Any]
+    forget: Sequence[int]
+
+
+class _Cache:
+    """Drops what was used longest ago, but only when it is told to."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._used = 0
+        self._costs: collections.OrderedDict[int, int] = collections.OrderedDict()
+        self.items: dict[int, Any] = {}
+
+    def add(self, key: int, item: Any, cost: int) -> None:
+        self.items[key], self._costs[key] = item, cost
+        self._used += cost
+
+    def touch(self, key: int) -> bool:
+        if found := key in self._costs:
+            self._costs.move_to_end(key)
+        return found
+
+    def discard(self, key: int) -> None:
+        self.items.pop(key, None)
+        self._used -= self._costs.pop(key, 0)
+
+    def trim(self) -> None:
+        while self._used > self._limit:
+            self.discard(next(iter(self._costs)))
+
+
+class _Brake:
+    """Lets the driver stop the loops of a request, which the engine starts on its own threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stoppers: set[Stopper] = set()
+        self._running = 0
+        self._stopped = -1
+
+    def is_stopped(self, number: int) -> bool:
+        return number <= self._stopped
+
+    def begin(self, number: int) -> None:
+        with self._lock:
+            self._running, self._stoppers = number, set()
+
+    def watch(self, stopper: Stopper) -> None:
+        with self._lock:
+            self._stoppers.add(stopper)
+        self.stop(-1)
+
+    def stop(self, number: int) -> None:
+        """Stops the requests up to `number`."""
+        with self._lock:
+            self._stopped = max(self._stopped, number)
+            stoppers = list(self._stoppers) if self.is_stopped(self._running) else []
+        for stopper in stoppers:
+            stopper.stop()
+
+
+@dataclasses.dataclass(frozen=True)
+class _BrakedLoop:
+    loop: Any
+    brake: _Brake
+
+    def run(self, *arguments: Any) -> Any:
+        self.brake.watch(arguments[-1])
+        return self.loop.run(*arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loop, name)
+
+
+class _Program:
+    def __init__(self, step: Pass, constants: Mapping[Slot, Any], brake: _Brake) -> None:
+        self.step, self.constants = step, constants
+        self.fused = FusedPass(step)
+        looping: list[Any] = [r.reducer for r in step.reductions if isinstance(r.reducer, Fold)]
+        for owner in [*looping, *([self.fused] if step.block.steps else [])]:
+            owner.loop = _BrakedLoop(owner.loop, brake)
+        self.returns_datasets = any(isinstance(slot.type, SequenceType) for slot in step.outputs)
+
+
+class Worker:
+    """Its methods run on several threads, so that it answers and stops while it computes."""
+
+    def __init__(self, serial: int, threads: int, evaluator: str) -> None:
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        # A kernel that calls Python or reads a dataset waits for other kernels.
+        tf.config.threading.set_inter_op_parallelism_threads(threads + 1)
+        for gpu in tf.config.list_physical_devices("GPU"):
+            # Workers may share one.
+            tf.config.experimental.set_memory_growth(gpu, True)
+        # A restart cannot know how far the streams had come, so it takes unrelated ones.
+        is_restart = ray.get_runtime_context().was_current_actor_reconstructed
+        functions.salts.seed(None if is_restart else serial)
+        self._threads, self._evaluator = threads, evaluator
+        self._programs, self._data = _Cache(MAX_PASSES), _Cache(MAX_DATA_BYTES)
+        self._busy = threading.Lock()
+        self._brake = _Brake()
+
+    def ping(self) -> None:
+        pass
+
+    def stop(self, number: int) -> None:
+        self._brake.stop(number)
+
+    def run(self, request: Request, *broadcasts: Parcel) -> Parcel | Exception | None:
+        """The states of the reductions, or the error; None if it lacks something that it needs."""
+        self._brake.stop(request.number - 1)
+        if not self._busy.acquire(timeout=_SECONDS_TO_STOP):
+            if self._brake.is_stopped(request.number):
+                return None
+            # An abandoned share is stuck in code that cannot be stopped. Ray restarts the actor.
+            os._exit(1)
+        try:
+            self._brake.begin(request.number)
+            for key in request.forget:
+                self._programs.discard(key)
+                self._data.discard(key)
+            return (
+                None if self._brake.is_stopped(request.number) else self._run(request, broadcasts)
+            )
+        except Exception as error:
+            # As a value it keeps its class and its message.
+            return error
+        finally:
+            self._programs.trim()
+            self._data.trim()
+            self._busy.release()
+
+    def _run(self, request: Request, broadcasts: Sequence[Parcel]) -> Parcel | None:
+        if not self._fetch(request):
+            return None
+        task: Task = parcels.unwrap(request.task, self._data.items)
+        program = self._programs.items[task.program]
+        slots = program.step.inputs
+        lists = list(map(parcels.unwrap, broadcasts))
+        values = dict(program.constants)
+        for position, (which, index) in task.shared.items():
+            values[slots[position]] = lists[which][index]
+        for position, column in task.columns.items():
+            values[slots[position]] = _separate(column) if program.returns_datasets else column
+        if self._evaluator == "plain":
+            return parcels.wrap(plain.run_pass(program.step, values, task.clients))
+        return parcels.wrap(program.fused.run(values, task.clients, self._threads))
+
+    def _fetch(self, request: Request) -> bool:
+        program, *data = request.needs
+        missing = [] if self._programs.touch(program) else [program]
+        missing += [key for key in data if not self._data.touch(key)]
+        if not all(key in request.references for key in missing):
+            return False
+        fetched = ray.get([request.references[key] for key in missing]) if missing else []
+        for key, parcel in zip(missing, fetched, strict=True):
+            if key == program:
+                step, constants = parcels.unwrap(parcel)
+                self._programs.add(key, _Program(step, constants, self._brake), 1)
+            else:
+                self._data.add(key, parcels.unwrap(parcel), parcel.size)
+        return True
+
+
+def _separate(column: Any) -> Any:
+    """A dataset made from packed sequences refers to their whole chunk, which would go along."""
+    if not isinstance(column, PackedColumn):
+        return column
+    return DatasetColumn(column.kind, [DatasetRecord(column.tensor(i)) for i in range(len(column))])
