@@ -179,6 +179,22 @@ def test_one_unpackable_dataset_among_packed_ones(elements, datasets):
     assert sorted(found[-1]) == list(range(6))
 
 
+@pytest.mark.parametrize("function", [by_loop, by_iterator])
+def test_maps_that_all_clients_end_in_run_inside_the_computation(function):
+    comp = mapped(tff.tensorflow.computation(lambda data: function(data), BATCHES))
+
+    def preprocessed(size, factor, shuffled=False):
+        rows = Dataset.from_tensor_slices({"z": np.arange(size), "a": np.arange(size) % 3})
+        rows = rows.shuffle(9, seed=size, reshuffle_each_iteration=False) if shuffled else rows
+        pairs = rows.batch(2).map(lambda row: (row["z"] * factor, row["a"])).prefetch(1)
+        return pairs.map(lambda z, a: z - a, num_parallel_calls=2).prefetch(1)
+
+    for factors, shuffled in (([2] * 5, False), ([3] * 5, True), ([2, 2, 2, 2, 3], False)):
+        data = [preprocessed(size, factor, shuffled) for size, factor in enumerate(factors, 3)]
+        on_both_evaluators(comp, data)
+        assert ("dataset.map" in tff.explain(comp, data)) == (len(set(factors)) == 1)
+
+
 def test_strings_and_elements_of_changing_shape():
     words = Dataset.from_tensor_slices(["é a", "b", "c d e\0"]).map(tf.strings.split)
     data = [words.padded_batch(2), words.take(0).padded_batch(1), words.padded_batch(1)]

@@ -13,7 +13,6 @@ from fedcore.runtime.folding import Fold
 from fedcore.runtime.fused import FusedPass
 from fedcore.runtime.program import Apply, Slot
 from fedcore.runtime.reducers import Collect
-from fedcore.runtime.scheduling import Pass
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.context import get_context_stack
 from fedcore.types import FunctionType, contains
@@ -50,11 +49,12 @@ def explain(comp: Computation, /, *args: Any, **kwargs: Any) -> str:
             continue
         lines.append(f"{number}. a pass over the clients, in chunks")
         with looping.compiling:
-            lines += [f"   {line}" for line in _describe(item, plan.fused[item], values)]
+            lines += [f"   {line}" for line in _describe(*plan.fused[item].for_data(values))]
     return "\n".join(lines)
 
 
-def _describe(step: Pass, fused: FusedPass, values: Mapping[Slot, Any]) -> Iterator[str]:
+def _describe(fused: FusedPass, values: Mapping[Slot, Any]) -> Iterator[str]:
+    step = fused.step
     if step.block.steps:
         if isinstance(fused.vectorised, str):
             yield f"map {step.block.name}: looped in one graph, because {fused.vectorised}"

@@ -12,12 +12,23 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedcore.tensorflow import dataset_cache, graphs, packing, private, sequences, specs
+from fedcore.tensorflow import (
+    dataset_cache,
+    graphs,
+    packing,
+    private,
+    sequences,
+    specs,
+    trailing_maps,
+)
 from fedcore.tensorflow.across_clients import Form
 from fedcore.tensorflow.executable import Executable
 from fedcore.types import SequenceType, TensorType
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
+
+# With fewer, the maps may be one client's own, and compiling the round for them would not pay.
+_MIN_DATASETS_SHARING_MAPS = 4
 
 
 class Column(abc.ABC):
@@ -86,20 +97,35 @@ class TensorColumn(Column):
 class DatasetRecord:
     """What is known of a dataset. It must not refer to the dataset, which keeps it alive."""
 
-    __slots__ = ("_dataset", "_packed", "variant")
+    _reference: weakref.ref[Any] | None = None
 
     def __init__(self, variant: Any, dataset: Any = None) -> None:
         self.variant = variant
-        self._dataset = None if dataset is None else weakref.ref(dataset)
+        if dataset is not None:
+            self._reference = weakref.ref(dataset)
         self._packed: dataset_cache.Packed | None = None
+        self._was_read = False
+
+    def _dataset(self) -> Any:
+        return self._reference and self._reference()
 
     def bundle(self, kind: SequenceType) -> Any:
         """The dataset's packed copy, or None if it must be read through tf.data."""
-        if (reference := self._dataset) is not None:
-            if (dataset := reference()) is not None:
+        if not self._was_read:
+            if (dataset := self._dataset()) is not None:
                 self._packed = dataset_cache.pack(dataset, kind)
-            self._dataset = None
+            self._was_read = True
         return self._packed and self._packed.bundle
+
+    @functools.cached_property
+    def before_maps(self) -> tuple[DatasetRecord, trailing_maps.Maps] | None:
+        """The record of what the dataset's last maps read, and those maps."""
+        dataset = self._dataset()
+        if dataset is None or (found := trailing_maps.split(dataset)) is None:
+            return None
+        source, maps = found
+        record = dataset_records(maps.source).get(source)
+        return record or record_dataset(source, maps.source, Where("dataset")), maps
 
 
 @functools.lru_cache(maxsize=64)
@@ -131,6 +157,18 @@ class DatasetColumn(Column):
 
     def tensor(self, client: int) -> Any:
         return self.records[client].variant
+
+    def before_maps(self) -> tuple[DatasetColumn, trailing_maps.Maps] | None:
+        """What the maps that end every client's dataset read, and those maps."""
+        sources, maps = [], None
+        for record in self.records:
+            if record.before_maps is None or maps not in (None, record.before_maps[1]):
+                return None
+            source, maps = record.before_maps
+            sources.append(source)
+        if maps is None or len(set(self.records)) < _MIN_DATASETS_SHARING_MAPS:
+            return None
+        return DatasetColumn(maps.source, sources), maps
 
     def feed(self, wants_bundles: bool) -> tuple[Form, list[Any]]:
         if wants_bundles:

@@ -15,6 +15,7 @@ from fedcore.runtime.reducers import Elementwise
 from fedcore.runtime.scheduling import Pass
 from fedcore.tensorflow import effects, specs
 from fedcore.tensorflow.local import LocalFunction
+from fedcore.tensorflow.trailing_maps import Maps
 from fedcore.tensorflow.vectorising import NeedsLoopError, Vectorised
 
 # What a chunk may copy in and stack up. With the window of waiting chunks, this bounds memory.
@@ -26,13 +27,16 @@ _MIN_VECTORISED_CLIENTS = 4096
 _MAX_VECTORISED_CLIENTS = 1 << 17
 # Spare chunks let a thread that drew quick clients take work from the others.
 _CHUNKS_PER_THREAD = 3
+# How many different preprocessings of its datasets a pass stays compiled for.
+_MAX_VARIANTS = 8
 
 
 class FusedPass:
     """A pass, with whatever has been compiled for it."""
 
     def __init__(self, step: Pass) -> None:
-        self._pass = step
+        self.step = step
+        self._with_maps = functools.lru_cache(_MAX_VARIANTS)(functools.partial(_with_maps, step))
         made = set(step.block.outputs)
         # These are reduced inside the loop, so their inputs are never stacked.
         self._carried: list[Any] = [
@@ -49,16 +53,16 @@ class FusedPass:
         """The block lifted to whole chunks, or the reason why it is looped."""
         try:
             Vectorised.check_types([slot.type for slot in self._varying_slots()])
-            return Vectorised(looping.client_function(self._pass.block, carried=0))
+            return Vectorised(looping.client_function(self.step.block, carried=0))
         except NeedsLoopError as error:
             return str(error)
 
     def _varying_slots(self) -> tuple[Slot, ...]:
-        return self._pass.block.parameters + self._pass.block.outputs
+        return self.step.block.parameters + self.step.block.outputs
 
     @functools.cached_property
     def loop(self) -> looping.BlockLoop:
-        block = self._pass.block
+        block = self.step.block
         reducers = [item.reducer for item in self._carried]
         before = tuple(Slot(reducer.carried_type) for reducer in reducers)
         after = tuple(Slot(reducer.carried_type) for reducer in reducers)
@@ -82,23 +86,40 @@ class FusedPass:
 
     @functools.cached_property
     def why_one_thread(self) -> str | None:
-        traced = [step.function.graph for step in self._pass.block.steps]
+        traced = [step.function.graph for step in self.step.block.steps]
         if any(map(effects.has_seeded_randomness, traced)):
             return "seeded random ops must see the clients in order"
         if any(map(effects.calls_python, traced)):
             return "it calls Python, which may not be safe on several"
         return None
 
+    def for_data(self, values: Mapping[Slot, Any]) -> tuple["FusedPass", Mapping[Slot, Any]]:
+        """The pass and its inputs, after taking in the maps that its datasets end in."""
+        found = {
+            slot: split
+            for slot in self.step.block.parameters
+            if isinstance(column := values.get(slot), columns.DatasetColumn)
+            and (split := column.before_maps())
+        }
+        if not found:
+            return self, values
+        variant, sources = self._with_maps(*((slot, maps) for slot, (_, maps) in found.items()))
+        return variant, {**values, **{sources[slot]: split[0] for slot, split in found.items()}}
+
     def run(self, values: Mapping[Slot, Any], clients: range, threads: int) -> list[Any]:
         """The state of each reduction after all `clients`."""
-        reductions = self._pass.reductions
+        variant, values = self.for_data(values)
+        return variant._run(values, clients, threads)
+
+    def _run(self, values: Mapping[Slot, Any], clients: range, threads: int) -> list[Any]:
+        reductions = self.step.reductions
         parameters = [[values[slot] for slot in item.parameters] for item in reductions]
         states = [
             item.reducer.start(given) for item, given in zip(reductions, parameters, strict=True)
         ]
         if not clients:
             return states
-        if self._pass.block.steps:
+        if self.step.block.steps:
             with looping.compiling:
                 # Compiled here, where Ctrl-C can reach it.
                 self.vectorised, self.loop  # noqa: B018
@@ -126,9 +147,9 @@ class FusedPass:
     def _chunks(self, values: Mapping[Slot, Any], count: int, threads: int) -> Iterator[range]:
         """Consecutive rows. Only the data and `threads` decide them, never the timing."""
         share = -(-count // (threads * _CHUNKS_PER_THREAD if threads > 1 else 1))
-        sizes: Any = sum(values[slot].sizes() for slot in self._pass.inputs if slot.per_client)
+        sizes: Any = sum(values[slot].sizes() for slot in self.step.inputs if slot.per_client)
         budget = _CHUNK_BYTES
-        if not self._pass.block.steps:
+        if not self.step.block.steps:
             most, budget = count, _UNMAPPED_CHUNK_BYTES
         elif isinstance(self.vectorised, Vectorised):
             most = min(max(share, _MIN_VECTORISED_CLIENTS), _MAX_VECTORISED_CLIENTS)
@@ -141,7 +162,7 @@ class FusedPass:
             yield from (range(i, min(i + step, count)) for i in range(0, count, step))
             return
         ends = np.cumsum(sizes)
-        if threads > 1 and self._pass.block.steps:
+        if threads > 1 and self.step.block.steps:
             budget = min(budget, int(ends[-1]) // (threads * _CHUNKS_PER_THREAD) + 1)
         start = 0
         while start < count:
@@ -155,7 +176,7 @@ class FusedPass:
         self, values: Mapping[Slot, Any], rows: range, clients: range, stopper: workers.Stopper
     ) -> list[Sequence[Any]]:
         """For each reduction, the columns that it reads from one chunk."""
-        block = self._pass.block
+        block = self.step.block
         inputs = [values[slot].chunk(rows.start, rows.stop) for slot in block.parameters]
         shared = [values[slot] for slot in block.captured]
         made = self._vectorised_outputs(inputs, shared, len(rows)) if block.steps else {}
@@ -169,7 +190,7 @@ class FusedPass:
                 reduced[item] = [TensorColumn(kind, specs.to_array(total)[None])]
         return [
             reduced.get(item) or plain.member_columns(item, made, values, rows)
-            for item in self._pass.reductions
+            for item in self.step.reductions
         ]
 
     def _vectorised_outputs(
@@ -183,5 +204,15 @@ class FusedPass:
         except tf.errors.OpError:
             # The loop finds the client at fault.
             return None
-        outputs = self._pass.block.outputs
+        outputs = self.step.block.outputs
         return {s: TensorColumn(s.type, r) for s, r in zip(outputs, results, strict=True)}
+
+
+def _with_maps(step: Pass, *mapped: tuple[Slot, Maps]) -> tuple[FusedPass, dict[Slot, Slot]]:
+    """A pass that makes these slots itself, and the slot of the source that it takes for each."""
+    block = step.block
+    sources = {slot: Slot(maps.source, per_client=True) for slot, maps in mapped}
+    first = tuple(Apply(maps.function, (sources[slot],), (slot,), True) for slot, maps in mapped)
+    parameters = tuple(sources.get(slot, slot) for slot in block.parameters)
+    whole = Block(parameters, block.captured, first + block.steps, block.outputs)
+    return FusedPass(Pass(whole, step.reductions)), sources

@@ -41,7 +41,8 @@ class Stopper:
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Progress]:
-        progress = Progress()
+        # Taken from the thread, so that only a loop that ends well gives it back.
+        progress = vars(_thread).pop("progress", None) or Progress()
         with self._lock:
             if self._is_stopped:
                 raise concurrent.futures.CancelledError
@@ -51,6 +52,9 @@ class Stopper:
         finally:
             with self._lock:
                 self._running.discard(progress)
+                is_reusable = not self._is_stopped
+        if is_reusable:
+            _thread.progress = progress
 
     def stop(self) -> None:
         with self._lock:

@@ -48,10 +48,14 @@ class ClientFunction:
 
 
 class Progress:
-    """Counts the clients that a loop has started, and lets another thread stop it."""
+    """Counts the clients that loops have started, and lets another thread stop them.
+
+    It can serve one loop after another, until one of them fails or is stopped.
+    """
 
     def __init__(self) -> None:
         self.cancellation = private.Cancellation()
+        self.finished = 0
         self.handle = tf.raw_ops.VarHandleOp(
             dtype=tf.int64, shape=[], shared_name=private.ANONYMOUS
         )
@@ -67,8 +71,9 @@ class Progress:
 
     @property
     def current_client(self) -> int:
+        """Its index in the current loop."""
         started = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=tf.int64)
-        return max(int(started) - 1, 0)
+        return max(int(started) - self.finished - 1, 0)
 
 
 class ClientLoop:
@@ -107,6 +112,7 @@ class ClientLoop:
         """
         inputs = [progress.handle, private.eager_tensor(count, tf.int64), *arguments]
         results = self._executable(inputs, progress.cancellation)
+        progress.finished += count
         remaining = iter(results[self._function.carried :])
         outputs = [_read_output(kind, remaining) for kind in self._function.outputs]
         return results[: self._function.carried], outputs
@@ -124,16 +130,16 @@ class ClientLoop:
             for spec in _written_specs(kind)
         ]
 
-        def step(_: Any, carried: list[Any], lists: list[Any]) -> Any:
-            # One op gives the index, records it for error messages, and fails once stopped.
-            index = tf.raw_ops.ResourceCountUpTo(resource=progress.handle, limit=_STOP, T=tf.int64)
-            index.set_shape([])
+        def step(index: Any, carried: list[Any], lists: list[Any]) -> Any:
+            # One op records the client for error messages, and fails once the loop is stopped.
+            started = tf.raw_ops.ResourceCountUpTo(
+                resource=progress.handle, limit=_STOP, T=tf.int64
+            )
             inputs = [
                 self._client_input(feed, index, kind, form)
                 for feed, kind, form in zip(feeds, function.inputs, self._forms, strict=True)
             ]
-            # Makes even the work that reads no input wait, so that a failure has its index.
-            with tf.control_dependencies([index]):
+            with tf.control_dependencies([started]):
                 results = function.graph(*carried, *inputs, *shared)
             written = [
                 part

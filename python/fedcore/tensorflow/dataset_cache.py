@@ -32,7 +32,7 @@ _REPEATABLE = frozenset(
         )
     )
 )
-_TRANSPARENT = ("PrefetchDataset", "OptionsDataset")
+TRANSPARENT_STEPS = ("PrefetchDataset", "OptionsDataset")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _size(array: Array) -> int:
 
 def _read_slices(dataset: Any, kind: SequenceType) -> tuple[list[Array], int] | None:
     """`from_tensor_slices`, batched or not, already holds its packed form."""
-    while private.dataset_class(dataset) in _TRANSPARENT:
+    while private.dataset_class(dataset) in TRANSPARENT_STEPS:
         (dataset,) = private.dataset_inputs(dataset)
     batching = None
     if private.dataset_class(dataset) == "BatchDataset":
