@@ -4,7 +4,16 @@ import pathlib
 import subprocess
 import sys
 
-BENCHMARKS = ["structure", "kernels", "sampling", "rounds", "scaling", "ray_workers"]
+BENCHMARKS = [
+    "structure",
+    "kernels",
+    "sampling",
+    "rounds",
+    "scaling",
+    "tenfold",
+    "leaks",
+    "ray_workers",
+]
 
 for name in sys.argv[1:] or BENCHMARKS:
     if name not in BENCHMARKS:

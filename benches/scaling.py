@@ -6,7 +6,6 @@ python scaling.py [--plot FILE]
 import argparse
 import json
 import os
-import resource
 import statistics
 import time
 
@@ -16,19 +15,9 @@ import numpy as np
 
 import fedcore as tff
 import timing  # noqa: F401 - refuses a debug build
-from processes import FEDCORE, last_json
+from processes import FEDCORE, last_json, resident_mib
 
 BINS = 2048
-MIB = 1 << 20
-
-
-def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / MIB
-
-
-def resident_mib() -> float:
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * resource.getpagesize() / MIB
 
 
 def histogram_job(clients: int):
@@ -62,9 +51,8 @@ def one_round(clients: int) -> dict[str, float]:
         start = time.perf_counter()
         result = total(cohorts.select(clients))
         times.append(time.perf_counter() - start)
-    peak = peak_mib()
     np.testing.assert_array_equal(result, np.bincount(values, minlength=BINS))
-    return {"seconds": statistics.median(times), "peak_mib": peak}
+    return {"seconds": statistics.median(times)}
 
 
 def many_rounds(rounds: int) -> dict[str, list[float]]:
@@ -103,7 +91,7 @@ def training_round(clients: int) -> dict[str, float]:
     metrics = process.next(state, cohorts.select(clients)).metrics
     seconds = time.perf_counter() - start
     assert metrics["client_work"]["train"]["num_examples"] == 60 * clients
-    return {"seconds": seconds, "peak_mib": peak_mib()}
+    return {"seconds": seconds}
 
 
 MEASUREMENTS = {job.__name__: job for job in (one_round, many_rounds, training_round)}

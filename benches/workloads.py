@@ -24,6 +24,7 @@ tff = importlib.import_module(sys.argv[1])
 rewrite = tff.backends.test.replace_secure_intrinsics_with_bodies
 rng = np.random.default_rng(0)
 ROUNDS = 4
+SCALE = tasks.SCALE
 
 
 def clients(member):
@@ -45,7 +46,7 @@ def secure_sum():
         )
     )
     for _ in range(ROUNDS):
-        values = rng.integers(0, 2**16, (10_000, 1000), dtype=np.int32)
+        values = rng.integers(0, 2**16, (10_000 * SCALE, 1000), dtype=np.int32)
         result, seconds = timed(total, [row.copy() for row in values])
         np.testing.assert_array_equal(result, values.sum(0))
         yield seconds
@@ -60,7 +61,7 @@ def map_mean():
         clients(np.float32),
     )
     for _ in range(ROUNDS):
-        values = rng.random(10_000)
+        values = rng.random(10_000 * SCALE)
         result, seconds = timed(mean, 0.5, values.tolist())
         np.testing.assert_allclose(result, np.mean((values - 0.5) ** 2), rtol=1e-3)
         yield seconds
@@ -68,7 +69,7 @@ def map_mean():
 
 def histogram():
     """1,000 clients, a tf.data.Dataset of 20 to 60 values each: reduce, then secure sum."""
-    rows = [rng.integers(0, 64, rng.integers(20, 61), dtype=np.int32) for _ in range(1000)]
+    rows = [rng.integers(0, 64, rng.integers(20, 61), dtype=np.int32) for _ in range(1000 * SCALE)]
     data = [tf.data.Dataset.from_tensor_slices(r).batch(20) for r in rows]
     kind = tff.program.DatasetDataSource(data).federated_type
 
@@ -85,7 +86,7 @@ def histogram():
         )
     )
     for _ in range(ROUNDS):
-        chosen = rng.integers(0, 1000, 1000) if _ else np.arange(1000)
+        chosen = rng.integers(0, len(data), len(data)) if _ else np.arange(len(data))
         result, seconds = timed(total, [data[i] for i in chosen])
         np.testing.assert_array_equal(
             result, np.bincount(np.concatenate([rows[i] for i in chosen]), minlength=64)

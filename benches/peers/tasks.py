@@ -1,8 +1,12 @@
 """The data of the training workloads, the same for every library."""
 
+import os
+
 import numpy as np
 
-CLIENTS, BATCH, LEARNING_RATE = 100, 20, 0.05
+# Multiplies the number of clients in every workload.
+SCALE = int(os.environ.get("WORKLOAD_SCALE", "1"))
+CLIENTS, BATCH, LEARNING_RATE = 100 * SCALE, 20, 0.05
 
 
 def make_clients(task: str) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -3,6 +3,7 @@
 import pathlib
 import re
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -100,3 +101,16 @@ def test_untuned_options():
     )
     assert tf.raw_ops.GetOptions(input_dataset=variant).numpy() == private.untuned_options()
     assert list(tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.int64))) == [0]
+
+
+def test_keras_masks():
+    tokens = tf.constant([[1, 0]])
+    assert private.has_keras_mask(keras.layers.Embedding(2, 1, mask_zero=True)(tokens))
+    assert not private.has_keras_mask(keras.layers.Embedding(2, 1)(tokens))
+
+
+def test_keras_weight_decay_exclusions():
+    optimizer = keras.optimizers.AdamW()
+    assert private.weight_decay_exclusions(optimizer) == (None, False)
+    optimizer.exclude_from_weight_decay([keras.Variable(0.0)], ["bias"])
+    assert private.weight_decay_exclusions(optimizer) == ("bias", True)

@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API. `tests/tensorflow/test_private.py` watches each one."""
+"""Every use of TensorFlow's and Keras's private API. `test_private.py` watches each one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -130,3 +130,13 @@ def untuned_options() -> bytes:
     options.autotune_options.enabled = False
     options.optimization_options.apply_default_optimizations = False
     return options.SerializeToString()
+
+
+def has_keras_mask(tensor: Any) -> bool:
+    return getattr(tensor, "_keras_mask", None) is not None
+
+
+def weight_decay_exclusions(optimizer: Any) -> tuple[str | None, bool]:
+    """The pattern of names that a Keras optimizer exempts, and whether it lists variables too."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return pattern and pattern.pattern, bool(getattr(optimizer, "_exclude_from_weight_decay", None))

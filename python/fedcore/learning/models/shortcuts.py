@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from fedcore.tensorflow import private
+
 _PLAIN_CROSSENTROPY = {
     "reduction": "sum_over_batch_size",
     "ignore_class": None,
@@ -21,7 +23,7 @@ def class_labels(labels: Any, predictions: Any) -> Any:
     has_rows = predictions.dtype == tf.float32 and predictions.shape.rank == 2
     if not has_rows or (predictions.shape[1] or 0) < 2 or not labels.dtype.is_integer:
         return None
-    if getattr(predictions, "_keras_mask", None) is not None:
+    if private.has_keras_mask(predictions):
         return None
     if labels.shape.rank == 2 and labels.shape[1] == 1:
         labels = tf.squeeze(labels, 1)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from fedcore.learning.optimizers import base
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
 from fedcore.learning.optimizers.rules import Rule
+from fedcore.tensorflow import private
 from fedcore.types.nests import Where
 
 Step: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
@@ -53,20 +54,20 @@ def _copier(original: Any, argument: str) -> Callable[[], Any]:
             "Pass a function that makes a new one."
         ) from error
     # Keras leaves these out of the config, and offers no other way to read them.
-    pattern = getattr(original, "_exclude_from_weight_decay_pattern", None)
+    pattern, _ = private.weight_decay_exclusions(original)
     _refuse_listed_variables(original, argument)
 
     def copy() -> Any:
         optimizer = type(original).from_config(dict(config))
         if pattern is not None:
-            optimizer.exclude_from_weight_decay(var_names=[pattern.pattern])
+            optimizer.exclude_from_weight_decay(var_names=[pattern])
         return optimizer
 
     return copy
 
 
 def _refuse_listed_variables(optimizer: Any, argument: str) -> None:
-    if getattr(optimizer, "_exclude_from_weight_decay", None):
+    if private.weight_decay_exclusions(optimizer)[1]:
         raise ValueError(
             f"{argument}: exclude_from_weight_decay(var_list=...) names the variables of one "
             "model, but each client trains a copy. Use var_names."

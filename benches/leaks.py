@@ -1,0 +1,75 @@
+"""Calls each native function a million times, and fails if memory or references grow."""
+
+import contextlib
+import gc
+import pickle
+import sys
+
+import numpy as np
+
+from fedcore import _core, kernels, structure
+from fedcore.program import ClientIdDataSource
+from processes import resident_mib
+
+CALLS = 1_000_000
+# One byte leaked in each call would show as about 1 MiB.
+TOLERANCE_MIB = 1
+
+leaf, rows = object(), np.ones((2, 3), np.int32)
+listed = list(rows.copy())
+nest = structure.Struct.named(a=[leaf, {"k": leaf}], b=structure.Struct.unnamed(leaf))
+other = structure.Struct.named(a=[leaf], c=leaf)
+sealed, ids = nest.b, ["one", "two", "three"]
+cohorts = ClientIdDataSource(ids, seed=0).iterator()
+distinct = ClientIdDataSource(ids, replace=False, seed=0).iterator()
+watched = [leaf, rows, rows.dtype, listed, listed[0], nest, sealed, other, *ids]
+
+JOBS = {
+    "Struct with a new name": lambda n: structure.Struct([(f"field{n}", leaf)]),
+    "a refused Struct": lambda n: structure.Struct([("a", leaf), ("a", leaf)]),
+    "access, ==, hash, repr": lambda n: (
+        nest.a,
+        nest[0:1],
+        nest == other,
+        hash(sealed),
+        repr(nest),
+    ),
+    "pickle": lambda n: pickle.loads(pickle.dumps(structure.Struct.named(a=n))),
+    "is_same_structure": lambda n: _core.is_same_structure(nest, nest),
+    "diff": lambda n: _core.find_differences(nest, other, 5, None),
+    "flatten and pack": lambda n: _core.pack_sequence_as(nest, _core.flatten(nest)),
+    "map": lambda n: _core.map_leaves(id, nest),
+    "convert": lambda n: _core.to_odict_or_tuple(_core.from_container(nest.a, recursive=True)),
+    "fields": lambda n: _core.to_elements(_core.update_struct(nest, a=leaf)),
+    "bounded_sum": lambda n: kernels.bounded_sum(rows, 1),
+    "a refused bounded_sum": lambda n: kernels.bounded_sum(listed, 0),
+    "modular_sum": lambda n: kernels.modular_sum(listed, 7),
+    "uniform_arrays": lambda n: _core.uniform_arrays(listed),
+    "select": lambda n: cohorts.select(2),
+    "select distinct": lambda n: distinct.select(2),
+}
+
+
+def repeat(job, numbers: range) -> tuple[float, list[int]]:
+    for number in numbers:
+        with contextlib.suppress(ValueError):
+            job(number)
+    gc.collect()
+    return resident_mib(), [sys.getrefcount(item) for item in watched]
+
+
+def main() -> None:
+    leaky = []
+    for name, job in JOBS.items():
+        memory, references = repeat(job, range(-20_000, 0))
+        memory_after, references_after = repeat(job, range(CALLS))
+        gained = sum(abs(a - b) for a, b in zip(references, references_after, strict=True))
+        print(f"{name:<28} {memory_after - memory:+6.2f} MiB, {gained} references", flush=True)
+        if gained or memory_after - memory > TOLERANCE_MIB:
+            leaky.append(name)
+    if leaky:
+        raise SystemExit(f"Leaks in: {', '.join(leaky)}")
+
+
+if __name__ == "__main__":
+    main()
