@@ -62,7 +62,10 @@ class Vectorised:
         self.bytes_per_client = self._check()
         stacked = [packing.part_specs(kind)[0] for kind in function.inputs]
         signature = [tf.TensorSpec([], tf.int32), *stacked, *graph.inputs[len(stacked) :]]
-        lifted = graphs.trace(self._lift, signature, "all_clients")
+        try:
+            lifted = graphs.trace(self._lift, signature, "all_clients")
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise NeedsLoopError(f"TensorFlow cannot vectorise it: {error}") from error
         self._executable = Executable(lifted, prefer_sequential=True)
 
     def __call__(self, count: int, arguments: Sequence[Any]) -> list[Any]:
