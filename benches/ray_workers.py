@@ -33,12 +33,11 @@ def fedavg():
     import tensorflow as tf
 
     rng = np.random.default_rng(0)
-    data = [
-        tf.data.Dataset.from_tensor_slices(
-            (rng.random((60, 784), dtype=np.float32), rng.integers(0, 10, 60, dtype=np.int32))
-        ).batch(20)
+    examples = [
+        (rng.random((60, 784), dtype=np.float32), rng.integers(0, 10, 60, dtype=np.int32))
         for _ in range(100)
     ]
+    data = [tf.data.Dataset.from_tensor_slices(client).batch(20) for client in examples]
 
     def model_fn():
         layers = tf.keras.layers
@@ -51,7 +50,16 @@ def fedavg():
         )
 
     optimizer = tff.learning.optimizers.build_sgdm(0.05)
-    return tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer), data
+    return tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer), data, examples
+
+
+def heavy_cohort(examples):
+    """The same clients, with many epochs each."""
+    arrays = tuple(map(np.concatenate, zip(*examples, strict=True)))
+    ids = np.repeat(np.arange(len(examples)), [len(labels) for _, labels in examples])
+    data = tff.simulation.datasets.ClientData.from_arrays(arrays, ids)
+    source = data.as_data_source(20, epochs=HEAVY_EPOCHS, shuffle=False, replace=False, seed=0)
+    return source.iterator().select(len(examples))
 
 
 def call(context, comp, *args):
@@ -90,14 +98,14 @@ def pin_workers(context, count):
                 os.sched_setaffinity(int(thread), {core})
 
 
-def driver_seconds(run, repeats=100):
+def driver_seconds(run, repeats=50):
     start = time.process_time()
     for _ in range(repeats):
         run()
     return (time.process_time() - start) / repeats
 
 
-def scaling(contexts, process, data, bytes_per_worker):
+def scaling(contexts, process, data, examples, bytes_per_worker):
     state = process.initialize()
     for count, context in contexts.items():
         pin_workers(context, count)
@@ -111,7 +119,7 @@ def scaling(contexts, process, data, bytes_per_worker):
             np.testing.assert_allclose(one, two, atol=1e-5)
         return runs
 
-    heavy = race(rounds([dataset.repeat(HEAVY_EPOCHS) for dataset in data]), repeats=7)
+    heavy = race(rounds(heavy_cohort(examples)), repeats=5)
     work = f"fedavg, {HEAVY_EPOCHS} epochs, on two one-core workers"
     report(work, heavy[2], "one worker", heavy[1], bar=1.6)
 
@@ -138,7 +146,7 @@ def main():
     # The third CPU is for the lone worker, which never runs at the same time as the pair.
     with loopback.cluster([1, 1] if as_json else [2, 1]), contextlib.ExitStack() as stack:
         pair = stack.enter_context(contextlib.closing(create(num_workers=2)))
-        process, data = fedavg()
+        process, data, examples = fedavg()
         (first, *later), traffic = train(pair, process, data)
         median = statistics.median(later)
         if as_json:
@@ -148,7 +156,7 @@ def main():
         for name, (stored, sent, returned) in ("first", traffic[0]), ("later", traffic[-1]):
             print(f"bytes, {name} round: {stored:,} stored, {sent:,} out, {returned:,} back")
         lone = stack.enter_context(contextlib.closing(create(num_workers=1)))
-        scaling({1: lone, 2: pair}, process, data, traffic[-1][1:].sum() / 2)
+        scaling({1: lone, 2: pair}, process, data, examples, traffic[-1][1:].sum() / 2)
 
 
 if __name__ == "__main__":

@@ -28,9 +28,14 @@ def tensor_recipe(tensor: Any) -> Recipe:
 
 def dataset_graph(variant: Any) -> bytes:
     try:
-        return dataset_graphs.to_graph(tf.data.experimental.from_variant(variant, _ANY_ELEMENT))
+        graph = dataset_graphs.to_graph(tf.data.experimental.from_variant(variant, _ANY_ELEMENT))
     except ValueError as error:
         raise CannotTravelError(f"a dataset cannot be sent: {str(error).rstrip('.')}") from None
+    # TensorFlow writes down their present contents, which a worker would go on using.
+    nodes = tf.compat.v1.GraphDef.FromString(graph).node
+    if any(node.op == "VarHandleOp" or "Mutable" in node.op for node in nodes):
+        raise CannotTravelError("a dataset reads a variable or a mutable table")
+    return graph
 
 
 def _dataset_variant(graph: bytes) -> Any:
