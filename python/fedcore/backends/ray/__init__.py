@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from fedcore._lazy import explain_missing_names
 from fedcore.tracing.context import set_default_context
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from fedcore.runtime.context import Evaluator
 
 __all__ = ["create_ray_execution_context", "set_ray_execution_context"]
+explain_missing_names(__name__)
 
 
 def create_ray_execution_context(
