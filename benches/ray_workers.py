@@ -1,13 +1,11 @@
-"""FedAvg on Ray: a round's time, two one-core workers beside one, and the bytes that move.
+"""FedAvg on Ray: a round beside Flower's, two one-core workers beside one, and the bytes moved.
 
-With --json, only the `fedavg` workload runs, and one JSON line is printed. Linux only: the
+Linux only: the
 script runs itself again in a network namespace, where Ray can reach nothing but loopback.
 """
 
-import argparse
 import contextlib
 import functools
-import json
 import os
 import pathlib
 import statistics
@@ -21,6 +19,7 @@ import loopback
 import numpy as np
 
 import fedcore as tff
+from processes import HERE, PEERS, last_json
 from timing import race, report
 
 ROUNDS = 8
@@ -137,22 +136,18 @@ def scaling(contexts, process, data, examples, bytes_per_worker):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    as_json = parser.parse_args().json
     if not loopback.is_isolated():
         os.execvp("unshare", loopback.in_new_namespace(sys.executable, *sys.argv))
+    loopback.bring_up()
+    flower = last_json(PEERS, HERE / "peers" / "flower_fedavg.py")["round_s"]
     create = tff.backends.ray.create_ray_execution_context
     # The third CPU is for the lone worker, which never runs at the same time as the pair.
-    with loopback.cluster([1, 1] if as_json else [2, 1]), contextlib.ExitStack() as stack:
+    with loopback.cluster([2, 1]), contextlib.ExitStack() as stack:
         pair = stack.enter_context(contextlib.closing(create(num_workers=2)))
         process, data, examples = fedavg()
         (first, *later), traffic = train(pair, process, data)
-        median = statistics.median(later)
-        if as_json:
-            print(json.dumps({"workload": "fedavg", "first_s": first, "round_s": median}))
-            return
-        print(f"fedavg on two workers: {median * 1e3:.4g} ms a round, {first:.3g} s the first")
+        report("fedavg on two workers", statistics.median(later), "Flower", flower, bar=10)
+        print(f"its first round, starting the workers included: {first:.3g} s")
         for name, (stored, sent, returned) in ("first", traffic[0]), ("later", traffic[-1]):
             print(f"bytes, {name} round: {stored:,} stored, {sent:,} out, {returned:,} back")
         lone = stack.enter_context(contextlib.closing(create(num_workers=1)))

@@ -21,13 +21,18 @@ def is_isolated():
     return [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
-@contextlib.contextmanager
-def cluster(cpus_of_nodes):
-    """Yields the cluster, and a function that connects to it. The first node is the head."""
+def bring_up():
+    """Turns loopback on, after checking that it is the only interface."""
     if not is_isolated():
         raise RuntimeError("Ray is started only in a network namespace that has loopback alone.")
     with socket.socket() as control:
         fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+
+
+@contextlib.contextmanager
+def cluster(cpus_of_nodes):
+    """Yields the cluster, and a function that connects to it. The first node is the head."""
+    bring_up()
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         # Without this file Ray asks cloud metadata addresses where it runs, and in its cluster
         # mode it swaps 127.0.0.1 for an outward-facing address. It reads the variables on import.
