@@ -22,6 +22,8 @@ BARS = {
     "cnn": {"TFF": 1, "pfl": 1},
     "unequal": {"TFF": 1, "pfl": 1},
 }
+# A close peer runs several times, since one run can be off by a quarter.
+REPEATS = {"jax": 3}
 
 
 def run(contender: str, workload: str) -> dict[str, float]:
@@ -38,8 +40,11 @@ def main() -> None:
     for workload in sys.argv[1:] or BARS:
         ours, theirs = [run("fedcore", workload)], {}
         for peer in BARS[workload]:
-            theirs[peer] = run(peer, workload)
-            ours.append(run("fedcore", workload))
+            runs = []
+            for _ in range(REPEATS.get(peer, 1)):
+                runs.append(run(peer, workload))
+                ours.append(run("fedcore", workload))
+            theirs[peer] = sorted(runs, key=lambda found: found["round_s"])[len(runs) // 2]
         first, later = (statistics.median(r[key] for r in ours) for key in ("first_s", "round_s"))
         for peer, bar in BARS[workload].items():
             report(workload, later, peer, theirs[peer]["round_s"], bar)

@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -14,6 +13,8 @@ from fedcore.tensorflow.across_clients import Progress
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
+_WAITING_PER_THREAD = 4
+
 _thread = threading.local()
 
 
@@ -23,12 +24,9 @@ def available_cores() -> int:
     return os.cpu_count() or 1
 
 
-@functools.cache
-def _pool() -> concurrent.futures.ThreadPoolExecutor:
-    # Threads start on demand. The spare ones serve folds and calls from users' other threads.
-    return concurrent.futures.ThreadPoolExecutor(
-        4 * available_cores() + 4, "fedcore", lambda: setattr(_thread, "is_worker", True)
-    )
+# Pools that no pass is using, by their number of threads. Each pass has one to itself, so a
+# computation called from inside another, or from another thread, never waits for a busy pool.
+_idle_pools: dict[int, list[concurrent.futures.ThreadPoolExecutor]] = collections.defaultdict(list)
 
 
 class Stopper:
@@ -71,26 +69,25 @@ def in_order(
 
     The caller's thread only waits, so Ctrl-C reaches it at once. Close the generator after use.
     """
+    try:
+        pool = _idle_pools[threads].pop()
+    except IndexError:
+        pool = concurrent.futures.ThreadPoolExecutor(threads, "fedcore")
     stopper = Stopper()
-    if getattr(_thread, "is_worker", False):
-        # A numpy_function has called a computation; waiting for the pool here could deadlock.
-        yield from (work(task, stopper) for task in tasks)
-        return
     waiting: collections.deque[concurrent.futures.Future[_Result]] = collections.deque()
     try:
         for task in tasks:
-            while True:
-                while waiting and waiting[0].done():
-                    yield waiting.popleft().result()
-                running = [future for future in waiting if not future.done()]
-                if len(running) < threads and len(waiting) < 4 * threads:
-                    break
-                concurrent.futures.wait(running, return_when=concurrent.futures.FIRST_COMPLETED)
-            waiting.append(_pool().submit(work, task, stopper))
+            if len(waiting) == _WAITING_PER_THREAD * threads:
+                yield waiting.popleft().result()
+            waiting.append(pool.submit(work, task, stopper))
         while waiting:
             yield waiting.popleft().result()
-    finally:
+    except BaseException:
+        # Its threads may be stuck in a user's Python, so the pool is given up.
+        pool.shutdown(wait=False, cancel_futures=True)
         stopper.stop()
+        raise
+    _idle_pools[threads].append(pool)
 
 
 def interruptibly(work: Callable[[Stopper], _Result]) -> _Result:
