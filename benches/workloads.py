@@ -42,11 +42,11 @@ def secure_sum():
     total = rewrite(
         tff.federated_computation(
             lambda x: tff.federated_secure_sum_bitwidth(x, 16),
-            clients(tff.TensorType(np.int32, [1000])),
+            clients(tff.TensorType(np.int32, [1000 * SCALE])),
         )
     )
     for _ in range(ROUNDS):
-        values = rng.integers(0, 2**16, (10_000 * SCALE, 1000), dtype=np.int32)
+        values = rng.integers(0, 2**16, (10_000, 1000 * SCALE), dtype=np.int32)
         result, seconds = timed(total, [row.copy() for row in values])
         np.testing.assert_array_equal(result, values.sum(0))
         yield seconds

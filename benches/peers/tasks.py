@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-# Multiplies the number of clients in every workload.
+# Multiplies every workload's clients; in `secure_sum`, whose total would overflow, their length.
 SCALE = int(os.environ.get("WORKLOAD_SCALE", "1"))
 CLIENTS, BATCH, LEARNING_RATE = 100 * SCALE, 20, 0.05
 

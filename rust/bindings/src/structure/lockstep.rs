@@ -129,6 +129,12 @@ fn zip_dicts<'py>(
                     return None;
                 }
                 prefetch(*value);
+                // A string's text starts after its header, often in the next cache line.
+                prefetch(*key);
+                prefetch(
+                    key.cast::<u8>()
+                        .wrapping_add(size_of::<ffi::PyASCIIObject>()),
+                );
             }
         }
         for (left, right) in batches[0][..count].iter().zip(&batches[1]) {
