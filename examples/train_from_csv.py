@@ -119,7 +119,8 @@ def read_examples(options: argparse.Namespace) -> tuple[pd.Series, pd.DataFrame,
             f"found {labels.nunique()}."
         )
     # Labels such as Yes and yes, or 1 and 1.0, are most likely one class.
-    meanings = pd.to_numeric(labels, errors="coerce").astype(object).fillna(labels.str.casefold())
+    as_numbers = pd.to_numeric(labels, errors="coerce")
+    meanings = labels.str.casefold().where(as_numbers.isna(), as_numbers.astype(str))
     is_respelled = labels != labels.groupby(meanings, sort=False).transform("first")
     refuse_cells(labels, is_respelled, "one spelling of each class", "Spell them alike.")
     if clients.nunique() < 2:

@@ -136,6 +136,8 @@ def elements():
 
 
 def test_shuffles_random_maps_generators_files_and_variables_are_read_anew(elements, tmp_path):
+    # Under a global seed, tf.data itself repeats a map's random numbers.
+    tf.random.set_seed(None)
     counter, offset, path = itertools.count(), tf.Variable(ZERO), tmp_path / "number"
 
     def read(name):
