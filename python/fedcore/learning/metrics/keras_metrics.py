@@ -72,6 +72,18 @@ def first_state(metric: Any) -> list[Any]:
     return [tf.convert_to_tensor(value) for value in metric.stateless_reset_state()]
 
 
+def next_state(metric: Any, values: Sequence[Any], labels: Any, predictions: Any) -> list[Any]:
+    """The values of a metric's variables after one more batch."""
+    updated = metric.stateless_update_state(values, labels, predictions)
+    # Some updates lose their static shape, and Keras would refuse them at the next batch.
+    return [
+        value if value.shape.is_fully_defined() else tf.ensure_shape(value, variable.shape)
+        for value, variable in zip(
+            map(tf.convert_to_tensor, updated), metric.variables, strict=True
+        )
+    ]
+
+
 def create_keras_metric_finalizer(metric: Any) -> Callable[[Sequence[Any]], Any]:
     """A function from the values of a Keras metric's variables to the metric's result.
 
@@ -111,7 +123,7 @@ def functions_of(metrics: Any) -> tuple[Any, Any, Any]:
 
     def update(state: Any, labels: Any, batch_output: Any, sample_weight: Any = None) -> Any:
         def one(metric: Any, values: list[Any]) -> tuple[Any, ...]:
-            return tuple(metric.stateless_update_state(values, labels, batch_output.predictions))
+            return tuple(next_state(metric, values, labels, batch_output.predictions))
 
         return for_each(one, state)
 

@@ -81,7 +81,7 @@ class KerasVisit(Visit):
                 correct = shortcuts.count_correct(classes, predictions)
                 metrics.append([values[0] + correct, values[1] + count])
             else:
-                metrics.append(metric.stateless_update_state(values, labels, predictions))
+                metrics.append(keras_metrics.next_state(metric, values, labels, predictions))
         totals = (state.loss_total + loss_total, state.batches + 1)
         return Stepped(gradients, _State(non_trainable, key, metrics, *totals), rows)
 
