@@ -36,13 +36,13 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def shared_context(cluster):
-    with contextlib.closing(create(simulate_secure_intrinsics=True)) as made:
+    # A busy machine can take more than the default minute to start a worker.
+    with contextlib.closing(create(worker_timeout=400, simulate_secure_intrinsics=True)) as made:
         yield made
 
 
 @pytest.fixture
 def context(shared_context):
-    # A busy machine can take more than the default minute to start a worker.
     with install(shared_context):
         yield shared_context
 
@@ -361,7 +361,7 @@ def test_the_manual(cluster):
 
 def test_workers_that_can_never_be_placed(cluster):
     with pytest.raises(RuntimeError, match="No node"):
-        create(worker_timeout=400, num_gpus_per_worker=1)
+        create(num_gpus_per_worker=1)
     with pytest.warns(RuntimeWarning, match="room for 0 of the 1"):
         hopeless = create(num_workers=1, num_cpus_per_worker=64, worker_timeout=0.5)
     with (
