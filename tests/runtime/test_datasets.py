@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.tensorflow import dataset_cache
-from shorthand import mapped, on_both_evaluators
+from fedcore.tensorflow import dataset_cache, unrolling
+from shorthand import mapped, on_both_evaluators, using
 
 Dataset = tf.data.Dataset
 BATCHES = tff.SequenceType((np.int64, [None]))
@@ -93,6 +93,43 @@ def by_iterator(data):
     return state
 
 
+@tf.function
+def by_two_iterators(data):
+    """They keep their own places, through stages, branches and a break."""
+    offset = by_reduce(data) % 7
+    first = iter(data.map(lambda b: b + offset).take(5).prefetch(1).map(lambda b: b[::-1]).take(-1))
+    second, state = iter(data), tf.constant(ZERO)
+    for batch in first:
+        state = digest(state, batch)
+        if batch[0] % 2 == 0:
+            state = digest(state, next(second))
+        if batch[0] > 15:
+            break
+    for batch in first:
+        state = digest(state, -batch)
+    return state + tf.cast(second.get_next_as_optional().has_value(), tf.int64)
+
+
+@tf.function
+def by_an_iterator_each_epoch(data):
+    total = tf.constant(ZERO)
+    for _ in tf.range(2):
+        total = total * 3 + by_iterator(data)
+    return total
+
+
+@tf.function
+def by_an_iterator_inside_a_reduction(data):
+    ahead, state = iter(data), tf.constant(ZERO)
+    for batch in data:
+        state = digest(state, batch * next(ahead))
+    return state
+
+
+def by_a_filtered_iterator(data):
+    return by_iterator(data.filter(lambda b: b[0] % 2 == 0))
+
+
 def rebatched(data):
     return by_reduce(data.unbatch().batch(2))
 
@@ -102,8 +139,9 @@ def by_cardinality(data):
 
 
 PACKED = [by_reduce, by_loop, with_break_and_continue, over_epochs, in_pairs, through_stages]
-PACKED += [with_a_variable, with_a_growing_state]
-REAL = [by_iterator, rebatched, by_cardinality]
+PACKED += [with_a_variable, with_a_growing_state, by_iterator, by_two_iterators]
+PACKED += [by_an_iterator_each_epoch, by_an_iterator_inside_a_reduction]
+REAL = [by_a_filtered_iterator, rebatched, by_cardinality]
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +165,31 @@ def test_functions_of_datasets(function, datasets):
     np.testing.assert_equal(as_lists, expected)
     # Caching changes no element, but rules packing out.
     np.testing.assert_equal(comp([data.cache() for data in datasets]), expected)
+
+
+@pytest.mark.parametrize("evaluator", ["fused", "plain"])
+def test_reading_past_the_end_names_the_client(evaluator):
+    first = mapped(tff.tensorflow.computation(lambda data: next(iter(data)), BATCHES))
+    with using(evaluator=evaluator):
+        np.testing.assert_equal(first([[[1, 2], [3]], [[4]]]), [[1, 2], [4]])
+        with pytest.raises(tf.errors.OutOfRangeError, match=r"^client 1, in lambda: End of seq"):
+            first([[[1]], [], [[2]]])
+
+
+def test_a_loop_that_autograph_does_not_convert_is_refused(monkeypatch):
+    monkeypatch.setattr(unrolling, "MAX_READS", 5)
+
+    def unrolled(count):
+        @tf.function
+        def add_up(data):
+            return tf.add_n([batch[0] for batch in itertools.islice(data, count)])
+
+        return tff.tensorflow.computation(lambda data: add_up(data), BATCHES)
+
+    assert unrolled(5)([[1]] * 9) == 5
+    for count in (6, None):
+        with pytest.raises(ValueError, match=r"at most 5 reads of one iterator.*AutoGraph"):
+            unrolled(count)
 
 
 @pytest.fixture(scope="module")

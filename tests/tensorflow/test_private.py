@@ -41,6 +41,14 @@ def test_registering_running_and_cancelling_a_function():
     assert all(result in names for result in definition.ret.values())
 
 
+def test_watching_traced_ops():
+    seen = []
+    with private.watching_traced_ops(lambda op, inputs: seen.append((op, len(inputs)))):
+        tf.function(lambda x: x * x, autograph=False)(tf.constant(2) + 1)
+    tf.function(lambda x: x - x, autograph=False)(tf.constant(2))
+    assert [item for item in seen if item[0] in ("AddV2", "Mul", "Sub")] == [("Mul", 2)]
+
+
 def test_the_op_registry():
     assert private.is_stateless_op("AddV2")
     assert not private.is_stateless_op("RandomUniform")

@@ -44,7 +44,7 @@ class SecureSum(Reducer):
             client, leaf, found = min(offences)
             index = f"[{', '.join(map(str, found.index))}]" if found.index else ""
             message = self._kernel.out_of_range(leaf, index, str(found.value), str(found.bound))
-            raise failures.for_client(ValueError, message, first + client)
+            raise ValueError(failures.for_client(message, first + client))
         return totals
 
     def merge(self, parameters: Sequence[Any], earlier: _Totals, later: _Totals) -> _Totals:

@@ -2,6 +2,7 @@
 
 `dataset.reduce` is a ReduceDataset op, and `for batch in dataset` is a ScanDataset, a
 TakeWhileDataset if the loop can break, and a ReduceDataset. Each such chain becomes one While.
+`iter(dataset)` becomes a variable that holds a position.
 The rewrite is on the traced graph, so the user's Python runs only once.
 """
 
@@ -9,8 +10,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedcore.tensorflow import graphs, inlining
-from fedcore.tensorflow.dataset_loops import operands, state_size, trace_loop
+import tensorflow as tf
+
+from fedcore.tensorflow import dataset_iterators, graphs, inlining
+from fedcore.tensorflow.dataset_iterators import PackedIterator
+from fedcore.tensorflow.dataset_loops import operands, read_stage, state_size, trace_loop
 from fedcore.tensorflow.graphs import Graph
 from fedcore.tensorflow.inlining import control_inputs, data_inputs
 from fedcore.types import SequenceType
@@ -20,6 +24,8 @@ _SERIAL_STAGES = ("MapDataset", "ScanDataset", "TakeWhileDataset", "FilterDatase
 _STAGES = (*_SERIAL_STAGES, "ParallelMapDatasetV2", "TakeDataset")
 _LOOPS = ("While", "StatelessWhile")
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+# The ops that read from an iterator, and the name of their outputs.
+_READS = {"IteratorGetNext": "components", "IteratorGetNextAsOptional": "optional"}
 
 
 class NeedsRealDatasetError(Exception):
@@ -39,16 +45,21 @@ class _Pipeline:
     """A sequence and the dataset ops that have been applied to it."""
 
     source: str
-    # The source's type if it is packed.
+    # The source's type if it is packed, or the `PackedIterator` that it is the variable of.
     kind: Any
     stages: tuple[Any, ...] = ()
     waits: tuple[str, ...] = ()
+
+    @property
+    def inputs(self) -> list[str]:
+        given = [operand for stage in self.stages for operand in operands(stage)]
+        return [self.source, *given, *self.waits]
 
 
 class _Rewrite:
     """The rewrite of one function. New functions are added to `library`."""
 
-    def __init__(self, definition: Any, packed: Mapping[int, SequenceType], library: Any) -> None:
+    def __init__(self, definition: Any, packed: Mapping[int, Any], library: Any) -> None:
         self._definition = definition
         self._library = library
         self._body = inlining.Body(definition)
@@ -72,6 +83,8 @@ class _Rewrite:
         result = self._body.finish(graphs.unique_name(self._definition.signature.name))
         for argument in (*result.signature.input_arg, *result.signature.output_arg):
             argument.ClearField("experimental_full_type")
+        for index in self._loop_invariants:
+            result.signature.input_arg[index].ClearField("handle_data")
         self._library[result.signature.name] = result
         return result
 
@@ -86,6 +99,12 @@ class _Rewrite:
         elif node.op in _BRANCHES:
             for branch in graphs.function_attrs(node):
                 self._descend(branch, self._bare(inputs[1:]))
+        elif node.op == "MakeIterator" and inputs[1] not in self._pipelines:
+            self._start_iterator(node, self._pipelines[inputs[0]], inputs[1])
+        elif node.op in _READS:
+            read = self._pipelines[inputs[0]].kind.trace_next(_READS[node.op] == "optional")
+            _replace_by_call(self._body, node.name, read, node.input, self._library)
+            _rename_outputs(self._body, node.name, _READS[node.op], read)
         elif (
             node.op in (*_PASS_THROUGH, *_STAGES, "ReduceDataset") and inputs[0] in self._pipelines
         ):
@@ -93,7 +112,26 @@ class _Rewrite:
         else:
             raise NeedsRealDatasetError(f"it applies {node.op} to a dataset")
 
-    def _bare(self, inputs: Sequence[str]) -> dict[int, SequenceType]:
+    def _start_iterator(self, node: Any, pipeline: _Pipeline, handle: str) -> None:
+        for stage in pipeline.stages:
+            if stage.op not in dataset_iterators.STAGES or self._bare(operands(stage)):
+                raise NeedsRealDatasetError(f"it takes an iterator after {stage.op}")
+        maker = self._body.nodes.get(inlining.producer(handle))
+        first_user = next(other for other in self._body.nodes.values() if handle in other.input)
+        if maker is None or maker.op != "AnonymousIteratorV3" or first_user is not node:
+            raise NeedsRealDatasetError("it reuses an iterator")
+        variable = inlining.make_node(maker.name, "VarHandleOp", maker.input)
+        variable.attr["dtype"].type = tf.variant.as_datatype_enum
+        variable.attr["shape"].shape.SetInParent()
+        self._body.nodes[maker.name] = variable
+        self._body.aliases[handle] = f"{maker.name}:resource:0"
+        stages = [read_stage(stage, self._library) for stage in pipeline.stages]
+        iterator = PackedIterator(pipeline.kind, stages)
+        self._pipelines[handle] = _Pipeline(handle, iterator)
+        inputs = [handle, *pipeline.inputs, *control_inputs(node)]
+        _replace_by_call(self._body, node.name, iterator.trace_start(), inputs, self._library)
+
+    def _bare(self, inputs: Sequence[str]) -> dict[int, Any]:
         """The positions of the packed sequences among the inputs of a nested function."""
         found = {
             i: self._pipelines[name] for i, name in enumerate(inputs) if name in self._pipelines
@@ -131,14 +169,22 @@ class _Rewrite:
 
 
 def _replace_by_loop(body: inlining.Body, pipeline: _Pipeline, library: Any) -> None:
-    loop = inlining.inline(trace_loop(pipeline.stages, pipeline.kind, library))
-    library.update(loop.definitions)
-    name = pipeline.stages[-1].name
-    given = [operand for stage in pipeline.stages for operand in operands(stage)]
-    call = inlining.make_node(name, "PartitionedCall", [pipeline.source, *given, *pipeline.waits])
-    body.expand(call, loop.main)
-    for index in range(len(loop.outputs)):
-        body.aliases[f"{name}:components:{index}"] = f"{name}:output:{index}"
+    loop, name = trace_loop(pipeline.stages, pipeline.kind, library), pipeline.stages[-1].name
+    _replace_by_call(body, name, loop, pipeline.inputs, library)
+    _rename_outputs(body, name, "components", loop)
+
+
+def _replace_by_call(
+    body: inlining.Body, name: str, callee: Graph, inputs: Sequence[str], library: Any
+) -> None:
+    callee = inlining.inline(callee)
+    library.update(callee.definitions)
+    body.expand(inlining.make_node(name, "PartitionedCall", inputs), callee.main)
+
+
+def _rename_outputs(body: inlining.Body, name: str, old_name: str, callee: Graph) -> None:
+    for index in range(len(callee.outputs)):
+        body.aliases[f"{name}:{old_name}:{index}"] = f"{name}:output:{index}"
 
 
 def iterate_in_place(graph: Graph) -> Graph:

@@ -25,23 +25,29 @@ def state_size(stage: Any) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stage:
+class Stage:
+    """One dataset op of a chain."""
+
     op: str
     function: Any
     state_specs: Sequence[Any]
     element_specs: Sequence[Any]
     capture_specs: Sequence[Any]
 
+    @property
+    def operand_specs(self) -> list[Any]:
+        return [*self.state_specs, *self.capture_specs]
 
-def _read_stage(node: Any, library: graphs.Library) -> _Stage:
+
+def read_stage(node: Any, library: graphs.Library) -> Stage:
     if node.op == "TakeDataset":
-        return _Stage(node.op, None, [tf.TensorSpec([], tf.int64)], [], [])
+        return Stage(node.op, None, [tf.TensorSpec([], tf.int64)], [], [])
     (attr,) = graphs.function_attrs(node)
     function = graphs.from_definition(library[attr.name], library)
     size = state_size(node)
     first_capture = len(function.inputs) - (len(operands(node)) - size)
     inputs = function.inputs
-    return _Stage(
+    return Stage(
         node.op, function, inputs[:size], inputs[size:first_capture], inputs[first_capture:]
     )
 
@@ -94,7 +100,7 @@ def trace_loop(chain: Sequence[Any], packed: SequenceType | None, library: graph
 
     The source is a bundle of the type `packed`, or else a real dataset.
     """
-    stages = [_read_stage(node, library) for node in chain]
+    stages = [read_stage(node, library) for node in chain]
     can_stop = any(stage.op == "TakeWhileDataset" for stage in stages)
 
     def loop(variant: Any, *given: Any) -> list[Any]:
@@ -123,12 +129,12 @@ def trace_loop(chain: Sequence[Any], packed: SequenceType | None, library: graph
         first = (source.first, [tf.constant(True)] if can_stop else [], first_states)
         return tf.while_loop(has_more, step, first, parallel_iterations=1)[2][-1]
 
-    given_specs = [spec for stage in stages for spec in (*stage.state_specs, *stage.capture_specs)]
+    given_specs = [spec for stage in stages for spec in stage.operand_specs]
     return graphs.trace(loop, [specs.VARIANT, *given_specs], "for_each_element")
 
 
 def _push(
-    element: list[Any], stages: Sequence[_Stage], captures: Any, alive: list[Any], states: list[Any]
+    element: list[Any], stages: Sequence[Stage], captures: Any, alive: list[Any], states: list[Any]
 ) -> tuple[list[Any], list[Any]]:
     """Sends an element through the stages. Gives whether to go on, and their new states."""
     if not stages:

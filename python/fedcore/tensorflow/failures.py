@@ -6,7 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-_CARRIED = {error.__name__: error for error in (ValueError, OverflowError)}
+_CARRIED = {
+    error.__name__: error for error in (ValueError, OverflowError, tf.errors.OutOfRangeError)
+}
 _CARRIED_PATTERN = re.compile(r"<fedcore:(\w+)>(.*?)</fedcore>", re.DOTALL)
 _GRAPH_NOISE = re.compile(r"\{\{function_node [^}]*\}\} ?|\s*\[\[.*?\]\]|\s*\[Op:[^\]]*\]")
 
@@ -27,11 +29,13 @@ def require(
 
 def explain(error: Any, function_name: str, client: int | None = None) -> Exception:
     """The exception to show for a TensorFlow error in the named function."""
+    kind, message = type(error), _GRAPH_NOISE.sub("", error.message).strip()
     if carried := _CARRIED_PATTERN.search(error.message):
-        return for_client(_CARRIED[carried[1]], carried[2].replace("\\'", "'"), client)
-    message = f"in {function_name}: {_GRAPH_NOISE.sub('', error.message).strip()}"
-    return type(error)(None, None, message if client is None else f"client {client}, {message}")
+        kind, message = _CARRIED[carried[1]], carried[2].replace("\\'", "'")
+    if issubclass(kind, tf.errors.OpError):
+        return kind(None, None, for_client(f"in {function_name}: {message}", client))
+    return kind(for_client(message, client))
 
 
-def for_client(error: type[Exception], message: str, client: int | None) -> Exception:
-    return error(message if client is None else f"client {client}, {message}")
+def for_client(message: str, client: int | None) -> str:
+    return message if client is None else f"client {client}, {message}"

@@ -140,21 +140,23 @@ def bundle(parts: Sequence[Any], start: Any, stop: Any) -> Any:
     return tf.raw_ops.OptionalFromValue(components=[start, stop, *parts])
 
 
+def held_tensors(optional: Any, held: Sequence[Any]) -> list[Any]:
+    """The tensors in an optional, given their specs."""
+    types, shapes = [spec.dtype for spec in held], [spec.shape for spec in held]
+    return tf.raw_ops.OptionalGetValue(optional=optional, output_types=types, output_shapes=shapes)
+
+
 class Elements:
-    """In a graph: the elements in a `bundle`."""
+    """The elements in a `bundle`."""
 
     def __init__(self, variant: Any, kind: SequenceType) -> None:
         self._kind = kind
         held = [_INDEX, _INDEX, *sequence_part_specs(kind)]
-        self.start, self.stop, *self._parts = tf.raw_ops.OptionalGetValue(
-            optional=variant,
-            output_types=[spec.dtype for spec in held],
-            output_shapes=[spec.shape for spec in held],
-        )
+        self.start, self.stop, *self.parts = held_tensors(variant, held)
 
     def at(self, index: Any) -> list[Any]:
         """The tensors of an element, in a dataset's order."""
-        parts = iter(self._parts)
+        parts = iter(self.parts)
         return [
             item([next(parts) for _ in part_specs(component)], index, component)
             for component in specs.component_types(self._kind)

@@ -1,6 +1,7 @@
 """Every use of TensorFlow's and Keras's private API. `test_private.py` watches each one."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tensorflow.core.framework import dataset_options_pb2, function_pb2
@@ -44,6 +45,26 @@ def run_op(
         execute.execute_with_cancellation(name, outputs, inputs, attrs, context.context(), cancel)
         or []
     )
+
+
+@contextlib.contextmanager
+def watching_traced_ops(watch: Callable[[str, Sequence[Any]], None]) -> Iterator[None]:
+    """Gives `watch` the type and inputs of each op that this thread adds to a graph."""
+
+    def callback(op: str, inputs: Any, *_: Any, graph: Any = None, **__: Any) -> None:
+        if graph is not None:
+            watch(op, inputs)
+
+    state = context.context()
+    if state.op_callbacks:
+        # Callbacks hand each op's outputs on to the next, so a second would disturb the first.
+        yield
+        return
+    state.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        state.remove_op_callback(callback)
 
 
 def is_stateless_op(name: str) -> bool:
