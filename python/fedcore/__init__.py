@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING
 from fedcore._lazy import lazy_attributes
 
 if TYPE_CHECKING:
+    from fedcore import aggregators as aggregators
     from fedcore import backends as backends
     from fedcore import framework as framework
     from fedcore import kernels as kernels
+    from fedcore import learning as learning
     from fedcore import program as program
+    from fedcore import simulation as simulation
     from fedcore import structure as structure
     from fedcore import templates as templates
     from fedcore import tensorflow as tensorflow
@@ -43,7 +46,6 @@ if TYPE_CHECKING:
     from fedcore.types import SERVER as SERVER
     from fedcore.types import FederatedType as FederatedType
     from fedcore.types import FunctionType as FunctionType
-    from fedcore.types import PlacementType as PlacementType
     from fedcore.types import SequenceType as SequenceType
     from fedcore.types import StructType as StructType
     from fedcore.types import StructWithPythonType as StructWithPythonType
@@ -66,8 +68,8 @@ _NAMES = {
     "fedcore.tracing.values": "Value to_value",
     "fedcore.tracing.computation": "Computation TypedObject",
     "fedcore.types": """
-        CLIENTS SERVER FederatedType FunctionType PlacementType SequenceType StructType
-        StructWithPythonType TensorType Type to_type
+        CLIENTS SERVER FederatedType FunctionType SequenceType StructType StructWithPythonType
+        TensorType Type to_type
     """,
     "fedcore.backends.explaining": "explain",
 }

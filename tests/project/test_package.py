@@ -1,4 +1,6 @@
+import ast
 import importlib.metadata
+import inspect
 import subprocess
 import sys
 
@@ -36,6 +38,14 @@ def test_a_missing_name_points_to_the_migration_page():
     for module in public_modules():
         with pytest.raises(AttributeError, match=r"docs/coming-from-tff\.md"):
             _ = module.something_from_tff
+
+
+def test_type_checkers_see_every_lazy_name():
+    for module in public_modules():
+        statements = list(ast.walk(ast.parse(inspect.getsource(module))))
+        seen = {node.asname or node.name for node in statements if isinstance(node, ast.alias)}
+        lazy = set(module.__all__) if "lazy_attributes" in seen else set()
+        assert lazy <= seen, module.__name__
 
 
 def test_the_version_is_the_distributions():

@@ -274,6 +274,20 @@ def test_strings_and_elements_of_changing_shape():
     assert "tf.data" not in tff.explain(mapped(joined), data)
 
 
+def test_the_limits_on_one_packed_dataset_at_their_edges(elements):
+    def is_packed(dataset):
+        np.testing.assert_equal(elements([dataset])[0][:1], [0])
+        return "tf.data" not in tff.explain(elements, [dataset])
+
+    longest = dataset_cache.MAX_DATASET_ELEMENTS
+    assert is_packed(Dataset.range(longest).batch(1))
+    assert not is_packed(Dataset.range(longest + 1).batch(1))
+    # One batch takes two offsets besides its rows.
+    most = dataset_cache.MAX_DATASET_BYTES // 8 - 2
+    assert is_packed(Dataset.from_tensor_slices(np.zeros(most, np.int64)).batch(most))
+    assert not is_packed(Dataset.from_tensor_slices(np.zeros(most + 1, np.int64)).batch(most + 1))
+
+
 def test_the_cache_is_bounded_and_ends_with_the_dataset(elements, monkeypatch):
     gc.collect()
     before = dataset_cache.budget.used

@@ -9,9 +9,9 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.runtime import workers
-from fedcore.tensorflow import graphs
-from shorthand import clients, mapped, using
+from fedcore.runtime import lowering, workers
+from fedcore.tensorflow import graphs, vectorising
+from shorthand import clients, mapped, on_both_evaluators, using
 
 local = tff.tensorflow.computation
 federated = tff.federated_computation
@@ -132,3 +132,28 @@ def test_explain_gives_the_path_and_the_reason():
     assert "tensors are large" in explained(invert, (np.int32, [10_000]))
     shuffling = explained(lambda d: d.shuffle(3).reduce(0, tf.add), tff.SequenceType(np.int32))
     assert "through tf.data, because it applies ShuffleDataset" in shuffling
+
+
+def test_the_limit_on_calls_within_calls_at_its_edge():
+    def wrapped(inner):
+        return tff.federated_computation(lambda x: inner(x), inner.type_signature.parameter)
+
+    # The deepest type too, since both take Python's stack.
+    spec, value = np.int32, 7
+    for _ in range(tff.types.MAX_DEPTH):
+        spec, value = [spec], [value]
+    comp = tff.tensorflow.computation(lambda x: x, spec)
+    for _ in range(lowering.MAX_CALL_DEPTH):
+        comp = wrapped(comp)
+    assert comp(value) == value
+    assert str(comp).count("def ") == lowering.MAX_CALL_DEPTH
+    with pytest.raises(ValueError, match="at most 100 levels of federated computations"):
+        wrapped(comp)(value)
+
+
+def test_the_largest_vectorised_tensor():
+    for extra in (0, 1):
+        size = vectorising.MAX_TENSOR_BYTES // 4 + extra
+        comp = mapped(tff.tensorflow.computation(lambda x: x + 1, (np.int32, [size])))
+        assert ("vectorised" in tff.explain(comp)) == (extra == 0)
+        on_both_evaluators(comp, np.ones((3, size), np.int32))

@@ -58,7 +58,7 @@ class Checked:
         (clients(tff.SequenceType(np.int64)), "{int64*}@CLIENTS"),
         (tff.FederatedType(np.bool_, tff.CLIENTS, all_equal=True), "bool@CLIENTS"),
         (tff.FunctionType(None, server(np.float64)), "( -> float64@SERVER)"),
-        (tff.PlacementType(), "placement"),
+        (types.PlacementType(), "placement"),
     ],
 )
 def test_printed_form_and_round_trips(spec, text):

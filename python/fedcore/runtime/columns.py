@@ -55,6 +55,13 @@ class Column(abc.ABC):
     def feed(self, wants_bundles: bool) -> tuple[Form, list[Any]]:
         """All items as the inputs of a loop over the clients."""
 
+    def lasting_arrays(self) -> list[Array]:
+        """The arrays that all rounds share, which a backend may send to its workers once.
+
+        A column that has any must be a dataclass that holds them in its fields.
+        """
+        return []
+
 
 @dataclasses.dataclass(frozen=True)
 class TensorColumn(Column):
@@ -192,24 +199,33 @@ class PackedColumn(Column):
     kind: SequenceType
 
     @abc.abstractmethod
+    def chunk(self, start: int, stop: int) -> PackedColumn: ...
+
+    @abc.abstractmethod
     def pack(self) -> packing.PackedSequences:
         """All of this column's clients; the runtime calls it on one chunk at a time."""
 
     def tensor(self, client: int) -> Any:
-        _, tensors = self.chunk(client, client + 1).feed(wants_bundles=False)
-        return _dataset_maker(self.kind)(tensors)[0]
+        packed = self.chunk(client, client + 1).pack()
+        arrays = (packed.starts[0, ...], packed.stops[0, ...], *packed.parts)
+        start, stop, *parts = map(specs.to_tensor, arrays)
+        return dataset_of_bundle(packing.bundle(parts, start, stop), self.kind)
 
     def feed(self, wants_bundles: bool) -> tuple[Form, list[Any]]:
         packed = self.pack()
         return Form.ARRAYS, list(map(specs.to_tensor, (packed.starts, packed.stops, *packed.parts)))
 
 
+def dataset_of_bundle(bundle: Any, kind: SequenceType) -> Any:
+    return _dataset_maker(kind)([bundle])[0]
+
+
 @functools.lru_cache(maxsize=64)
 def _dataset_maker(kind: SequenceType) -> Executable:
-    def first_client(starts: Any, stops: Any, *parts: Any) -> list[Any]:
-        return [packing.Elements(packing.bundle(parts, starts[0], stops[0]), kind).as_dataset()]
+    def make(bundle: Any) -> list[Any]:
+        return [packing.Elements(bundle, kind).as_dataset()]
 
-    return Executable(graphs.trace(first_client, packing.sequences_specs(kind), "make_dataset"))
+    return Executable(graphs.trace(make, [specs.VARIANT], "make_dataset"))
 
 
 @dataclasses.dataclass(frozen=True)

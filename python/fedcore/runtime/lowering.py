@@ -23,6 +23,9 @@ from fedcore.types.arrays import Array
 Leaves: TypeAlias = list[Any]
 Function: TypeAlias = Callable[[Leaves], Leaves]
 
+MAX_CALL_DEPTH = 100
+"""How deeply federated computations may call each other. Lowering is recursive."""
+
 
 def flat_types(kind: Type | None) -> list[Any]:
     """The types of the leaves of a value, whatever their placements."""
@@ -41,6 +44,7 @@ class Lowering:
         self.steps: list[Step] = []
         self.constants: dict[Slot, Any] = {}
         self._at_clients = False
+        self._depth = 0
         self._offsets: dict[nodes.Node, list[int]] = {}
 
     def evaluate(self, node: nodes.Node, scope: MutableMapping[nodes.Node, Leaves]) -> Leaves:
@@ -82,10 +86,18 @@ class Lowering:
         return self._offsets[source]
 
     def _enter(self, node: nodes.Lambda, outer: Any, argument: Leaves) -> Leaves:
-        scope = collections.ChainMap({node.parameter: argument}, outer)
+        if self._depth == MAX_CALL_DEPTH:
+            raise ValueError(
+                f"Expected at most {MAX_CALL_DEPTH} levels of federated computations that call "
+                f"each other, found {node.name} below them. Call them in turn from one computation."
+            )
+        self._depth += 1
+        scope: Any = collections.ChainMap({node.parameter: argument}, outer)
         for local, value in node.bindings:
-            scope[local] = self.evaluate(value, scope)  # type: ignore[arg-type]
-        return self.evaluate(node.result, scope)  # type: ignore[arg-type]
+            scope[local] = self.evaluate(value, scope)
+        result = self.evaluate(node.result, scope)
+        self._depth -= 1
+        return result
 
     def constant(self, value: Array) -> Slot:
         slot = Slot(TensorType(value.dtype, value.shape))

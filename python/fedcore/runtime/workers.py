@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -38,12 +39,24 @@ class Stopper:
         self._is_stopped = False
 
     @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Makes this the stopper of the passes that the calling thread runs."""
+        token = _installed.set(self)
+        try:
+            yield
+        finally:
+            _installed.reset(token)
+
+    def check(self) -> None:
+        if self._is_stopped:
+            raise concurrent.futures.CancelledError
+
+    @contextlib.contextmanager
     def progress(self) -> Iterator[Progress]:
         # Taken from the thread, so that only a loop that ends well gives it back.
         progress = vars(_thread).pop("progress", None) or Progress()
         with self._lock:
-            if self._is_stopped:
-                raise concurrent.futures.CancelledError
+            self.check()
             self._running.add(progress)
         try:
             yield progress
@@ -62,6 +75,9 @@ class Stopper:
             progress.stop()
 
 
+_installed: contextvars.ContextVar[Stopper] = contextvars.ContextVar("fedcore_stopper")
+
+
 def in_order(
     work: Callable[[_Task, Stopper], _Result], tasks: Iterable[_Task], threads: int
 ) -> Generator[_Result, None, None]:
@@ -73,10 +89,11 @@ def in_order(
         pool = _idle_pools[threads].pop()
     except IndexError:
         pool = concurrent.futures.ThreadPoolExecutor(threads, "fedcore")
-    stopper = Stopper()
+    stopper = _installed.get(None) or Stopper()
     waiting: collections.deque[concurrent.futures.Future[_Result]] = collections.deque()
     try:
         for task in tasks:
+            stopper.check()
             if len(waiting) == _WAITING_PER_THREAD * threads:
                 yield waiting.popleft().result()
             waiting.append(pool.submit(work, task, stopper))

@@ -24,6 +24,15 @@ class LocalFunction:
         self._function = function
         self._copies = itertools.count()
 
+    @classmethod
+    def from_graph(
+        cls, name: str, graph: graphs.Graph, parameters: Sequence[Type]
+    ) -> "LocalFunction":
+        """A function that another process traced. It can be run and embedded, but not called."""
+        function = cls(name, graph, parameters)
+        function.graph = graph
+        return function
+
     @functools.cached_property
     def concrete(self) -> Any:
         """The function as TensorFlow code calls it."""

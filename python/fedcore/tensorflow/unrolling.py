@@ -21,9 +21,9 @@ def guard(name: str) -> contextlib.AbstractContextManager[None]:
         reads[iterator := inputs[0].ref()] += 1
         if reads[iterator] > MAX_READS:
             raise ValueError(
-                f"{name}: expected at most {MAX_READS:,} reads of one iterator while tracing, found "
-                "more. A loop over a dataset ends only if AutoGraph converts it, which takes a "
-                "`for` statement in a tf.function whose source is in a file; AutoGraph logs a "
+                f"{name}: expected at most {MAX_READS:,} reads of one iterator while tracing, "
+                "found more. A loop over a dataset ends only if AutoGraph converts it, which takes "
+                "a `for` statement in a tf.function whose source is in a file; AutoGraph logs a "
                 "warning when it cannot. `dataset.reduce` needs no conversion."
             )
 

@@ -18,39 +18,36 @@ class SyncContext(abc.ABC):
         """Calls `comp` on `arg`, which is None for a computation without a parameter."""
 
 
+installed: contextvars.ContextVar[SyncContext | None] = contextvars.ContextVar(
+    "fedcore_context", default=None
+)
+
+
 class ContextStack:
     """The contexts in force. Each thread and each asyncio task installs its own."""
 
     def __init__(self) -> None:
-        self._installed: contextvars.ContextVar[SyncContext | None] = contextvars.ContextVar(
-            "fedcore_context", default=None
-        )
         self._default: SyncContext | None = None
 
     @property
     def current(self) -> SyncContext:
         """The innermost installed context, or else the default one."""
-        if (installed := self.installed) is not None:
-            return installed
+        if (context := installed.get()) is not None:
+            return context
         if self._default is None:
             # Named, not imported: the backend is built on this layer and loads TensorFlow.
             native = importlib.import_module("fedcore.backends.native")
             self._default = native.create_sync_local_cpp_execution_context()
         return self._default
 
-    @property
-    def installed(self) -> SyncContext | None:
-        """The innermost installed context, if there is one."""
-        return self._installed.get()
-
     @contextlib.contextmanager
     def install(self, ctx: SyncContext) -> Iterator[SyncContext]:
         """Makes `ctx` the current context for the length of a `with` block."""
-        token = self._installed.set(_checked(ctx))
+        token = installed.set(_checked(ctx))
         try:
             yield ctx
         finally:
-            self._installed.reset(token)
+            installed.reset(token)
 
     def set_default_context(self, ctx: SyncContext) -> None:
         """Sets the context of every thread that has none installed."""

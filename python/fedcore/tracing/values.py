@@ -13,7 +13,7 @@ from fedcore.tracing.computation import (
     node_of,
     signature_of,
 )
-from fedcore.tracing.context import SyncContext, get_context_stack
+from fedcore.tracing.context import SyncContext, installed
 from fedcore.tracing.signatures import Signature
 from fedcore.types import (
     FederatedType,
@@ -112,7 +112,7 @@ class FederatedContext(SyncContext):
 
 def bind(call: nodes.Call) -> nodes.Reference:
     """Adds a call to the computation being traced."""
-    context = get_context_stack().installed
+    context = installed.get()
     if not isinstance(context, FederatedContext):
         name = getattr(call.function, "name", "A federated function")
         raise TypeError(f"{name} can be used only in the body of a federated_computation.")

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import tensorflow as tf
 
@@ -66,10 +66,5 @@ def _rebuild(
     # Rewriting also renames the functions, whose names were unique only in the driver.
     graph = Graph(parsed[0], library, inputs, outputs, tuple(captures)).rewritten(use_new_tokens)
     graph = dataclasses.replace(graph, owners=tuple(callables.values()))
-    function = LocalFunction(name, _traced_already, parameters)
-    function.graph = effects.with_own_random_streams(graph, salts.getrandbits(62))
-    return function
-
-
-def _traced_already(*_: Any) -> NoReturn:
-    raise AssertionError("A worker has only the graph of a local function.")
+    graph = effects.with_own_random_streams(graph, salts.getrandbits(62))
+    return LocalFunction.from_graph(name, graph, parameters)

@@ -116,7 +116,7 @@ def _cutter(column: Any, store: Store, max_array_bytes: float) -> tuple[_Cutter,
         return _dataset_cutter(column, store)
     sizes = column.sizes()
     measures = [sizes.astype(float)] if np.ndim(sizes) else []
-    lasting = column.lasting_arrays() if hasattr(column, "lasting_arrays") else []
+    lasting = column.lasting_arrays()
     if lasting and sum(array.nbytes for array in lasting) <= max_array_bytes:
         return _lasting_cutter(column, lasting, store), measures
 

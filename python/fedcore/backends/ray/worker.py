@@ -14,7 +14,6 @@ from fedcore.backends.ray import functions, parcels
 from fedcore.backends.ray.parcels import Parcel
 from fedcore.runtime import plain
 from fedcore.runtime.columns import DatasetColumn, DatasetRecord, PackedColumn
-from fedcore.runtime.folding import Fold
 from fedcore.runtime.fused import FusedPass
 from fedcore.runtime.program import Slot
 from fedcore.runtime.scheduling import Pass
@@ -77,55 +76,33 @@ class _Cache:
 
 
 class _Brake:
-    """Lets the driver stop the loops of a request, which the engine starts on its own threads."""
+    """Lets one thread stop the request that another runs, or is about to."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._stoppers: set[Stopper] = set()
-        self._running = 0
+        self._running, self._stopper = 0, Stopper()
         self._stopped = -1
 
     def is_stopped(self, number: int) -> bool:
         return number <= self._stopped
 
-    def begin(self, number: int) -> None:
+    def begin(self, number: int) -> Stopper:
         with self._lock:
-            self._running, self._stoppers = number, set()
-
-    def watch(self, stopper: Stopper) -> None:
-        with self._lock:
-            self._stoppers.add(stopper)
-        self.stop(-1)
+            self._running, self._stopper = number, Stopper()
+            return self._stopper
 
     def stop(self, number: int) -> None:
         """Stops the requests up to `number`."""
         with self._lock:
             self._stopped = max(self._stopped, number)
-            stoppers = list(self._stoppers) if self.is_stopped(self._running) else []
-        for stopper in stoppers:
-            stopper.stop()
-
-
-@dataclasses.dataclass(frozen=True)
-class _BrakedLoop:
-    loop: Any
-    brake: _Brake
-
-    def run(self, *arguments: Any) -> Any:
-        self.brake.watch(arguments[-1])
-        return self.loop.run(*arguments)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.loop, name)
+            if self.is_stopped(self._running):
+                self._stopper.stop()
 
 
 class _Program:
-    def __init__(self, step: Pass, constants: Mapping[Slot, Any], brake: _Brake) -> None:
+    def __init__(self, step: Pass, constants: Mapping[Slot, Any]) -> None:
         self.step, self.constants = step, constants
         self.fused = FusedPass(step)
-        looping: list[Any] = [r.reducer for r in step.reductions if isinstance(r.reducer, Fold)]
-        for owner in [*looping, *([self.fused] if step.block.steps else [])]:
-            owner.loop = _BrakedLoop(owner.loop, brake)
         self.returns_datasets = any(isinstance(slot.type, SequenceType) for slot in step.outputs)
 
 
@@ -162,13 +139,14 @@ class Worker:
             # An abandoned share is stuck in code that cannot be stopped. Ray restarts the actor.
             os._exit(1)
         try:
-            self._brake.begin(request.number)
+            stopper = self._brake.begin(request.number)
             for key in request.forget:
                 self._programs.discard(key)
                 self._data.discard(key)
-            return (
-                None if self._brake.is_stopped(request.number) else self._run(request, broadcasts)
-            )
+            if self._brake.is_stopped(request.number):
+                return None
+            with stopper.installed():
+                return self._run(request, broadcasts)
         except Exception as error:
             # As a value it keeps its class and its message.
             return error
@@ -202,8 +180,7 @@ class Worker:
         fetched = ray.get([request.references[key] for key in missing]) if missing else []
         for key, parcel in zip(missing, fetched, strict=True):
             if key == program:
-                step, constants = parcels.unwrap(parcel)
-                self._programs.add(key, _Program(step, constants, self._brake), 1)
+                self._programs.add(key, _Program(*parcels.unwrap(parcel)), 1)
             else:
                 self._data.add(key, parcels.unwrap(parcel), parcel.size)
         return True
