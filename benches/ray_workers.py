@@ -1,11 +1,12 @@
 """FedAvg on Ray: a round beside Flower's, two one-core workers beside one, and the bytes moved.
 
-Linux only: the
-script runs itself again in a network namespace, where Ray can reach nothing but loopback.
+Linux only: the script runs itself again in a network namespace, where Ray can reach nothing but
+loopback. With `--round-only`, it prints the time of the first of these as JSON.
 """
 
 import contextlib
 import functools
+import json
 import os
 import pathlib
 import statistics
@@ -17,8 +18,11 @@ sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests" / "ray_backend")
 
 import loopback
 import numpy as np
+import tensorflow as tf
 
 import fedcore as tff
+import training
+from peers import tasks
 from processes import HERE, PEERS, last_json
 from timing import race, report
 
@@ -27,38 +31,11 @@ HEAVY_EPOCHS = 40
 ASSUMED_BYTES_PER_SECOND = 10e9 / 8
 
 
-def fedavg():
-    """100 clients of 60 examples, batch 20, a 784-64-10 network, SGD at 0.05."""
-    import tensorflow as tf
-
-    rng = np.random.default_rng(0)
-    examples = [
-        (rng.random((60, 784), dtype=np.float32), rng.integers(0, 10, 60, dtype=np.int32))
-        for _ in range(100)
-    ]
-    data = [tf.data.Dataset.from_tensor_slices(client).batch(20) for client in examples]
-
-    def model_fn():
-        layers = tf.keras.layers
-        network = [tf.keras.Input((784,)), layers.Dense(64, activation="relu"), layers.Dense(10)]
-        return tff.learning.models.from_keras_model(
-            tf.keras.Sequential(network),
-            input_spec=data[0].element_spec,
-            loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            metrics=[tf.keras.metrics.SparseCategoricalAccuracy()],
-        )
-
-    optimizer = tff.learning.optimizers.build_sgdm(0.05)
-    return tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer), data, examples
-
-
-def heavy_cohort(examples):
+def heavy_cohort():
     """The same clients, with many epochs each."""
-    arrays = tuple(map(np.concatenate, zip(*examples, strict=True)))
-    ids = np.repeat(np.arange(len(examples)), [len(labels) for _, labels in examples])
-    data = tff.simulation.datasets.ClientData.from_arrays(arrays, ids)
-    source = data.as_data_source(20, epochs=HEAVY_EPOCHS, shuffle=False, replace=False, seed=0)
-    return source.iterator().select(len(examples))
+    data = training.client_data(tff)
+    source = data.as_data_source(tasks.BATCH, epochs=HEAVY_EPOCHS, replace=False, seed=0)
+    return source.iterator().select(tasks.CLIENTS)
 
 
 def call(context, comp, *args):
@@ -82,8 +59,6 @@ def train(context, process, data):
 
 def pin_workers(context, count):
     """Ties all threads of each worker to one core, which Ray's reservation alone does not."""
-    import tensorflow as tf
-
     own_id = tff.tensorflow.computation(
         lambda: tf.reshape(tf.numpy_function(lambda: np.int64(os.getpid()), [], tf.int64), [])
     )
@@ -104,7 +79,7 @@ def driver_seconds(run, repeats=50):
     return (time.process_time() - start) / repeats
 
 
-def scaling(contexts, process, data, examples, bytes_per_worker):
+def scaling(contexts, process, data, bytes_per_worker):
     state = process.initialize()
     for count, context in contexts.items():
         pin_workers(context, count)
@@ -118,7 +93,7 @@ def scaling(contexts, process, data, examples, bytes_per_worker):
             np.testing.assert_allclose(one, two, atol=1e-5)
         return runs
 
-    heavy = race(rounds(heavy_cohort(examples)), repeats=5)
+    heavy = race(rounds(heavy_cohort()), repeats=5)
     work = f"fedavg, {HEAVY_EPOCHS} epochs, on two one-core workers"
     report(work, heavy[2], "one worker", heavy[1], bar=1.6)
 
@@ -139,19 +114,24 @@ def main():
     if not loopback.is_isolated():
         os.execvp("unshare", loopback.in_new_namespace(sys.executable, *sys.argv))
     loopback.bring_up()
-    flower = last_json(PEERS, HERE / "peers" / "flower_fedavg.py")["round_s"]
+    round_only = "--round-only" in sys.argv
+    flower = None if round_only else last_json(PEERS, HERE / "peers/flower_fedavg.py")["round_s"]
     create = tff.backends.ray.create_ray_execution_context
     # The third CPU is for the lone worker, which never runs at the same time as the pair.
     with loopback.cluster([2, 1]), contextlib.ExitStack() as stack:
         pair = stack.enter_context(contextlib.closing(create(num_workers=2)))
-        process, data, examples = fedavg()
+        data = training.datasets("fedavg")
+        process = training.build_process(tff, "fedavg", data[0].element_spec)
         (first, *later), traffic = train(pair, process, data)
+        if round_only:
+            print(json.dumps({"round_s": statistics.median(later)}))
+            return
         report("fedavg on two workers", statistics.median(later), "Flower", flower, bar=10)
         print(f"its first round, starting the workers included: {first:.3g} s")
         for name, (stored, sent, returned) in ("first", traffic[0]), ("later", traffic[-1]):
             print(f"bytes, {name} round: {stored:,} stored, {sent:,} out, {returned:,} back")
         lone = stack.enter_context(contextlib.closing(create(num_workers=1)))
-        scaling({1: lone, 2: pair}, process, data, examples, traffic[-1][1:].sum() / 2)
+        scaling({1: lone, 2: pair}, process, data, traffic[-1][1:].sum() / 2)
 
 
 if __name__ == "__main__":

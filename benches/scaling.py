@@ -52,7 +52,7 @@ def one_round(clients: int) -> dict[str, float]:
         result = total(cohorts.select(clients))
         times.append(time.perf_counter() - start)
     np.testing.assert_array_equal(result, np.bincount(values, minlength=BINS))
-    return {"seconds": statistics.median(times)}
+    return {"round_s": statistics.median(times)}
 
 
 def many_rounds(rounds: int) -> dict[str, list[float]]:
@@ -67,31 +67,18 @@ def many_rounds(rounds: int) -> dict[str, list[float]]:
 
 def training_round(clients: int) -> dict[str, float]:
     """`fedavg` with clients drawn from a population of 100, so that the data does not grow."""
-    import keras
-
+    import training
     from peers import tasks
 
-    images, labels = map(np.concatenate, zip(*tasks.make_clients("fedavg"), strict=True))
-    data = tff.simulation.datasets.ClientData.from_arrays((images, labels), np.arange(6000) // 60)
-    source = data.as_data_source(batch_size=tasks.BATCH, replace=True, seed=0)
-
-    def model_fn():
-        layers = [keras.Input((784,)), keras.layers.Dense(64, "relu"), keras.layers.Dense(10)]
-        return tff.learning.models.from_keras_model(
-            keras.Sequential(layers),
-            loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            input_spec=source.federated_type.member.element,
-        )
-
-    optimizer = tff.learning.optimizers.build_sgdm(tasks.LEARNING_RATE)
-    process = tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer)
+    source = training.client_data(tff).as_data_source(tasks.BATCH, replace=True, seed=0)
+    process = training.build_process(tff, "fedavg", source.federated_type.member.element)
     cohorts = source.iterator()
     state = process.next(process.initialize(), cohorts.select(10)).state
     start = time.perf_counter()
     metrics = process.next(state, cohorts.select(clients)).metrics
     seconds = time.perf_counter() - start
     assert metrics["client_work"]["train"]["num_examples"] == 60 * clients
-    return {"seconds": seconds}
+    return {"round_s": seconds}
 
 
 MEASUREMENTS = {job.__name__: job for job in (one_round, many_rounds, training_round)}
@@ -109,12 +96,10 @@ def plot(found: dict[int, dict[str, float]], path: str) -> None:
     import matplotlib.pyplot as plt
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3), layout="constrained")
-    left.loglog(list(found), [row["seconds"] for row in found.values()], "o-")
+    left.loglog(list(found), [row["round_s"] for row in found.values()], "o-")
     left.set(xlabel="clients in the round", ylabel="seconds")
     right.semilogx(list(found), [row["peak_mib"] for row in found.values()], "o-")
-    right.set(
-        xlabel="clients in the round", ylabel="peak memory of the process, MiB", ylim=(0, 2048)
-    )
+    right.set(xlabel="clients in the round", ylabel="peak memory, MiB", ylim=(0, 2048))
     for axis in (left, right):
         axis.grid(alpha=0.3)
     figure.suptitle("One secure sum of an int32[2048] from each client")
@@ -132,8 +117,8 @@ def main() -> None:
 
     found = {10**power: measure(one_round, 10**power) for power in range(2, 7)}
     for clients, row in found.items():
-        print(f"{clients:>9,} clients: {row['seconds']:8.3f} s, peak {row['peak_mib']:.0f} MiB")
-    growth = found[10**6]["seconds"] / found[10**5]["seconds"]
+        print(f"{clients:>9,} clients: {row['round_s']:8.3f} s, peak {row['peak_mib']:.0f} MiB")
+    growth = found[10**6]["round_s"] / found[10**5]["round_s"]
     print(f"1,000,000 take {growth:.1f}x the time of 100,000: bar 13x {verdict(growth <= 13)}")
     print(f"peak memory: bar 2 GiB {verdict(found[10**6]['peak_mib'] < 2048)}")
     if options.plot:
@@ -144,7 +129,7 @@ def main() -> None:
     for clients in (1000, 10_000):
         row = measure(training_round, clients)
         print(
-            f"fedavg, {clients:>6,} clients: {row['seconds']:.2f} s, peak {row['peak_mib']:.0f} MiB"
+            f"fedavg, {clients:>6,} clients: {row['round_s']:.2f} s, peak {row['peak_mib']:.0f} MiB"
         )
 
 

@@ -90,6 +90,7 @@ def bench_compare(shape: str, build: Callable[[], Any]) -> None:
             "structs": same,
             "inside": same,
             "convert": convert_and_compare,
+            "free": lambda a, b: same(convert(a), convert(b)),
         },
         setups={
             "dm-tree": plain,
@@ -97,6 +98,7 @@ def bench_compare(shape: str, build: Callable[[], Any]) -> None:
             "structs": lambda: (convert(build()), convert(build())),
             "inside": lambda: (Struct.named(v=build()), Struct.named(v=build())),
             "convert": plain,
+            "free": plain,
         },
         repeats=REPEATS,
     )
@@ -104,6 +106,7 @@ def bench_compare(shape: str, build: Callable[[], Any]) -> None:
     report(f"{shape}: compare Structs", times["structs"], peer, times[peer], 20)
     report(f"{shape}: compare, inside a Struct", times["inside"], peer, times[peer], 4)
     report(f"{shape}: convert both, then compare", times["convert"], peer, times[peer], 1)
+    report(f"{shape}: the same, and free the Structs", times["free"], peer, times[peer], None)
 
 
 def bench_flatten(shape: str, build: Callable[[], Any]) -> None:

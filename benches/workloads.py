@@ -18,6 +18,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import numpy as np
 import tensorflow as tf
 
+import training
 from peers import tasks
 
 tff = importlib.import_module(sys.argv[1])
@@ -95,35 +96,8 @@ def histogram():
 
 
 def train(name, aggregator=None):
-    data = [
-        tf.data.Dataset.from_tensor_slices(rows).batch(tasks.BATCH)
-        for rows in tasks.make_clients(name)
-    ]
-
-    def model_fn():
-        layers = tf.keras.layers
-        body = [layers.Dense(64, activation="relu"), layers.Dense(10)]
-        if name == "cnn":
-            body = [
-                layers.Reshape((28, 28, 1)),
-                layers.Conv2D(8, 3, activation="relu"),
-                layers.MaxPooling2D(),
-                layers.Conv2D(16, 3, activation="relu"),
-                layers.MaxPooling2D(),
-                layers.Flatten(),
-                layers.Dense(10),
-            ]
-        return tff.learning.models.from_keras_model(
-            tf.keras.Sequential([tf.keras.Input((784,)), *body]),
-            input_spec=data[0].element_spec,
-            loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            metrics=[tf.keras.metrics.SparseCategoricalAccuracy()],
-        )
-
-    optimizer = tff.learning.optimizers.build_sgdm(tasks.LEARNING_RATE)
-    process = tff.learning.algorithms.build_weighted_fed_avg(
-        model_fn, optimizer, model_aggregator=aggregator
-    )
+    data = training.datasets(name)
+    process = training.build_process(tff, name, data[0].element_spec, aggregator)
     state, losses = process.initialize(), []
     for _ in range(2 * ROUNDS):
         output, seconds = timed(process.next, state, data)
