@@ -74,6 +74,44 @@ def test_outside_variables_can_be_read_but_not_written():
         local(lambda x: outside.assign_add(x), np.int32)
 
 
+def in_a_loop(use, data):
+    total = 0.0
+    for x in data:
+        if x > 0:
+            total += use() * x
+    return total
+
+
+def under_a_gradient(use, data):
+    x = data.reduce(0.0, tf.add)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.function(lambda: use() * x * x / 2)()
+    return tape.gradient(y, x)
+
+
+PLACES = {
+    "reduce": lambda use, data: data.reduce(0.0, lambda total, x: total + use() * x),
+    "map": lambda use, data: data.map(lambda x: use() * x, 2).reduce(0.0, tf.add),
+    "for": lambda use, data: tf.function(lambda: in_a_loop(use, data))(),
+    "iter": lambda use, data: tf.function(lambda: in_a_loop(use, iter(data)))(),
+    "gradient": under_a_gradient,
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_uses_of_an_outside_variable_are_followed_into_functions(place):
+    outside, numbers = tf.Variable(2.0), tff.SequenceType(np.float32)
+
+    def read(data):
+        own = tf.Variable(0.0)
+        return PLACES[place](lambda: outside + 0 * own.assign_add(1.0), data)
+
+    assert on_both_evaluators(mapped(local(read, numbers)), [[1.0, 2.0], []]) == [6, 0]
+    with pytest.raises(ValueError, match="writes to a variable"):
+        local(lambda data: PLACES[place](lambda: outside.assign_add(1.0), data), numbers)
+
+
 def test_tables():
     def table(keys, values):
         return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), -1)

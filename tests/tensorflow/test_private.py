@@ -71,9 +71,7 @@ def test_tensor_ids_tell_which_came_first():
 def test_captures():
     read, written, other = tf.Variable(1), tf.Variable(0), tf.Variable(100)
     concrete = tf.function(lambda: written.assign_add(read.read_value())).get_concrete_function()
-    (index,) = private.read_only_inputs(concrete.graph)
-    assert concrete.captured_inputs[index] is read.handle
-    assert private.variable_spec(concrete.inputs[index])[0] == tf.int32
+    assert private.variable_spec(concrete.inputs[0])[0] == tf.int32
     captures = [other.handle if item is read.handle else item for item in concrete.captured_inputs]
     assert private.call_with_captures(concrete, [], captures) == 100
 
@@ -109,6 +107,21 @@ def test_untuned_options():
     )
     assert tf.raw_ops.GetOptions(input_dataset=variant).numpy() == private.untuned_options()
     assert list(tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.int64))) == [0]
+
+
+def test_custom_gradients():
+    def marked(function):
+        concrete = tf.function(function, autograph=False).get_concrete_function(tf.constant(1.0))
+        return any(map(private.has_custom_gradient, concrete.function_def.node_def))
+
+    assert marked(tf.custom_gradient(lambda x: (x * x, lambda upstream: upstream)))
+    assert not marked(lambda x: x * x)
+
+
+def test_keras_counts_its_names():
+    before = private.keras_names_issued("hinge_probe")
+    type("HingeProbe", (keras.metrics.Metric,), {})()
+    assert private.keras_names_issued("hinge_probe") == before + 1
 
 
 def test_keras_masks():

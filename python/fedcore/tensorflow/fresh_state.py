@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from fedcore.tensorflow import graphs, private
+from fedcore.tensorflow import graphs, private, variable_writes
 
 _Maker: TypeAlias = Callable[[], Any]
 
@@ -49,7 +49,7 @@ def _create_variable(graph: Any, create: Callable[..., Any], **options: Any) -> 
 def _makers_of_hoisted_state(concrete: Any, start: int, name: str) -> dict[int, _Maker]:
     """TensorFlow hoists tables, and variables made in a nested tf.function, out of the graph."""
     makers = {}
-    read_only = set(private.read_only_inputs(concrete.graph))
+    graph = functools.cache(lambda: graphs.from_concrete(concrete))
     first_capture = len(concrete.inputs) - len(concrete.captured_inputs)
     for index, capture in enumerate(concrete.captured_inputs):
         if capture.dtype != tf.resource:
@@ -60,7 +60,7 @@ def _makers_of_hoisted_state(concrete: Any, start: int, name: str) -> dict[int, 
             for op in concrete.inputs[position].consumers():
                 if op.type == "LookupTableImportV2" and not _has_constant_entries(op, concrete):
                     makers[index] = _table_maker(op)
-        elif position not in read_only:
+        elif variable_writes.may_write(graph(), position):
             if private.tensor_id(capture) < start:
                 names = [f" {v.name!r}" for v in concrete.variables if v.handle is capture]
                 raise ValueError(

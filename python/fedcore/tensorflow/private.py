@@ -6,13 +6,7 @@ from typing import Any
 
 from tensorflow.core.framework import dataset_options_pb2, function_pb2
 from tensorflow.python.eager import cancellation, context, execute
-from tensorflow.python.framework import (
-    auto_control_deps_utils,
-    constant_op,
-    function_def_to_graph,
-    op_def_registry,
-    ops,
-)
+from tensorflow.python.framework import constant_op, function_def_to_graph, op_def_registry, ops
 from tensorflow.python.ops import handle_data_util, script_ops
 
 FunctionDef: Any = function_pb2.FunctionDef
@@ -94,11 +88,6 @@ def call_with_captures(concrete: Any, arguments: Sequence[Any], captures: Sequen
     return concrete._call_flat(list(arguments), list(captures))
 
 
-def read_only_inputs(graph: Any) -> Sequence[int]:
-    """The positions of the resource inputs that a traced function never writes to."""
-    return auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
-
-
 def variable_spec(handle: Any) -> tuple[int, Any] | None:
     """The dtype and shape, as in protocol buffers, behind a graph's resource; None for a table."""
     held = handle_data_util.get_resource_handle_data(handle).shape_and_type
@@ -151,6 +140,18 @@ def untuned_options() -> bytes:
     options.autotune_options.enabled = False
     options.optimization_options.apply_default_optimizations = False
     return options.SerializeToString()
+
+
+def has_custom_gradient(node: Any) -> bool:
+    """Whether a NodeDef's gradient is overridden, as by `tf.custom_gradient`."""
+    return "_gradient_op_type" in node.attr
+
+
+def keras_names_issued(stem: str) -> int:
+    """How many objects Keras has named `stem`, `stem_1`, ... in this thread."""
+    from keras.src.backend.common import global_state  # Keras is slow to import.
+
+    return (global_state.get_global_attribute("object_name_uids") or {}).get(stem, 0)
 
 
 def has_keras_mask(tensor: Any) -> bool:
