@@ -7,7 +7,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 RUST_SOURCES := $(shell find rust -type f) Cargo.toml
 
-.PHONY: demo test lint bench wheel
+.PHONY: demo test test-oldest lint bench wheel
 
 demo: $(VENV)/.built $(VENV)/.group-demo
 	$(BIN)/python examples/digits_secure_sums.py --out out
@@ -16,6 +16,13 @@ demo: $(VENV)/.built $(VENV)/.group-demo
 test: $(VENV)/.built $(VENV)/.group-test
 	cargo test --quiet -p fedcore-kernels
 	$(BIN)/pytest -q
+
+# The tests, with each dependency at its lower bound. Those need PYTHON to be Python 3.10 to 3.12.
+test-oldest:
+	mkdir -p .venv-oldest
+	sed -n '/^dependencies/p; /^\[project.optional/,/^$$/p' pyproject.toml \
+		| grep -oE '[a-z]+>=[0-9.]+' | sed 's/>=/==/' > .venv-oldest/constraints.txt
+	PIP_CONSTRAINT=$(abspath .venv-oldest/constraints.txt) $(MAKE) test VENV=.venv-oldest
 
 lint: $(VENV)/.built $(VENV)/.group-lint
 	$(BIN)/ruff check

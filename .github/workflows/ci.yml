@@ -10,13 +10,21 @@ permissions:
 
 jobs:
   checks:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.10", command: make test-oldest }
+          - { python: "3.11", command: .ci/run }
+          - { python: "3.12", command: make test }
+          - { python: "3.13", command: make test }
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
-      - run: .ci/run
+          python-version: ${{ matrix.python }}
+      - run: ${{ matrix.command }}
 
   wheels:
     strategy:

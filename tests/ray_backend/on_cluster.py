@@ -36,7 +36,7 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def shared_context(cluster):
-    # A busy machine can take more than the default minute to start a worker.
+    # Ray starts workers at low priority, so on a busy machine they need more than a minute.
     with contextlib.closing(create(worker_timeout=400, simulate_secure_intrinsics=True)) as made:
         yield made
 
