@@ -177,6 +177,37 @@ def test_a_state_that_grows_resumes(tmp_path):
     assert state["seen"].tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_ragged_or_sparse_state_that_grows_resumes(tmp_path, is_sparse):
+    convert = tf.sparse.from_dense if is_sparse else tf.RaggedTensor.from_tensor
+    spec = (tf.SparseTensorSpec if is_sparse else tf.RaggedTensorSpec)([None, None], tf.int32)
+    start = tff.tensorflow.computation(lambda: {"seen": convert(tf.constant([[9]]))})
+
+    @tff.tensorflow.computation({"seen": spec}, np.int32)
+    def grow(state, item):
+        rows = [state["seen"], convert(item[None, None])]
+        return {"seen": tf.sparse.concat(0, rows) if is_sparse else tf.concat(rows, 0)}, ()
+
+    process = tff.templates.IterativeProcess(start, grow)
+    for rounds in (2, 4, 4):
+        states = program.FileProgramStateManager(tmp_path)
+        seen = run_training_process(process, int, rounds, program_state_manager=states)["seen"]
+    dense = tf.sparse.to_dense(seen) if is_sparse else seen.to_tensor()
+    assert dense.numpy().tolist() == [[9], [1], [2], [3], [4]]
+
+
+def test_a_state_that_grows_at_the_clients_resumes(tmp_path):
+    process = types.SimpleNamespace(
+        initialize=lambda: [np.zeros(0, np.int32)] * 2,
+        next=lambda state, item: ([np.append(x, np.int32(item)) for x in state], ()),
+        state_type=tff.FederatedType(tff.TensorType(np.int32, [None]), tff.CLIENTS),
+    )
+    for rounds in (2, 3):
+        states = program.FileProgramStateManager(tmp_path)
+        state = run_training_process(process, int, rounds, program_state_manager=states)
+    np.testing.assert_equal(state, [[1, 2, 3]] * 2)
+
+
 @pytest.mark.parametrize("place", ["terminal", "notebook", "pipe"])
 def test_progress(monkeypatch, place):
     stream = io.StringIO()
@@ -246,6 +277,18 @@ def test_sampling_is_uniform_and_keeps_items_as_they_are():
     assert set(counts) == set(items) and all(160 < count < 240 for count in counts.values())
     with pytest.raises(ValueError, match="at most 4"):
         sample(0, 5)
+
+
+def test_sampling_at_its_limits():
+    assert len(build_uniform_sampling_fn(range(9), random_seed=2**32 - 1)(1, 9)) == 9
+    with pytest.raises(ValueError, match=r"below 2\*\*32"):
+        build_uniform_sampling_fn(range(9), random_seed=2**32)
+    with pytest.raises(ValueError, match="at most 100,000,000"):
+        build_uniform_sampling_fn(range(9), replace=True)(1, 100_000_001)
+    first = np.random.RandomState(3).randint(1, 2**31 - 2)
+    shuffled = np.random.RandomState(first).permutation(10_000_000)[:3].tolist()
+    assert build_uniform_sampling_fn(range(10_000_000), random_seed=3)(0, 3) == shuffled
+    assert len(set(build_uniform_sampling_fn(range(10_000_001), random_seed=3)(0, 3))) == 3
 
 
 def test_sampling_from_a_huge_range():

@@ -27,6 +27,8 @@ async def load(
     is_file = isinstance(manager, FileProgramStateManager)
     structure = _with_open_sizes(initial_state, state_type) if is_file else initial_state
     state, version = await manager.load_latest(structure)
+    if is_file and state is not None:
+        state = _in_containers_of(initial_state, state)
     release_wrappers.resume(metrics_managers, 0 if state is None else version + releases_round_zero)
     if isinstance(manager, FileProgramStateManager) and state is not None:
         # Behind a filter, a wrapper's count does not follow from the round's number.
@@ -36,12 +38,12 @@ async def load(
 
 def _with_open_sizes(state: Any, kind: Any) -> Any:
     """`state`, with their types in place of the arrays that may change shape between rounds."""
-    if isinstance(kind, FederatedType) and kind.all_equal:
-        kind = kind.member
+    if isinstance(kind, FederatedType):
+        is_list = not kind.all_equal and isinstance(state, list)
+        kind = StructType.unnamed(*[kind.member] * len(state)) if is_list else kind.member
     if isinstance(kind, TensorType) and (kind.shape is None or None in kind.shape):
         return kind
-    # Ragged and sparse tensors cannot hold types.
-    items = None if hasattr(state, "dtype") else values.children(state, ())
+    items = values.children(state, ())
     if items is None or not isinstance(kind, StructType) or len(kind) != len(items):
         return state
     by_key = dict(nests.keyed(kind))
@@ -49,4 +51,14 @@ def _with_open_sizes(state: Any, kind: Any) -> Any:
         (key, _with_open_sizes(child, by_key.get(key, kind[position])))
         for position, (key, child) in enumerate(items)
     ]
-    return values.rebuild(state, opened)
+    # A ragged or sparse tensor cannot hold types, so a dict of its parts stands in for it.
+    return dict(opened) if hasattr(state, "dtype") else values.rebuild(state, opened)
+
+
+def _in_containers_of(like: Any, loaded: Any) -> Any:
+    """`loaded`, with ragged and sparse tensors where `like` has them."""
+    items, parts = values.children(loaded, ()), values.children(like, ())
+    if items is None or parts is None:
+        return loaded
+    by_key = dict(parts)
+    return values.rebuild(like, [(key, _in_containers_of(by_key[key], x)) for key, x in items])
