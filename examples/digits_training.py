@@ -67,12 +67,8 @@ def main() -> None:
     )
     tff.test.assert_contains_secure_aggregation(process.next)
 
-    state, cohorts, network, accuracies = (
-        process.initialize(),
-        source.iterator(),
-        make_network(),
-        [],
-    )
+    state, cohorts = process.initialize(), source.iterator()
+    network, accuracies = make_network(), []
     for _ in (progress := trange(options.rounds, unit="round")):
         state = process.next(state, cohorts.select(COHORT)).state
         process.get_model_weights(state).assign_weights_to(network)

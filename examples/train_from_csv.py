@@ -3,7 +3,7 @@
     python examples/train_from_csv.py data.csv --client-column user --label-column bought
 
 Stop it at any moment: the same command goes on from the last checkpoint, and a larger --rounds
-trains further. It needs pandas and matplotlib.
+trains further. The labels may have 2 to 100 classes. It needs pandas and matplotlib.
 """
 
 import argparse

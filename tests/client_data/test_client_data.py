@@ -51,6 +51,10 @@ def test_bad_seeds(seed):
         Counting().datasets(seed=seed)
 
 
+def test_the_largest_seed():
+    assert len(list(Counting().datasets(seed=2**32 - 1))) == 6
+
+
 def test_a_split_keeps_empty_clients_for_training(data):
     train, test = ClientData.train_test_client_split(data, 3, seed=1)
     assert (train.client_ids, test.client_ids) == (list("105"), list("423"))

@@ -326,3 +326,13 @@ def test_pandas_is_not_needed():
         "assert datasets.ClientData.from_arrays([1, 2, 3, 4], ids).client_ids == [0, 1]"
     )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
+def test_the_deepest_nest_of_arrays():
+    def nested(levels):
+        return (nested(levels - 1),) if levels else np.arange(2)
+
+    source = ClientData.from_arrays(nested(99), [0, 1]).as_data_source(2)
+    assert len(source.iterator().select(1)) == 1
+    with pytest.raises(ValueError, match="at most 100 levels"):
+        ClientData.from_arrays(nested(100), [0, 1])

@@ -75,3 +75,10 @@ def test_files_as_people_save_them(tmp_path, content, options):
 def test_an_unusable_file_gets_a_message_that_names_the_cause(tmp_path, content, message):
     with pytest.raises(example.InputError, match=message):
         read(tmp_path, content)
+
+
+def test_the_most_classes(tmp_path):
+    rows = [b"client,x,label", *(b"%d,1,%d" % (row, row) for row in range(101))]
+    assert len(read(tmp_path, b"\n".join(rows[:-1]))[2]) == 100
+    with pytest.raises(example.InputError, match="2 to 100 classes, found 101"):
+        read(tmp_path, b"\n".join(rows))

@@ -16,7 +16,14 @@ def conform_dataset(dataset: Any, kind: SequenceType, where: Where) -> Any:
     given = SequenceType(dataset.element_spec)
     if given == kind:
         return dataset
-    # Flattening the positions of the given leaves along `kind` shows which one fills each field.
+    order = leaf_order(given, kind, where)
+    if tuple(order[index] for index in specs.component_order(kind)) == specs.component_order(given):
+        return dataset
+    return map_elements(dataset, given, kind, lambda *tensors: [tensors[i] for i in order])
+
+
+def leaf_order(given: SequenceType, kind: SequenceType, where: Where) -> list[int]:
+    """For each leaf of an element of `kind`, the position of the leaf of `given` that fills it."""
     leaves = nests.leaf_types(given.element)
     positions = nests.skeleton(given.element, iter(range(len(leaves))))
     if isinstance(kind.element, StructType) != isinstance(given.element, StructType):
@@ -28,9 +35,7 @@ def conform_dataset(dataset: Any, kind: SequenceType, where: Where) -> Any:
         if not leaf.is_assignable_from(leaves[position]):
             raise place.mismatch(leaf, leaves[position], f"The dataset is a {given}.")
         order.append(position)
-    if tuple(order[index] for index in specs.component_order(kind)) == specs.component_order(given):
-        return dataset
-    return map_elements(dataset, given, kind, lambda *tensors: [tensors[i] for i in order])
+    return order
 
 
 def map_elements(dataset: Any, given: SequenceType, wanted: SequenceType, function: Any) -> Any:

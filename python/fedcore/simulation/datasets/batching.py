@@ -35,7 +35,7 @@ class Batching:
     def element_spec(self, example_spec: Any) -> Any:
         if self.batch_size is None:
             return example_spec
-        return self.batched(no_examples(example_spec)).element_spec
+        return self.batched(_no_examples(example_spec)).element_spec
 
     def batched(self, dataset: Any) -> Any:
         return dataset if self.batch_size is None else dataset.batch(self.batch_size)
@@ -57,7 +57,7 @@ def _count(name: str, value: Any, most: int) -> int:
     return int(value)
 
 
-def no_examples(element_spec: Any) -> Any:
+def _no_examples(element_spec: Any) -> Any:
     """An empty dataset of this element type."""
     variant = tf.data.experimental.to_variant(tf.data.Dataset.range(0))
     return tf.data.experimental.from_variant(variant, element_spec)

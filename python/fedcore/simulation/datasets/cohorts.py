@@ -16,7 +16,7 @@ from fedcore.simulation.datasets.batching import Batching
 from fedcore.simulation.datasets.groups import Groups, count_within
 from fedcore.simulation.datasets.tables import Table
 from fedcore.tensorflow import packing, sequences, specs
-from fedcore.types import SequenceType, TensorType, nests, type_to_tf_tensor_specs
+from fedcore.types import SequenceType, TensorType
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
 
@@ -136,12 +136,8 @@ class ArrayCohort(SelectedClients):
 @functools.lru_cache(maxsize=64)
 def _components(given: SequenceType, kind: SequenceType, where: Where) -> list[int]:
     """For each tensor of an element of `kind`, which of `given` it is; both in datasets' order."""
-    empty = batching.no_examples(type_to_tf_tensor_specs(given.element))
-    sequences.conform_dataset(empty, kind, where)
-    component_of_leaf = np.argsort(specs.component_order(given)).tolist()
-    numbered = nests.skeleton(given.element, iter(component_of_leaf))
-    found = [component for component, _, _ in nests.flatten(numbered, kind.element, where)]
-    return [found[leaf] for leaf in specs.component_order(kind)]
+    order, components = sequences.leaf_order(given, kind, where), specs.component_order(given)
+    return [components.index(order[leaf]) for leaf in specs.component_order(kind)]
 
 
 def _rows(groups: Groups, selection: Selection) -> Array:
