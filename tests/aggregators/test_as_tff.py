@@ -1,19 +1,13 @@
 """Types, states, results and measurements, over several rounds, against those that TFF gave."""
 
 import json
-import types
 
 import pytest
 
 import fedcore as tff
 from aggregators import recorded
-from fedcore.learning import model_aggregators
 
 EXPECTED = json.loads(recorded.RESULTS.read_text())
-LIBRARY = types.SimpleNamespace(
-    **{n: getattr(tff, n) for n in tff.__all__ if n not in ("learning", "simulation")},
-    learning=model_aggregators,
-)
 
 
 def assert_close(found, expected, rel, path="result"):
@@ -31,11 +25,11 @@ def assert_close(found, expected, rel, path="result"):
         assert found == expected, path
 
 
-@pytest.mark.parametrize("name", recorded.factories(LIBRARY))
+@pytest.mark.parametrize("name", recorded.factories(tff))
 def test_a_process_gives_what_tff_gave_in_one_streamed_pass(name):
-    process = recorded.create(LIBRARY, name)
-    rel = 2e-8 if name in ("secure_float64",) else 5e-6
-    assert_close(recorded.run_process(LIBRARY, name, process), EXPECTED[name], rel)
+    process = recorded.create(tff, name)
+    rel = 2e-8 if name == "secure_float64" else 5e-6
+    assert_close(recorded.run_process(tff, name, process), EXPECTED[name], rel)
     plan = tff.explain(process.next)
     assert plan.count("a pass over the clients") == 1
     assert "memory grows" not in plan

@@ -134,3 +134,9 @@ def unplaced_report():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_float16_mean_takes_counts_and_weights_that_float16_cannot_hold():
+    assert aggregate(agg.UnweightedMeanFactory(), np.full(70_000, 0.5, np.float16)).result == 0.5
+    process = agg.MeanFactory().create(tff.TensorType(np.float16), tff.TensorType(np.float32))
+    assert first_round(process, np.float16([0.125, 0.375]), [2.0**16] * 2).result == 0.25

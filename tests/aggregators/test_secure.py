@@ -4,10 +4,16 @@ import math
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
 from aggregators.running import aggregate, create, first_round, slow_context
-from fedcore.aggregators import SecureModularSumFactory, SecureSumFactory, secure_quantized_sum
+from fedcore.aggregators import (
+    SecureModularSumFactory,
+    SecureSumFactory,
+    encodings,
+    secure_quantized_sum,
+)
 
 quantile = tff.aggregators.PrivateQuantileEstimationProcess.no_noise
 
@@ -170,6 +176,32 @@ def test_modular_sums_equal_pythons(dtype, modulus, symmetric):
     assert result.tolist() == [(sum(xs) - low) % period + low for xs in values.T.tolist()]
 
 
+def test_a_round_of_more_than_the_most_clients_is_refused(monkeypatch):
+    monkeypatch.setattr("fedcore.aggregators.quantized.MAX_CLIENTS", 3)
+    total = quantized(np.float32, 0.0, 1.0)
+    assert total([1.0] * 3) == 3
+    with pytest.raises(OverflowError, match="at most 3 clients, found 4"):
+        total([1.0] * 4)
+
+
+@pytest.mark.parametrize("size", [1, 2048, 2049])
+@pytest.mark.parametrize("value", [-1.99, 1.99])
+def test_the_most_clients_at_a_bound_do_not_wrap(size, value):
+    encoding = encodings.Floats(spans_zero=True)
+    grid = encoding.grid(*(tf.constant(bound) for bound in sorted([0.0, value])))
+    digit = int(encoding.encode(tf.fill([size], value), grid)[0])
+    total = tf.fill([size], np.int64(digit * encodings.MAX_CLIENTS % encodings.MODULUS))
+    found = encoding.decode(total, tf.constant(encodings.MAX_CLIENTS, tf.int64), grid, "")
+    np.testing.assert_allclose(found, value * 2**28, rtol=1e-6)
+
+
+def test_the_secure_aggregator_clips_weights_above_its_limit():
+    factory = tff.learning.secure_aggregator(zeroing=False, clipping=False)
+    process = factory.create(*[tff.TensorType(np.float32)] * 2)
+    output = first_round(process, [1e-6] * 2, [2.0**20 - 1, 2.0**20])
+    assert output.measurements["mean_weight"]["secure_upper_clipped_count"] == 1
+
+
 MIXED = collections.OrderedDict(a=np.float32, b=np.float64)
 PAIR = tff.TensorType(np.float32, [2])
 
@@ -191,6 +223,8 @@ PAIR = tff.TensorType(np.float32, [2])
         (lambda: create(SecureSumFactory(1.0), shape=[None]), TypeError, "known shape"),
         (lambda: SecureSumFactory(1.0).create(MIXED), TypeError, "one dtype"),
         (lambda: SecureModularSumFactory(0), ValueError, "modulus"),
+        (lambda: SecureModularSumFactory(2**64), ValueError, "modulus"),
+        (lambda: SecureModularSumFactory(2**62 + 1, True), ValueError, "modulus"),
         (lambda: SecureModularSumFactory(2.0), TypeError, "modulus"),
         (lambda: create(SecureModularSumFactory(129), np.int8), ValueError, "128 for int8"),
         (lambda: create(SecureModularSumFactory(3, True), np.uint8), TypeError, "signed"),

@@ -60,6 +60,9 @@ def eager_fed_avg(net, data, loss=XENT, client=None, server=None, metrics=(), ro
         for dataset in data:
             optimizer = client() if client else keras.optimizers.SGD(0.1)
             counts.append(0)
+            for layer in net.layers:
+                if getattr(layer, "stateful", False):
+                    layer.reset_state()
             for x, y in dataset:
                 with tf.GradientTape() as tape:
                     predictions = net(x, training=True)
@@ -69,7 +72,7 @@ def eager_fed_avg(net, data, loss=XENT, client=None, server=None, metrics=(), ro
                         total += pull / 2 * tf.cast(tf.reduce_sum((w - w0) ** 2), total.dtype)
                     total = optimizer.scale_loss(total)
                 optimizer.apply(tape.gradient(total, net.trainable_weights), net.trainable_weights)
-                rows = len(tf.nest.flatten(x)[0])
+                rows = tf.nest.flatten(x)[0].shape[0]
                 counts[-1] += rows
                 losses.append(float(fit) * rows)
                 for metric in metrics:

@@ -27,10 +27,10 @@ def named_outputs():
     return keras.Model(x, {"z": layers.Dense(3)(x), "a": layers.Dense(3)(x)})
 
 
-def compiled():
-    net = stack(layers.Dense(3))
-    net.compile("sgd", "mse")
-    return net
+class Untracked(keras.Metric):
+    def __init__(self):
+        super().__init__()
+        self.total = tf.Variable(0.0)
 
 
 def wrap(spec=(X, Y), net=NET, loss=XENT, **options):
@@ -69,7 +69,19 @@ MISTAKES = {
     "loss_weights: expected one for each": lambda: wrap(loss=MSE, loss_weights=[1.0]),
     r"metrics, field \[0\]: expected a keras": lambda: wrap(metrics=["accuracy"]),
     "the name 'loss' is taken": lambda: wrap(metrics=[keras.metrics.Mean("loss")]),
-    "expected an uncompiled model": lambda: wrap(net=compiled()),
+    "found the tf.Variable total.*add_variable": lambda: wrap(metrics=[Untracked]),
+    "one for each of the outputs .*, found a list of 1": (
+        lambda: wrap(({"a": X, "b": X}, (Y, Y)), two_way(), [XENT])
+    ),
+    "Pack sample weights into the labels": lambda: wrap((X, Y, Y)),
+    r"a batch to be a pair \(inputs, labels\)": lambda: algorithms.build_fed_sgd(
+        models.FunctionalModel(
+            initial_weights=([np.float32(1)], []),
+            predict_on_batch_fn=lambda weights, x, training: weights[0][0] * x,
+            loss_fn=lambda output, label, sample_weight: tf.reduce_sum(output),
+            input_spec=(X, Y, Y),
+        )
+    ),
     "model_fn: expected a function": lambda: algorithms.build_fed_eval(NET),
     "Wrap it with from_keras_model": lambda: algorithms.build_fed_sgd(lambda: NET),
     "client_optimizer_fn: expected a fedcore or Keras optimizer": (
@@ -122,7 +134,7 @@ def test_parts_of_the_wrong_shape_are_refused():
     def stay(state, value):
         return fedcore.templates.MeasuredProcessOutput(state, value, state)
 
-    with pytest.raises(TypeError, match="field result: expected a value placed at CLIENTS"):
+    with pytest.raises(TypeError, match="field result: expected a value at CLIENTS"):
         templates.DistributionProcess(start, stay)
     with pytest.raises(TypeError, match="expected the parameters state, weights, update"):
         templates.FinalizerProcess(start, stay)

@@ -164,11 +164,57 @@ def test_metrics_that_are_built_late_and_keep_their_names():
     assert_agree(found, eager_fed_avg(net, data, MSE, metrics=metrics))
 
 
+def test_metrics_keep_the_numbers_that_their_user_gave_them():
+    def names(*given):
+        metrics = [keras.metrics.Recall(name=name) for name in given]
+        model = model_fn(
+            stack(layers.Dense(4)), clients(floats(4), floats(4)), MSE, metrics=metrics
+        )
+        return list(model().metric_finalizers())[: len(given)]
+
+    assert names("recall_8", "recall_9") == ["recall_8", "recall_9"]
+    assert names(None) == names(None) == ["recall"]
+    assert names("recall_5") == ["recall_5"]
+
+
 def test_text_through_a_lookup_table():
     lookup = layers.StringLookup(vocabulary=["0", "1", "2"])
     net = stack(lookup, layers.Embedding(4, 3), layers.Flatten(), shape=(1,), dtype="string")
     data = [d.map(lambda x, y: (tf.as_string(x), y)) for d in clients(ints(4, 1), ints(3))]
     assert_agree(run(fed_avg(net, data), data), eager_fed_avg(net, data))
+
+
+def test_a_named_tuple_gives_inputs_and_labels_by_name():
+    batch = collections.namedtuple("Batch", "y x")
+    net, data = stack(layers.Dense(4)), clients(floats(4), floats(4))
+    named = [dataset.map(lambda x, y: batch(y, x)) for dataset in data]
+    assert_agree(run(fed_avg(net, named, MSE), named), eager_fed_avg(net, data, MSE))
+
+
+def test_an_unbuilt_model_takes_ragged_inputs():
+    class Bag(keras.Model):
+        def build(self, shape):
+            self.table = self.add_weight((4, 3))
+
+        def call(self, x):
+            return tf.reduce_sum(tf.gather(self.table, x), axis=1)
+
+    rows = (tf.ragged.constant([[1, 2], [3], [0, 1, 2]]), [0, 1, 2])
+    net, data = Bag(), [tf.data.Dataset.from_tensor_slices(rows).batch(2)]
+    assert_agree(run(fed_avg(net, data), data), eager_fed_avg(net, data))
+
+
+def test_normalization_computes_with_the_weights_that_it_is_assigned():
+    source, target = (stack(layers.Normalization()) for _ in range(2))
+    source.layers[0].adapt(np.float32([[1] * 4, [5] * 4]))
+    learning.models.ModelWeights.from_model(source).assign_weights_to(target)
+    np.testing.assert_allclose(target(np.float32([[7] * 4])), 2)
+
+
+def test_batch_normalisation_is_found_inside_any_layer():
+    net = stack(layers.TimeDistributed(layers.BatchNormalization()), shape=(2, 4))
+    with pytest.warns(UserWarning, match="moving mean and variance"):
+        model_fn(net, clients(floats(2, 4), floats(2, 4)), MSE)()
 
 
 def test_evaluation_is_in_inference_mode():

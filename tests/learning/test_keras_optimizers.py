@@ -51,6 +51,17 @@ def test_instances_are_fresh_on_clients_and_last_at_the_server(name):
     assert_agree(found, eager_fed_avg(net, DATA, client=make, server=make(), rounds=3))
 
 
+def test_an_optimizer_sees_the_paths_of_the_weights():
+    class Selective(optimizers.SGD):
+        def apply(self, gradients, variables):
+            pairs = zip(gradients, variables, strict=True)
+            super().apply([g * float("head/" in v.path) for g, v in pairs], variables)
+
+    net = stack(layers.Dense(5), layers.Dense(3, name="head"))
+    found = run(fed_avg(net, DATA, client=Selective), DATA)
+    assert_agree(found, eager_fed_avg(net, DATA, client=Selective))
+
+
 class Halving(optimizers.schedules.LearningRateSchedule):
     def __call__(self, step):
         return 0.3 * 0.5 ** keras.ops.cast(step, "float32")

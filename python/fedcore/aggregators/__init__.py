@@ -8,12 +8,13 @@ from fedcore.aggregators.factory import (
     as_weighted_aggregator,
 )
 from fedcore.aggregators.means import MeanFactory, SumFactory, UnweightedMeanFactory
+from fedcore.aggregators.modular import SecureModularSumFactory
 from fedcore.aggregators.privacy import DifferentiallyPrivateFactory
 from fedcore.aggregators.quantiles import PrivateQuantileEstimationProcess
 from fedcore.aggregators.quantized import secure_quantized_sum
 from fedcore.aggregators.ranks import MedianFactory, TrimmedMeanFactory
 from fedcore.aggregators.robust import clipping_factory, zeroing_factory
-from fedcore.aggregators.secure import SecureModularSumFactory, SecureSumFactory
+from fedcore.aggregators.secure import SecureSumFactory
 
 __all__ = [
     "AggregationFactory",

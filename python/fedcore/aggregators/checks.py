@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -17,10 +17,11 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 
 
-def instance(value: Any, argument: str, *classes: type) -> None:
-    if not isinstance(value, classes):
-        expected = " or ".join(kind.__name__ for kind in classes)
-        raise Where(argument).mismatch(f"an instance of {expected}", repr(value))
+def instance(value: Any, kind: Any, argument: str, advice: str = "") -> None:
+    """`kind` is a class, or a union of classes."""
+    if not isinstance(value, kind):
+        expected = " or ".join(item.__name__ for item in get_args(kind) or [kind])
+        raise Where(argument).mismatch(f"an instance of {expected}", repr(value), advice)
 
 
 def tensors_of(

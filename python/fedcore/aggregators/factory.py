@@ -32,7 +32,7 @@ def as_weighted_aggregator(
     unweighted_aggregator: UnweightedAggregationFactory,
 ) -> WeightedAggregationFactory:
     """A factory whose processes take weights, ignore them, and do what the given one's do."""
-    checks.instance(unweighted_aggregator, "unweighted_aggregator", UnweightedAggregationFactory)
+    checks.instance(unweighted_aggregator, UnweightedAggregationFactory, "unweighted_aggregator")
     return _IgnoringWeights(unweighted_aggregator)
 
 

@@ -29,7 +29,7 @@ def sum_or_default(
 ) -> UnweightedAggregationFactory:
     if factory is None:
         return SumFactory()
-    checks.instance(factory, argument, UnweightedAggregationFactory)
+    checks.instance(factory, UnweightedAggregationFactory, argument)
     return factory
 
 
@@ -48,7 +48,7 @@ class MeanFactory(WeightedAggregationFactory):
     ) -> None:
         self._value_sum_factory = sum_or_default(value_sum_factory, "value_sum_factory")
         self._weight_sum_factory = sum_or_default(weight_sum_factory, "weight_sum_factory")
-        checks.instance(no_nan_division, "no_nan_division", bool)
+        checks.instance(no_nan_division, bool, "no_nan_division")
         self._no_nan_division = no_nan_division
 
     def create(self, value_type: Any, weight_type: Any) -> AggregationProcess:
@@ -126,8 +126,13 @@ class UnweightedMeanFactory(UnweightedAggregationFactory):
 def _with_each_tensor(op: Any, value_type: Any) -> Any:
     """The computation from a value and a number to `op(tensor, number)` for each tensor."""
 
+    def apply(tensor: Any, number: Any) -> Any:
+        # A count or a weight soon overflows float16, and bfloat16 would round it.
+        wide = parts.widened(tensor)
+        return tf.cast(op(wide, tf.cast(number, wide.dtype)), tensor.dtype)
+
     @computation
     def scale(value: Any, number: Any) -> Any:
-        return parts.map_tensors(lambda x: op(x, tf.cast(number, x.dtype)), value, value_type)
+        return parts.map_tensors(lambda tensor: apply(tensor, number), value, value_type)
 
     return scale

@@ -53,14 +53,14 @@ def _norm(flat: Sequence[Any], order: float) -> Any:
         # Two reductions are quicker than making the absolute values.
         ends = [end for x in flat for end in (tf.reduce_max(x), -tf.reduce_min(x))]
         return tf.reduce_max(_stacked(ends))
-    return tf.reduce_sum(_stacked([tf.reduce_sum(tf.abs(_widened(x))) for x in flat]))
+    return tf.reduce_sum(_stacked([tf.reduce_sum(tf.abs(parts.widened(x))) for x in flat]))
 
 
 def _given_l2_norm(flat: Sequence[Any], then: Callable[[Any], Any]) -> Any:
     """`then(norm)`. The norm is a float64 where float32 might not give it."""
     if flat and _are_small(flat):
         return then(_careful_l2_norm(flat))
-    halves = [tf.nn.l2_loss(_widened(tensor)) for tensor in flat]
+    halves = [tf.nn.l2_loss(parts.widened(tensor)) for tensor in flat]
     norm = tf.sqrt(2 * tf.reduce_sum(_stacked(halves)))
     if not flat:
         return then(norm)
@@ -79,10 +79,6 @@ def _careful_l2_norm(flat: Sequence[Any]) -> Any:
 def _stacked(scalars: Sequence[Any]) -> Any:
     """A float32 vector, with a zero that stands in when there is nothing else."""
     return tf.stack([*(tf.cast(scalar, tf.float32) for scalar in scalars), 0.0])
-
-
-def _widened(tensor: Any) -> Any:
-    return tensor if tensor.dtype.size >= 4 else tf.cast(tensor, tf.float32)
 
 
 def _are_small(flat: Sequence[Any]) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import tensorflow as tf
+
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow.vectorising import MAX_TENSOR_BYTES
 from fedcore.tracing.federated import federated_computation
@@ -23,6 +25,11 @@ def pack(kind: Type, flat: Iterable[Any]) -> Any:
 
 def map_tensors(fn: Callable[[Any], Any], value: Any, kind: Type) -> Any:
     return pack(kind, map(fn, flatten(value, kind)))
+
+
+def widened(tensor: Any) -> Any:
+    """A floating-point tensor, in at least 32 bits."""
+    return tensor if tensor.dtype.size >= 4 else tf.cast(tensor, tf.float32)
 
 
 def is_small(*kinds: TensorType) -> bool:

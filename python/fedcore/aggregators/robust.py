@@ -147,8 +147,7 @@ class _Limiter:
 
 
 def _around(inner: Any, limiter: _Limiter) -> Any:
-    kinds = (UnweightedAggregationFactory, WeightedAggregationFactory)
-    checks.instance(inner, "inner_agg_factory", *kinds)
+    checks.instance(inner, AggregationFactory, "inner_agg_factory")
     is_weighted = isinstance(inner, WeightedAggregationFactory)
     return (_WeightedLimiting if is_weighted else _UnweightedLimiting)(inner, limiter)
 

@@ -1,4 +1,4 @@
-"""Factories of secure sums. fedcore simulates these, and gives no privacy."""
+"""The secure sum of values between bounds. fedcore simulates it, and gives no privacy."""
 
 import math
 import numbers
@@ -17,12 +17,11 @@ from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
     federated_map,
-    federated_secure_modular_sum,
     federated_value,
     federated_zip,
 )
 from fedcore.tracing.operands import at_clients
-from fedcore.types import SERVER, TensorType, nests, tensors
+from fedcore.types import SERVER, nests, tensors
 from fedcore.types.nests import Where
 
 _UPPER, _LOWER = "upper_bound_threshold", "lower_bound_threshold"
@@ -186,58 +185,3 @@ class _LearnedBounds:
         return federated_zip(
             (self._upper.next(state[0], seen[0]), self._lower.next(state[1], seen[1]))
         )
-
-
-class SecureModularSumFactory(UnweightedAggregationFactory):
-    """A secure sum of any integers that wraps into the range from 0 to `modulus - 1`.
-
-    With `symmetric_range` it wraps into the range from `-(modulus - 1)` to `modulus - 1`.
-    """
-
-    def __init__(self, modulus: int | np.integer[Any], symmetric_range: bool = False) -> None:
-        if isinstance(modulus, bool) or not isinstance(modulus, numbers.Integral):
-            raise Where("modulus").mismatch("an integer", repr(modulus))
-        checks.instance(symmetric_range, "symmetric_range", bool)
-        self._modulus: int = int(modulus)
-        self._is_symmetric: bool = symmetric_range
-        # The period of the symmetric range, 2 * modulus - 1, is an int64.
-        self._check_modulus(2**62 if symmetric_range else 2**64 - 1, "")
-
-    def _check_modulus(self, largest: int, context: str) -> None:
-        if not 1 <= self._modulus <= largest:
-            raise ValueError(
-                f"modulus: expected an integer from 1 to {largest}{context}, found {self._modulus}."
-            )
-
-    def create(self, value_type: Any) -> AggregationProcess:
-        if self._is_symmetric:
-            kind = checks.tensors_of(
-                value_type, lambda dtype: dtype.kind == "i", "signed integer", "value_type"
-            )
-        else:
-            kind = checks.tensors_of(value_type, tensors.is_integer, "integer", "value_type")
-        for leaf in nests.leaf_types(kind):
-            self._check_modulus(np.iinfo(leaf.dtype).max + 1, f" for {leaf.dtype} values")
-        return parts.stateless(kind, self._symmetric_sum if self._is_symmetric else self._sum)
-
-    def _sum(self, value: Any) -> Any:
-        return federated_secure_modular_sum(value, np.uint64(self._modulus))
-
-    def _symmetric_sum(self, value: Any) -> Any:
-        kind = value.type_signature.member
-        leaves: list[TensorType] = nests.leaf_types(kind)
-        period = 2 * self._modulus - 1
-
-        @computation(kind)
-        def widen(value: Any) -> Any:
-            """A residue can be too large for a dtype that holds the whole range."""
-            flat = parts.flatten(value, kind)
-            return [x if period <= x.dtype.max else tf.cast(x, tf.int64) for x in flat]
-
-        @computation(widen.type_signature.result)
-        def centre(residues: Any) -> Any:
-            centred = (tf.where(x < self._modulus, x, x - period) for x in residues)
-            return parts.pack(kind, map(tf.cast, centred, (leaf.dtype for leaf in leaves)))
-
-        residues = federated_secure_modular_sum(federated_map(widen, value), np.int64(period))
-        return federated_map(centre, residues)

@@ -34,7 +34,7 @@ def train(
     def step(carried: Any, batch: Any) -> Any:
         weights, slots, state, examples = carried
         stepped = visit.step(weights, state, batch, training=True)
-        gradients = stepped.gradients
+        gradients, weights = stepped.gradients, tuple(stepped.trainable)
         if pull:
             gradients = [
                 None if g is None else pull * (w - w0) + tf.convert_to_tensor(g)

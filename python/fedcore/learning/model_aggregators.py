@@ -32,7 +32,7 @@ def robust_aggregator(
     if debug_measurements_fn is not None:
         mean = debug_measurements_fn(mean)
         kind = WeightedAggregationFactory if weighted else UnweightedAggregationFactory
-        checks.instance(mean, "debug_measurements_fn, result", kind)
+        checks.instance(mean, kind, "debug_measurements_fn, result")
     return _guarded(mean, zeroing, clipping, is_secure=False)
 
 

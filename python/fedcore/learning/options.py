@@ -1,9 +1,6 @@
 """The choices that algorithms share."""
 
 import enum
-from typing import Any
-
-from fedcore.types.nests import Where
 
 
 class ClientWeighting(enum.Enum):
@@ -18,9 +15,3 @@ class LoopImplementation(enum.Enum):
 
     DATASET_ITERATOR = 1
     DATASET_REDUCE = 2
-
-
-def require(value: Any, kind: type, argument: str, advice: str = "") -> None:
-    """Refuses a user's argument that is no instance of `kind`."""
-    if not isinstance(value, kind):
-        raise Where(argument).mismatch(f"an instance of {kind.__name__}", repr(value), advice)

@@ -1,6 +1,6 @@
 """A stateful way from values at the clients to one at the server."""
 
-from fedcore.templates.measured import MeasuredProcess, is_placed_at
+from fedcore.templates.measured import MeasuredProcess, check_placed
 from fedcore.tracing.computation import Computation
 from fedcore.types import CLIENTS, SERVER, FederatedType, nests
 from fedcore.types.nests import Where
@@ -23,9 +23,7 @@ class AggregationProcess(MeasuredProcess):
             ("next_fn, result, field result", step.result.result, SERVER),
             ("next_fn, result, field measurements", step.result.measurements, SERVER),
         ):
-            if not is_placed_at(kind, placement):
-                advice = "federated_value and federated_zip give placed values."
-                raise Where(subject).mismatch(f"a value at {placement}", kind, advice)
+            check_placed(kind, placement, Where(subject))
         for path, kind in nests.leaves(step.parameter):
             if not isinstance(kind, FederatedType):
                 raise Where("next_fn, parameter", path).mismatch("a placed value", kind)

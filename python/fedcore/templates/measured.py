@@ -84,8 +84,10 @@ def concatenate_measured_processes(
     return MeasuredProcess(initialize, concatenated)
 
 
-def is_placed_at(kind: Any, placement: Any) -> bool:
-    return isinstance(kind, FederatedType) and kind.placement is placement
+def check_placed(kind: Any, placement: Any, where: Where) -> None:
+    if not isinstance(kind, FederatedType) or kind.placement is not placement:
+        advice = "federated_value and federated_zip give placed values."
+        raise where.mismatch(f"a value at {placement}", kind, advice)
 
 
 def _joint_initialize(processes: Mapping[str, MeasuredProcess]) -> Computation:
@@ -98,8 +100,7 @@ def _joint_initialize(processes: Mapping[str, MeasuredProcess]) -> Computation:
         where = Where(f"measured_processes[{name!r}]")
         if not isinstance(process, MeasuredProcess):
             raise where.mismatch("a MeasuredProcess", type(process).__name__)
-        if not is_placed_at(process.state_type, SERVER):
-            raise where.mismatch("a state at SERVER", process.state_type)
+        check_placed(process.state_type, SERVER, Where(f"measured_processes[{name!r}], state"))
         step = process.next.type_signature
         if not isinstance(step.parameter, StructType) or len(step.parameter) != 2:
             raise where.mismatch("a next(state, value)", step)

@@ -5,10 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.aggregators import checks
+from fedcore.aggregators.parts import nothing
 from fedcore.learning import local
 from fedcore.learning.metrics import SumThenFinalizeFactory
 from fedcore.learning.models.blueprint import Blueprint, blueprint_of
-from fedcore.learning.options import LoopImplementation, require
+from fedcore.learning.options import LoopImplementation
 from fedcore.learning.templates.composing import compose_learning_process
 from fedcore.learning.templates.processes import (
     ClientResult,
@@ -17,7 +19,7 @@ from fedcore.learning.templates.processes import (
     FinalizerProcess,
     LearningProcess,
 )
-from fedcore.learning.templates.server_work import NO_STATE, build_broadcast_process, nothing
+from fedcore.learning.templates.server_work import NO_STATE, build_broadcast_process
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
 from fedcore.tracing.federated import federated_computation
@@ -36,7 +38,7 @@ def build_fed_eval(
     `metrics["client_work"]["eval"]` holds `current_round_metrics` and `total_rounds_metrics`,
     which cover every round since `initialize`.
     """
-    require(loop_implementation, LoopImplementation, "loop_implementation")
+    checks.instance(loop_implementation, LoopImplementation, "loop_implementation")
     model = blueprint_of(model_fn)
 
     @federated_computation(NO_STATE, FederatedType(model.weights_type, SERVER), NO_STATE)
@@ -60,7 +62,7 @@ def _evaluation_work(model: Blueprint, aggregation: Any) -> ClientWorkProcess:
     if aggregation is None:
         factory = SumThenFinalizeFactory(model.finalizers)
         aggregation = factory.create(evaluate_client.type_signature.result)
-    require(aggregation, AggregationProcess, "metrics_aggregation_process")
+    checks.instance(aggregation, AggregationProcess, "metrics_aggregation_process")
 
     @federated_computation(
         aggregation.state_type,

@@ -16,11 +16,12 @@ from fedcore.aggregators import (
     UnweightedMeanFactory,
     WeightedAggregationFactory,
     as_weighted_aggregator,
+    checks,
 )
 from fedcore.learning.models.blueprint import Blueprint, blueprint_of
 from fedcore.learning.optimizers import build_sgdm
 from fedcore.learning.optimizers.adapting import as_optimizer
-from fedcore.learning.options import ClientWeighting, LoopImplementation, require
+from fedcore.learning.options import ClientWeighting, LoopImplementation
 from fedcore.learning.templates import client_work, server_work
 from fedcore.learning.templates.composing import compose_learning_process
 from fedcore.learning.templates.processes import (
@@ -158,14 +159,14 @@ def build_fed_sgd(
 
 
 def _blueprint(model_fn: Any, loop_implementation: LoopImplementation) -> Blueprint:
-    require(loop_implementation, LoopImplementation, "loop_implementation")
+    checks.instance(loop_implementation, LoopImplementation, "loop_implementation")
     return blueprint_of(model_fn)
 
 
 def _ignoring_weights(factory: Any) -> Any:
     factory = UnweightedMeanFactory() if factory is None else factory
     advice = "A weighted one goes with the weighted algorithm."
-    require(factory, UnweightedAggregationFactory, "model_aggregator", advice)
+    checks.instance(factory, UnweightedAggregationFactory, "model_aggregator", advice)
     return as_weighted_aggregator(factory)
 
 
@@ -179,7 +180,7 @@ def _compose(
 ) -> LearningProcess:
     factory = MeanFactory() if factory is None else factory
     advice = "An unweighted one, such as a private one, goes with the unweighted algorithm."
-    require(factory, WeightedAggregationFactory, "model_aggregator", advice)
+    checks.instance(factory, WeightedAggregationFactory, "model_aggregator", advice)
     if server_optimizer is None:
         server_optimizer = build_sgdm(default_rate)
     optimizer = as_optimizer(server_optimizer, "server_optimizer_fn", model.keras_weights)

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.aggregators import SumFactory, UnweightedAggregationFactory
-from fedcore.learning.options import require
+from fedcore.aggregators import UnweightedAggregationFactory
+from fedcore.aggregators.means import sum_or_default
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
 from fedcore.tracing import intrinsics
@@ -67,8 +67,7 @@ class SumThenFinalizeFactory(UnweightedAggregationFactory):
         _check_finalizers(metric_finalizers)
         self._finalizers = metric_finalizers
         self._first_totals = initial_unfinalized_metrics
-        self._inner = SumFactory() if inner_summation_factory is None else inner_summation_factory
-        require(self._inner, UnweightedAggregationFactory, "inner_summation_factory")
+        self._inner = sum_or_default(inner_summation_factory, "inner_summation_factory")
 
     def create(self, local_unfinalized_metrics_type: Any) -> AggregationProcess:
         kind = local_unfinalized_metrics_type

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from fedcore.tensorflow import private
 from fedcore.types.nests import Where
 
 
@@ -44,6 +45,10 @@ def as_metric(given: Any, where: Where) -> Any:
     metric = given if isinstance(given, keras.Metric) or not callable(given) else given()
     if not isinstance(metric, keras.Metric):
         raise where.mismatch("a keras.metrics.Metric, or a function that makes one", repr(metric))
+    for name, value in vars(metric).items():
+        if isinstance(value, tf.Variable):
+            advice = "Keras 3 does not track it, so it cannot be summed. Use self.add_variable."
+            raise where.mismatch("a metric with Keras variables", f"the tf.Variable {name}", advice)
     return metric
 
 
@@ -51,7 +56,8 @@ def stable_names(metrics: Sequence[Any]) -> list[str]:
     """The metrics' names, as if they were the first of their classes in this process.
 
     Keras numbers unnamed metrics across the process, so that the same `model_fn` would report
-    `precision` in training and `precision_1` in evaluation.
+    `precision` in training and `precision_1` in evaluation. A number is taken for Keras's own only
+    if it is among the last that Keras gave out.
     """
     names = [metric.name for metric in metrics]
     numbered = collections.defaultdict(list)
@@ -60,8 +66,8 @@ def stable_names(metrics: Sequence[Any]) -> list[str]:
         if found[1].replace("_", "") == type(metric).__name__.replace("_", "").lower():
             numbered[found[1]].append((int(found[2] or 0), index))
     for stem, group in numbered.items():
-        first = min(group)[0]
-        if sorted(number - first for number, _ in group) == list(range(len(group))):
+        first = private.keras_names_issued(stem) - len(group)
+        if first > 0 and sorted(number - first for number, _ in group) == list(range(len(group))):
             for number, index in group:
                 names[index] = stem if number == first else f"{stem}_{number - first}"
     return names

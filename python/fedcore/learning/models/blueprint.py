@@ -1,4 +1,4 @@
-"""Learns what the algorithms need to know of a `model_fn`, from one call of it."""
+"""Learns what the algorithms need to know of a `model_fn`, from a call of it."""
 
 import dataclasses
 import functools
@@ -54,7 +54,7 @@ def blueprint_of(model_fn: Any, argument: str = "model_fn") -> Blueprint:
             )
         model = model_fn()
         if isinstance(model, KerasModel):
-            return _of_keras(model)
+            return _of_keras(model, model_fn)
         if not isinstance(model, VariableModel):
             advice = "Wrap it with from_keras_model." if isinstance(model, keras.Model) else ""
             raise Where(f"{argument}, result").mismatch("a VariableModel", repr(model), advice)
@@ -79,14 +79,30 @@ def _of_functional(model: FunctionalModel) -> Blueprint:
     )
 
 
-def _of_keras(model: KerasModel) -> Blueprint:
+def _of_keras(model: KerasModel, model_fn: Callable[[], Any]) -> Blueprint:
     weights = tf.nest.map_structure(tf.convert_to_tensor, ModelWeights.from_model(model))
     seed_states = [variable.numpy() for variable in model.network.seeds]
+
+    def new_model() -> Any:
+        made = model_fn()
+        if made.network.model is model.network.model:
+            raise ValueError(
+                f"model_fn: expected a new Keras model from each call, found the same one. The "
+                f"model {model.network.obstacle}, so each client needs its own. Build it inside "
+                "model_fn, or use keras.models.clone_model there."
+            )
+        return made
+
+    def visit(weights: ModelWeights) -> visits.Visit:
+        if model.network.obstacle:
+            return visits.VariableVisit(new_model, weights)
+        return KerasVisit(model, seed_states, weights)
+
     return Blueprint(
         type_of(weights),
         model.input_spec,
         model.metric_finalizers(),
         lambda: weights,
-        functools.partial(KerasVisit, model, seed_states),
+        visit,
         keras_weights=model.network.trainable,
     )

@@ -1,11 +1,13 @@
 """Checks that batches fit a Keras model, and arranges them as the model expects."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from fedcore.learning.models.weights import type_of
 from fedcore.types import Type, to_type, type_to_tf_tensor_specs
 from fedcore.types.nests import Where
 
@@ -23,7 +25,7 @@ def batch_spec(input_spec: Any) -> Any:
     if not is_pair and not (isinstance(spec, Mapping) and set(spec) == {"x", "y"}):
         raise ValueError(
             "input_spec: expected a pair (inputs, labels) or a mapping with the keys x and y, "
-            f"found {to_type(spec)}."
+            f"found {to_type(spec)}. Pack sample weights into the labels, for a loss of your own."
         )
     return spec
 
@@ -92,10 +94,16 @@ def _check_tensor(tensor: Any, declared: Any, where: Where) -> None:
 
 
 def describe(tensors: Any) -> str:
-    def spec(tensor: Any) -> Any:
-        return tf.TensorSpec(tensor.shape, tensor.dtype)
+    return str(type_of(tensors))
 
-    return str(to_type(tf.nest.map_structure(spec, tensors)))
+
+@contextlib.contextmanager
+def explained(problem: str) -> Iterator[None]:
+    """Puts `problem` before the message of an error from Keras or TensorFlow."""
+    try:
+        yield
+    except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
+        raise ValueError(f"{problem}: {error}") from error
 
 
 def _misfit(where: Where, expected: str, found: str, advice: str = "") -> ValueError:

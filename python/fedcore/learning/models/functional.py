@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.models import fitting, seeds
-from fedcore.learning.models.network import Network, Output, explained
+from fedcore.learning.models.network import Network, Output
 from fedcore.types.nests import Where
 
 
@@ -99,7 +99,7 @@ def functional_model_from_keras(
 
         def check(output: Output, labels: Any) -> None:
             penalties.extend(output.penalties)
-            with explained(
+            with fitting.explained(
                 f"The loss or a metric cannot compare the labels {fitting.describe(labels)} with "
                 f"the model's output {fitting.describe(output.predictions)}"
             ):
@@ -108,6 +108,11 @@ def functional_model_from_keras(
                     metric.update_state(labels, output.predictions)
 
         network.rehearse(check)
+        if network.obstacle:
+            raise ValueError(
+                f"keras_model: expected a pure function of its weights, found that it "
+                f"{network.obstacle}. Use from_keras_model."
+            )
         trainable, fixed, seed_states = (
             tuple(variable.value.numpy() for variable in group)
             for group in (network.trainable, network.non_trainable, network.seeds)

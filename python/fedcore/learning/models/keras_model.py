@@ -1,18 +1,19 @@
 """`from_keras_model`: a Keras 3 model, its losses and its metrics as a `VariableModel`."""
 
 import collections
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from fedcore.aggregators import checks
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.metrics.keras_metrics import rows_of
-from fedcore.learning.models import fitting, seeds, shortcuts
-from fedcore.learning.models.network import Network, Output, explained
+from fedcore.learning.models import fitting, graphs
+from fedcore.learning.models.network import Network, Output
 from fedcore.learning.models.variable import BatchOutput, VariableModel, split_batch
-from fedcore.learning.options import require
 from fedcore.types.nests import Where
 
 
@@ -23,7 +24,7 @@ def from_keras_model(
     loss_weights: Sequence[float] | Mapping[str, float] | None = None,
     metrics: Sequence[Any] | None = None,
 ) -> VariableModel:
-    """A model for the algorithms, from an uncompiled Keras model.
+    """A model for the algorithms, from a Keras model.
 
     `loss` is a `keras.losses.Loss`, or a list or mapping with one for each output, which
     `loss_weights` may weigh. `input_spec` describes a batch: a pair of inputs and labels, or a
@@ -33,9 +34,10 @@ def from_keras_model(
     """
     network = Network(keras_model, input_spec)
     if keras_model.compiled:
-        raise ValueError(
-            "keras_model: expected an uncompiled model, since its optimizer, loss and metrics "
-            "would be ignored. Leave out compile(), or load it with compile=False."
+        # TFF refuses these, but in Keras 3 a clone of a compiled model is compiled too.
+        warnings.warn(
+            "keras_model is compiled. The optimizer, loss and metrics of compile() are ignored.",
+            stacklevel=2,
         )
     network.warn_of_batch_statistics()
     return KerasModel(network, _weighted_losses(loss, loss_weights), _named_metrics(metrics))
@@ -45,7 +47,7 @@ def _weighted_losses(loss: Any, weights: Any) -> dict[Any, tuple[Any, float]]:
     """Each loss with its weight, by its output's name or position; by None if it is for all."""
     losses = _keyed(loss)
     for item in losses.values():
-        require(item, keras.Loss, "loss", "For example: keras.losses.MeanSquaredError().")
+        checks.instance(item, keras.Loss, "loss", "For example: keras.losses.MeanSquaredError().")
     factors = dict.fromkeys(losses, 1.0) if weights is None else _keyed(weights)
     if factors.keys() != losses.keys() or (None in losses and weights is not None):
         raise ValueError(
@@ -74,7 +76,7 @@ def _named_metrics(given: Sequence[Any] | None) -> dict[str, Any]:
 
 
 class KerasModel(VariableModel):
-    """The algorithms use its `network` as a pure function; other callers get variables."""
+    """The algorithms use its `network` as a pure function if they can."""
 
     def __init__(
         self, network: Network, losses: Mapping[Any, Any], metrics: Mapping[str, Any]
@@ -87,7 +89,7 @@ class KerasModel(VariableModel):
         self._metrics = {**metrics, "loss": self._loss_metric}
         for counter in counters:
             self._metrics.setdefault(counter.name, counter)
-        self.has_linear_gradients = shortcuts.has_linear_gradients(network.rehearse(self._check))
+        self.has_linear_gradients = graphs.has_linear_gradients(network.rehearse(self._check))
 
     def _check(self, output: Output, labels: Any) -> None:
         self._terms(labels, output.predictions)
@@ -95,17 +97,18 @@ class KerasModel(VariableModel):
             f"the labels {fitting.describe(labels)} with the model's output "
             f"{fitting.describe(output.predictions)}"
         )
-        with explained(f"The loss cannot compare {both}"):
+        with fitting.explained(f"The loss cannot compare {both}"):
             loss = self.loss(labels, output.predictions)
         if loss.shape.rank:
             raise ValueError(f"loss: expected a scalar, found the shape {loss.shape}. Reduce it.")
         for name, metric in self.own_metrics.items():
-            with explained(f"The metric {name} cannot compare {both}"):
+            with fitting.explained(f"The metric {name} cannot compare {both}"):
                 metric.update_state(labels, output.predictions)
 
     def _terms(self, labels: Any, predictions: Any) -> list[tuple[Any, float, Any, Any]]:
         """Each loss, with its weight, its labels and its predictions."""
-        if list(self.losses) in ([None], [0]):
+        is_for_one = list(self.losses) == [0] and len(tf.nest.flatten(predictions)) == 1
+        if None in self.losses or is_for_one:
             if isinstance(predictions, list) and isinstance(labels, tuple):
                 labels = list(labels)
             return [(*term, labels, predictions) for term in self.losses.values()]
@@ -154,32 +157,12 @@ class KerasModel(VariableModel):
     def input_spec(self) -> Any:
         return self.network.input_spec
 
-    def _run(self, inputs: Any, training: Any) -> Output:
-        network = self.network
-        trainable, fixed, states = (
-            [tf.convert_to_tensor(variable) for variable in group]
-            for group in (network.trainable, network.non_trainable, network.seeds)
-        )
-        # A model made inside a computation has the same seeds for every client and round.
-        key = seeds.key_of((trainable, inputs)) if network.is_random else None
-        inputs = tf.nest.map_structure(_as_tensor, inputs)
-        output = network(trainable, fixed, states, key, inputs, training)
-        if training is not False:
-            for variable, old, new in zip(
-                network.non_trainable, fixed, output.non_trainable, strict=True
-            ):
-                if new is not old:
-                    variable.assign(new)
-            for variable in network.seeds:
-                variable.assign_add(tf.constant([1, 0], tf.int64))
-        return output
-
     def predict_on_batch(self, x: Any, training: bool = True) -> Any:
-        return self._run(x, training).predictions
+        return self.network.on_variables(tf.nest.map_structure(_as_tensor, x), training).predictions
 
     def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
         inputs, labels = split_batch(tf.nest.map_structure(_as_tensor, batch_input))
-        predictions, _, penalties = self._run(inputs, training)
+        predictions, _, penalties = self.network.on_variables(inputs, training)
         rows = tf.cast(rows_of(inputs), tf.int32)
         if labels is None:
             return BatchOutput(None, predictions, rows)

@@ -1,6 +1,7 @@
 """A Keras model's pass over a client's data, with no variables and few ops."""
 
 import collections
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -74,6 +75,7 @@ class KerasVisit(Visit):
         if training and trainable:
             upstream = [slope, *(scale for _ in penalties)]
             gradients = tape.gradient([target, *penalties], trainable, upstream)
+            _check_gradients(model.network.trainable, gradients)
 
         metrics = []
         for metric, values in zip(model.own_metrics.values(), state.metrics, strict=True):
@@ -83,7 +85,7 @@ class KerasVisit(Visit):
             else:
                 metrics.append(keras_metrics.next_state(metric, values, labels, predictions))
         totals = (state.loss_total + loss_total, state.batches + 1)
-        return Stepped(gradients, _State(non_trainable, key, metrics, *totals), rows)
+        return Stepped(gradients, _State(non_trainable, key, metrics, *totals), rows, trainable)
 
     def report(self, state: Any, examples: Any) -> Any:
         metrics = collections.OrderedDict(zip(self._model.own_metrics, state.metrics, strict=True))
@@ -91,3 +93,16 @@ class KerasVisit(Visit):
         metrics.setdefault("num_examples", [examples])
         metrics.setdefault("num_batches", [state.batches])
         return metrics
+
+
+def _check_gradients(weights: Sequence[Any], gradients: Sequence[Any]) -> None:
+    """As Keras's optimizers do, refuses a model that cannot learn, and warns of a part."""
+    unreached = [w.path for w, gradient in zip(weights, gradients, strict=True) if gradient is None]
+    message = (
+        f"The loss has no gradient for the trainable weights {unreached}. Freeze them if that is "
+        "meant. If a tf.function uses them, give the model a build method that makes them."
+    )
+    if len(unreached) == len(weights):
+        raise ValueError(message)
+    if unreached:
+        warnings.warn(message, stacklevel=2)

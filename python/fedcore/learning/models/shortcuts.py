@@ -1,6 +1,5 @@
 """Shorter ways to results that Keras also gives. With small models, each op shows in a round."""
 
-import itertools
 from typing import Any
 
 import keras
@@ -51,17 +50,3 @@ def is_accuracy(metric: Any) -> bool:
 def count_correct(classes: Any, predictions: Any) -> Any:
     guesses = tf.argmax(predictions, 1, output_type=classes.dtype)
     return tf.reduce_sum(tf.cast(tf.equal(guesses, classes), tf.float32))
-
-
-def has_linear_gradients(graph: Any) -> bool:
-    """Whether scaling the loss only scales the gradients of this forward pass.
-
-    A custom gradient may clip, and in float16 a small factor would underflow.
-    """
-    definition = graph.as_graph_def()
-    nodes = itertools.chain(definition.node, *(f.node_def for f in definition.library.function))
-    return not any(
-        "_gradient_op_type" in node.attr
-        or ("T" in node.attr and node.attr["T"].type == tf.float16.as_datatype_enum)
-        for node in nodes
-    )

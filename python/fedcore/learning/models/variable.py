@@ -1,7 +1,7 @@
 """Models that keep their weights and metrics in variables."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -59,6 +59,13 @@ class VariableModel(abc.ABC):
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
     """A batch's inputs and labels."""
-    if isinstance(batch, Mapping):
+    if isinstance(batch, Mapping) and "x" in batch:
         return batch["x"], batch.get("y")
+    if not isinstance(batch, Sequence) or len(batch) != 2:
+        raise ValueError(
+            "Expected a batch to be a pair (inputs, labels) or a mapping with the keys x and y, "
+            f"found {batch!r:.300}."
+        )
+    if getattr(batch, "_fields", None) == ("y", "x"):
+        return batch[1], batch[0]
     return batch[0], batch[1]

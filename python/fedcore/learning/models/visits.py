@@ -21,6 +21,8 @@ class Stepped:
     state: Any
     # The number of examples, as an int64 tensor.
     rows: Any
+    # The weights to step from, which a layer may have changed.
+    trainable: Sequence[Any]
 
 
 class Visit(abc.ABC):
@@ -66,7 +68,8 @@ class VariableVisit(Visit):
             for variable, value in zip(variables, trainable, strict=True):
                 variable.assign(value)
         gradients, rows = forward_and_back()
-        return Stepped(gradients, state, tf.reshape(tf.cast(rows, tf.int64), []))
+        rows = tf.reshape(tf.cast(rows, tf.int64), [])
+        return Stepped(gradients, state, rows, list(map(tf.convert_to_tensor, variables)))
 
     def report(self, state: Any, examples: Any) -> Any:
         metrics = self._model.report_local_unfinalized_metrics()
@@ -97,7 +100,8 @@ class FunctionalVisit(Visit):
             gradients = tape.gradient(loss, sources) if training else []
             return gradients, model.update_metrics_state(state, labels, output), rows
 
-        return Stepped(*forward_and_back(weights))
+        gradients, state, rows = forward_and_back(weights)
+        return Stepped(gradients, state, rows, trainable)
 
     def report(self, state: Any, examples: Any) -> Any:
         return state

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from fedcore.learning.models.layers import layers_within
 from fedcore.learning.models.variable import VariableModel
 from fedcore.types import nests, to_type
 from fedcore.types.nests import Where
@@ -42,6 +43,10 @@ class ModelWeights(NamedTuple):
             pairs.append((variable, tensor))
         for variable, tensor in pairs:
             variable.assign(tensor)
+        if tf.executing_eagerly():
+            # These compute with a copy of their weights.
+            for layer in layers_within(model, keras.layers.Normalization):
+                layer.finalize_state()
 
     def convert_variables_to_arrays(self) -> ModelWeights:
         """A copy in NumPy arrays."""

@@ -1,6 +1,7 @@
 """Makes whatever a user gives as an optimizer, Keras's included, into a pure step."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -19,7 +20,7 @@ Step: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
 def as_optimizer(
     given: Any, argument: str, keras_weights: Sequence[Any] = ()
 ) -> Optimizer[Any, Any, Any]:
-    """`keras_weights` lend their names and constraints to a Keras optimizer."""
+    """`keras_weights` lend their paths and constraints to a Keras optimizer."""
     made = given
     if callable(given):
         with tf.init_scope():
@@ -83,17 +84,13 @@ class _KerasOptimizer(Optimizer[Any, Any, Any]):
     def __init__(self, make: Callable[[], Any], argument: str, weights: Sequence[Any]) -> None:
         self._make = make
         self._argument = argument
-        self._traits = [(weight.name, weight.constraint) for weight in weights]
+        self._traits = [(weight.path, weight.constraint) for weight in weights]
 
     def _built(self, specs: Any) -> tuple[Any, list[Any], Any]:
         """A new optimizer, the variables that it trains, and its own in the form of a state."""
         flat = tf.nest.flatten(specs)
-        weights = []
-        traits = self._traits or [("weight", None)] * len(flat)
-        for spec, (name, constraint) in zip(flat, traits, strict=True):
-            weight = keras.Variable("zeros", tuple(spec.shape), spec.dtype.name, name=name)
-            weight.constraint = constraint
-            weights.append(weight)
+        traits = self._traits or [(f"weight_{index}", None) for index in range(len(flat))]
+        weights = [_variable(spec, *trait) for spec, trait in zip(flat, traits, strict=True)]
         optimizer = self._make()
         _refuse_listed_variables(optimizer, self._argument)
         optimizer.build(weights)
@@ -131,6 +128,16 @@ class _KerasOptimizer(Optimizer[Any, Any, Any]):
 
     def set_hparams(self, state: Any, hparams: Any) -> Any:
         return collections.OrderedDict({**state, **hparams})
+
+
+def _variable(spec: Any, path: str, constraint: Any) -> Any:
+    *layers, name = path.split("/")
+    with contextlib.ExitStack() as scopes:
+        for layer in layers:
+            scopes.enter_context(keras.name_scope(layer))
+        variable = keras.Variable("zeros", tuple(spec.shape), spec.dtype.name, name=name)
+    variable.constraint = constraint
+    return variable
 
 
 def _read(variables: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.aggregators import checks
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
-from fedcore.learning.options import require
 
 
 def schedule_learning_rate(
@@ -17,7 +17,7 @@ def schedule_learning_rate(
 
     The server takes one step a round. A client starts again from 0 in every round.
     """
-    require(optimizer, Optimizer, "optimizer", "A Keras optimizer takes a Keras schedule.")
+    checks.instance(optimizer, Optimizer, "optimizer", "A Keras optimizer takes a Keras schedule.")
     return _Scheduled(optimizer, schedule_fn)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.aggregators import checks
 from fedcore.learning import local
 from fedcore.learning.metrics import sum_then_finalize
 from fedcore.learning.models.blueprint import Blueprint, blueprint_of
 from fedcore.learning.models.functional import FunctionalModel
 from fedcore.learning.optimizers import adapting
-from fedcore.learning.options import ClientWeighting, LoopImplementation, require
+from fedcore.learning.options import ClientWeighting, LoopImplementation
 from fedcore.learning.templates.processes import ClientResult, ClientWorkProcess
 from fedcore.templates import MeasuredProcessOutput
 from fedcore.tensorflow import computation
@@ -32,7 +33,7 @@ def build_model_delta_client_work(
 
     A client whose update is not finite sends zeros, a weight of 0 and no metrics.
     """
-    require(loop_implementation, LoopImplementation, "loop_implementation")
+    checks.instance(loop_implementation, LoopImplementation, "loop_implementation")
     model = blueprint_of(model_fn)
     optimizer = adapting.as_optimizer(optimizer, "optimizer", model.keras_weights)
     return training_work(model, optimizer, client_weighting, metrics_aggregator)
@@ -47,7 +48,7 @@ def build_functional_model_delta_client_work(
     loop_implementation: LoopImplementation = LoopImplementation.DATASET_REDUCE,
 ) -> ClientWorkProcess:
     """`build_model_delta_client_work` for a `FunctionalModel`."""
-    require(model, FunctionalModel, "model")
+    checks.instance(model, FunctionalModel, "model")
     return build_model_delta_client_work(
         model,
         optimizer,
@@ -65,7 +66,7 @@ def training_work(
     pull: float | None = None,
 ) -> ClientWorkProcess:
     """FedAvg's client work, or FedProx's if there is a `pull`."""
-    require(weighting, ClientWeighting, "client_weighting")
+    checks.instance(weighting, ClientWeighting, "client_weighting")
 
     def train_client(hparams: Any, weights: Any, dataset: Any) -> Any:
         visit = model.visit(weights)

@@ -3,7 +3,7 @@
 import collections
 from typing import Any, NamedTuple
 
-from fedcore.learning.options import require
+from fedcore.aggregators import checks
 from fedcore.learning.templates.processes import (
     ClientWorkProcess,
     DistributionProcess,
@@ -103,10 +103,10 @@ def _check_parts(initial: Any, distributor: Any, work: Any, aggregator: Any, fin
     if first.parameter is not None or not is_structure_of_tensors(first.result):
         expected = "a computation without parameters that gives unplaced tensors"
         raise Where("initial_model_weights_fn").mismatch(expected, first)
-    require(distributor, DistributionProcess, "model_weights_distributor")
-    require(work, ClientWorkProcess, "client_work")
-    require(aggregator, AggregationProcess, "model_update_aggregator")
-    require(finalizer, FinalizerProcess, "model_finalizer")
+    checks.instance(distributor, DistributionProcess, "model_weights_distributor")
+    checks.instance(work, ClientWorkProcess, "client_work")
+    checks.instance(aggregator, AggregationProcess, "model_update_aggregator")
+    checks.instance(finalizer, FinalizerProcess, "model_finalizer")
     if not aggregator.is_weighted:
         raise Where("model_update_aggregator").mismatch("a weighted process", "an unweighted one")
 

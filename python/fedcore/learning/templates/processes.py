@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fedcore.templates import IterativeProcess, MeasuredProcess
+from fedcore.templates.measured import check_placed
 from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation, node_of
-from fedcore.types import CLIENTS, SERVER, FederatedType, SequenceType, StructType, nests
+from fedcore.types import CLIENTS, SERVER, SequenceType, StructType, nests
 from fedcore.types.nests import Where
 
 
@@ -26,16 +27,11 @@ class LearningProcessOutput(NamedTuple):
     metrics: Any
 
 
-def _check_placed(kind: Any, placement: Any, where: Where) -> None:
-    if not isinstance(kind, FederatedType) or kind.placement is not placement:
-        raise where.mismatch(f"a value placed at {placement}", kind)
-
-
 def _check_placements(
     initialize_fn: Any, next_fn: Any, parameters: Mapping[str, Any], results: Mapping[str, Any]
 ) -> None:
     """Both mappings give placements by name, without the state, which is at the server."""
-    _check_placed(initialize_fn.type_signature.result, SERVER, Where("initialize_fn, result"))
+    check_placed(initialize_fn.type_signature.result, SERVER, Where("initialize_fn, result"))
     signature = next_fn.type_signature
     parameters = {"state": SERVER, **parameters}
     if not isinstance(signature.parameter, StructType) or len(signature.parameter) != len(
@@ -43,9 +39,9 @@ def _check_placements(
     ):
         raise Where("next_fn").mismatch(f"the parameters {', '.join(parameters)}", signature)
     for kind, (name, placement) in zip(signature.parameter, parameters.items(), strict=True):
-        _check_placed(kind, placement, Where(f"next_fn, parameter {name}"))
+        check_placed(kind, placement, Where(f"next_fn, parameter {name}"))
     for name, placement in results.items():
-        _check_placed(getattr(signature.result, name), placement, Where("next_fn, result", (name,)))
+        check_placed(getattr(signature.result, name), placement, Where("next_fn, result", (name,)))
 
 
 def _check_container(kind: Any, container: type, where: Where) -> None:

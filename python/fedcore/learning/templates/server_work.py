@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.aggregators.parts import nothing
 from fedcore.learning import finite
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers import adapting
@@ -24,10 +25,6 @@ from fedcore.types import (
 from fedcore.types.nests import Where
 
 NO_STATE = FederatedType((), SERVER)
-
-
-def nothing() -> Any:
-    return intrinsics.federated_value((), SERVER)
 
 
 def build_broadcast_process(value_type: Any) -> DistributionProcess:
