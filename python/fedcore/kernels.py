@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedcore import _core
 from fedcore._lazy import explain_missing_names
 
-__all__ = ["MAX_BITWIDTH", "InputRangeError", "bitwidth_sum", "bounded_sum", "modular_sum"]
+__all__ = ["InputRangeError", "bitwidth_sum", "bounded_sum", "modular_sum"]
 explain_missing_names(__name__)
 
 MAX_BITWIDTH = 62

@@ -2,7 +2,7 @@
 
 The containers are Structs, mappings, lists, tuples, namedtuples, attrs and dataclass instances,
 other sequences that are not text or bytes, and mapping views. Everything else is a leaf. A nest
-that contains itself, or is deeper than `MAX_DEPTH`, raises `ValueError`.
+that contains itself, or has more than 4,000,000 levels, raises `ValueError`.
 """
 
 import dataclasses
@@ -13,11 +13,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 from fedcore import _core
-from fedcore._core import MAX_DEPTH, Struct, update_struct
+from fedcore._core import Struct, update_struct
 from fedcore._lazy import explain_missing_names
 
 __all__ = [
-    "MAX_DEPTH",
     "Difference",
     "Struct",
     "StructureError",

@@ -2,13 +2,10 @@
 
 import collections
 import contextlib
-import copy
 import gc
-import pickle
-import random
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,81 +13,12 @@ import pytest
 from fedcore import _core
 from fedcore import structure as st
 from fedcore.structure import Struct
+from structure.meddlers import MEDDLERS, OPERATIONS, Boom, Meddler, MeddlingList, MeddlingSequence
 from structure.nests import Layer, Point, Span, chain, in_list, in_struct
 
 
-class Boom(TypeError):
-    """A TypeError, which a walker might mistake for one of its own."""
-
-
-class Meddler:
-    """Calls `act` from every method that a walk might use."""
-
-    def __init__(self, act):
-        self.act = act
-
-    def __eq__(self, other):
-        return self.act() or True
-
-    def __lt__(self, other):
-        return self.act() or id(self) < id(other)
-
-    def __hash__(self):
-        return self.act() or 0
-
-    def __repr__(self):
-        return self.act() or "meddler"
-
-    def __reduce__(self):
-        return self.act() or (int, ())
-
-    @property
-    def dtype(self):
-        return self.act()
-
-
-class MeddlingSequence(Meddler, Sequence):
-    def __len__(self):
-        return self.act() or 2
-
-    def __getitem__(self, index):
-        return self.act() or (1, [2])[index]
-
-
-class MeddlingMapping(Meddler, Mapping):
-    def __len__(self):
-        return self.act() or 1
-
-    def __iter__(self):
-        yield self.act() or "k"
-
-    def __getitem__(self, key):
-        return self.act() or [1]
-
-
-class MeddlingList(Meddler, list):
-    def __iter__(self):
-        return self.act() or super().__iter__()
-
-
-OPERATIONS = {
-    "same": st.is_same_structure,
-    "diff": lambda a, b: st.diff(a, b, check_leaves=True),
-    "equal": lambda a, b: a == b,
-    "map": lambda a, b: st.map_structure(lambda x, y: x, a, b),
-    "flatten": lambda a, b: st.flatten(a),
-    "pack": lambda a, b: st.pack_sequence_as(a, range(1000)),
-    "convert": lambda a, b: st.from_container(a, recursive=True),
-    "to_odict": lambda a, b: st.to_odict_or_tuple(a),
-    "hash": lambda a, b: hash(a),
-    "repr": lambda a, b: repr(a),
-    "pickle": lambda a, b: pickle.loads(pickle.dumps(a)),
-    "deepcopy": lambda a, b: copy.deepcopy(a),
-}
-
-
 def meddled(act):
-    parts = [kind(act) for kind in (Meddler, MeddlingSequence, MeddlingMapping, MeddlingList)]
+    parts = [kind(act) for kind in MEDDLERS]
     return Struct.unnamed(*parts, {Meddler(act): [1], 5.5: Point(parts[0], [2])})
 
 
@@ -115,40 +43,6 @@ def test_an_exception_from_any_call_comes_through_as_itself(operation):
             break
         assert raised is boom
     assert 1 < call < 199
-
-
-@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
-def test_containers_that_change_during_a_walk(operation):
-    """Any result or clear error will do; a crash, a panic or a SystemError will not."""
-    changes = 0
-    for seed in range(150):
-        rng, victims = random.Random(seed), []
-
-        def act(rng=rng, victims=victims):
-            nonlocal changes
-            if victims and rng.random() < 0.3:
-                changes += 1
-                victim = rng.choice(victims)
-                if rng.random() < 0.6:
-                    victim.clear()
-                elif isinstance(victim, list):
-                    victim.extend([rng.random()] for _ in range(9))
-                else:
-                    victim.update((str(rng.random()), [1]) for _ in range(9))
-
-        def build(seed=seed, act=act):
-            rng = random.Random(seed)
-            meddlers = [Meddler, MeddlingSequence, MeddlingMapping, MeddlingList]
-            inner = [[rng.choice(meddlers)(act), [float(i)]] for i in range(3)]
-            keyed = {"a": inner[0], "b": collections.OrderedDict(c=inner[1], d=[inner[2]])}
-            outer = [rng.choice(meddlers)(act), keyed, [2.5]]
-            return Struct.unnamed(MeddlingMapping(act), outer), [*inner, keyed, keyed["b"], outer]
-
-        (a, parts_a), (b, parts_b) = build(), build()
-        victims += parts_a + parts_b
-        with contextlib.suppress(TypeError, ValueError, RuntimeError, KeyError):
-            operation(a, b)
-    assert changes
 
 
 def test_a_container_is_read_once_when_it_is_reached():
@@ -179,6 +73,23 @@ def test_containers_that_lie():
         st.flatten([Endless()])
     with pytest.raises(ValueError, match="2 names in `_fields` but 1 items"):
         st.from_container(Misnamed([1]))
+
+
+@pytest.mark.parametrize("codes", [range(2**62), [-1], [2**64], [2**62], [1, 1], ["0"], [0, 0]])
+@pytest.mark.parametrize("items", [range(2**40), [Struct, None]])
+def test_a_damaged_pickle(codes, items):
+    with pytest.raises(ValueError, match="damaged"):
+        _core.restore_struct(1, codes, items)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 11), reason="later Pythons never reuse a class's tag")
+def test_classes_are_told_apart_after_pythons_cache_is_cleared():
+    classes = [type("Made", (base,), {}) for base in (object, list) * 5]
+    for kind in classes:
+        value = kind()
+        sys._clear_type_cache()
+        hasattr(value, "tagged")
+        assert len(st.flatten(value)) == (not isinstance(value, list))
 
 
 def test_names_are_compared_by_their_text():

@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fedcore import structure as st
+from fedcore._core import MAX_DEPTH
 from fedcore.structure import Struct
+from structure.meddlers import Iterated
 from structure.nests import Layer, Point, chain, in_dict, in_list, in_struct, in_tuple
 
 WALKS = {
@@ -122,16 +124,16 @@ def test_a_deep_nest_is_freed(wrappers, cyclic):
 
 
 def test_the_depth_limit_at_its_edge():
-    deepest = chain(st.MAX_DEPTH, in_tuple)
+    deepest = chain(MAX_DEPTH, in_tuple)
     assert st.flatten(deepest) == [1]
     for walk in (st.flatten, lambda nest: st.diff(nest, nest)):
-        with pytest.raises(ValueError, match=f"limit of {st.MAX_DEPTH} levels"):
+        with pytest.raises(ValueError, match=f"limit of {MAX_DEPTH} levels"):
             walk([deepest])
 
 
 def test_the_depth_limit_holds_when_structs_are_built():
-    deepest = chain(st.MAX_DEPTH, Struct.unnamed)
-    with pytest.raises(ValueError, match=f"limit of {st.MAX_DEPTH} levels"):
+    deepest = chain(MAX_DEPTH, Struct.unnamed)
+    with pytest.raises(ValueError, match=f"limit of {MAX_DEPTH} levels"):
         Struct.unnamed(deepest)
 
 
@@ -155,6 +157,22 @@ def test_other_ways_to_meet_a_cycle():
     layer.w.append(layer)
     with pytest.raises(ValueError, match="Layer contains itself"):
         st.flatten(layer)
+
+
+def test_a_cycle_with_no_mutable_member():
+    class Loop(Struct):
+        def __init__(self, length):
+            super().__init__([("v", chain(length, lambda x: Point(0, x), leaf=self))])
+
+    for length in (1, 2, 7):
+        for walk in (repr, str, hash, st.flatten):
+            with pytest.raises(ValueError, match="contains itself"):
+                walk(in_struct([Loop(length)] if walk is repr else Loop(length)))
+
+
+def test_hashing_through_other_classes_has_the_recursion_limit():
+    with pytest.raises(RecursionError):
+        hash(chain(100_000, lambda inner: Iterated([inner]), in_struct))
 
 
 def doubled(*wrappers, leaf=1):

@@ -1,8 +1,6 @@
 """The native walkers against the Python twin and dm-tree, on seeded random nests."""
 
 import collections
-import copy
-import itertools
 import pickle
 import random
 
@@ -10,7 +8,7 @@ import pytest
 import tree
 
 from fedcore import structure as st
-from structure import nests, twin
+from structure import agreement, nests
 from structure.nests import in_struct, mutated, random_nest
 
 CASES = 400
@@ -23,26 +21,9 @@ def pairs(makers=nests.EVERY_KIND):
         yield in_struct(nest), in_struct(mutated(rng, nest, makers))
 
 
-def spelled_out(nest):
-    """Every class, key and leaf, in order."""
-    if twin.kind(nest) == "leaf":
-        return type(nest), nest
-    return type(nest), [(key, spelled_out(child)) for key, child in twin.children(nest)]
-
-
 @pytest.mark.parametrize("makers", [nests.STRUCTS, nests.EVERY_KIND], ids=["structs", "all"])
 def test_comparison(makers):
-    verdicts = collections.Counter()
-    for a, b in pairs(makers):
-        same = twin.shape(a) == twin.shape(b)
-        verdicts[same] += 1
-        assert st.is_same_structure(a, b) == st.is_same_structure(b, a) == same
-        found = st.diff(a, b, limit=None)
-        assert collections.Counter((d.path, d.kind) for d in found) == collections.Counter(
-            twin.diff(a, b)
-        )
-        assert st.diff(a, b, limit=2) == found[:2]
-        assert st.diff(a, b, limit=None, check_leaves=True) == found
+    verdicts = collections.Counter(agreement.comparison(a, b) for a, b in pairs(makers))
     assert min(verdicts[True], verdicts[False]) > CASES / 5
 
 
@@ -66,41 +47,22 @@ def unknown():
 @pytest.mark.parametrize("makers", [nests.STRUCTS, nests.EVERY_KIND], ids=["structs", "all"])
 def test_flatten_pack_and_map(makers):
     for a, _ in pairs(makers):
-        leaves = twin.flatten(a)
-        assert st.flatten(a) == leaves
-        numbered = st.pack_sequence_as(a, range(len(leaves)))
-        assert spelled_out(numbered) == spelled_out(twin.pack(a, itertools.count()))
-        mapped = st.map_structure(lambda index, leaf: f"{index}{leaf!r}", numbered, a)
-        labels = (f"{index}{leaf!r}" for index, leaf in enumerate(leaves))
-        assert spelled_out(mapped) == spelled_out(twin.pack(a, labels))
+        agreement.leaves(a)
 
 
 def test_conversions():
     for a, _ in pairs():
-        converted = st.from_container(a, recursive=True)
-        assert spelled_out(converted) == spelled_out(twin.from_container(a))
-        try:
-            expected = twin.to_odict_or_tuple(a)
-        except ValueError:
-            with pytest.raises(ValueError, match="unnamed"):
-                st.to_odict_or_tuple(a)
-        else:
-            assert spelled_out(st.to_odict_or_tuple(a)) == spelled_out(expected)
+        agreement.conversions(a)
 
 
 def test_equality_and_text():
     for a, b in pairs():
-        plain = twin.without_structs(a)
-        equal = plain == twin.without_structs(b)
-        assert (a == b, a != b) == (equal, not equal)
-        assert (repr(a), str(a)) == (repr(plain), str(plain))
+        agreement.equality_and_text(a, b)
 
 
 def test_equal_structs_hash_alike_and_others_do_not():
     for a, b in pairs(nests.HASHABLE):
-        assert (hash(a) == hash(b)) == (
-            hash(twin.without_structs(a)) == hash(twin.without_structs(b))
-        )
+        agreement.hashes(a, b)
 
 
 @pytest.mark.parametrize("extra_levels", [0, 12])
@@ -110,10 +72,7 @@ def test_pickle_and_deepcopy(extra_levels):
         nest = random_nest(rng, nests.PICKLABLE, 3)
         for _ in range(extra_levels):
             nest = rng.choice(nests.PICKLABLE)(rng, [nest, random_nest(rng, nests.PICKLABLE, 1)])
-        nest = in_struct(nest)
-        protocol = seed % (pickle.HIGHEST_PROTOCOL + 1)
-        assert spelled_out(pickle.loads(pickle.dumps(nest, protocol))) == spelled_out(nest)
-        assert spelled_out(copy.deepcopy(nest)) == spelled_out(nest)
+        agreement.copies(in_struct(nest), seed % (pickle.HIGHEST_PROTOCOL + 1))
 
 
 @pytest.mark.parametrize("width", [15, 16, 17, 33])

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+mod bulk;
 mod sampling;
 mod structure;
 mod sums;

@@ -6,7 +6,7 @@ use pyo3::exceptions::{PyIndexError, PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
-use crate::sums::bulk::{run_bulk, uninitialized};
+use crate::bulk::{run_bulk, uninitialized};
 
 /// Draws `k` indices below `population` from the stream of a 32-byte `key`.
 #[pyfunction]

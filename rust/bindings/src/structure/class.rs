@@ -13,7 +13,6 @@ use super::cpython::UnderGil;
 use super::fault::{self, Outcome, class_name};
 use super::kind::{Kind, kind_of};
 use super::layout::{Layout, is_underscored};
-
 use super::trail::Pace;
 use super::{Object, convert, equality, fields, hashing, pickling, release, text};
 
@@ -358,7 +357,7 @@ impl Struct {
         pickling::deep_copy(this, memo)
     }
 
-    // As with a tuple there is no `__clear__`: each cycle has a mutable member that can be cleared.
+    // As with a tuple there is no `__clear__`, so only a cycle with a mutable member is freed.
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         let mut values = self
             .contents

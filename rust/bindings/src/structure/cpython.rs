@@ -11,8 +11,9 @@ use super::Object;
 /// Data that is touched only with the GIL held, and so needs no atomic operations.
 pub struct UnderGil<T>(pub T);
 
-// SAFETY: the module declares that it uses the GIL, and the structure code never releases it. A
-// value of this type is reached only from calls, traversals and deallocations made by Python.
+// SAFETY: the module declares that it uses the GIL, which a free-threaded Python then turns on. A
+// value of this type is reached only from calls, traversals and deallocations made by Python, and
+// none is in mid-update when Python code runs, which is the only time that the GIL changes hands.
 unsafe impl<T> Send for UnderGil<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for UnderGil<T> {}
@@ -28,17 +29,30 @@ impl<T> Deref for UnderGil<T> {
 /// A number that only `value`'s class has and that changes when the class does, with its low byte
 /// clear. A class has none until an attribute is first looked up on it.
 ///
-/// CPython never reuses a `tp_version_tag`, and zeroes it when the class is modified. Registering
-/// the class as a `Mapping` or `Sequence` changes only its flags.
+/// CPython zeroes `tp_version_tag` when the class is modified, and from 3.11 never reuses one.
+/// Registering the class as a `Mapping` or `Sequence` changes only its flags.
 #[inline(always)]
 pub fn class_stamp(value: &Object<'_>) -> Option<u64> {
+    let class = value.get_type_ptr();
     // SAFETY: a live object's class is live, and the GIL keeps it from changing under the read.
-    let (tag, flags) = unsafe {
-        let class = value.get_type_ptr();
-        ((*class).tp_version_tag, (*class).tp_flags)
-    };
+    let (tag, flags) = unsafe { ((*class).tp_version_tag, (*class).tp_flags) };
     let registered = (flags & (ffi::Py_TPFLAGS_SEQUENCE | ffi::Py_TPFLAGS_MAPPING)) as u32;
-    (tag != 0).then(|| u64::from(tag) << 32 | u64::from(registered) << 8)
+    // In 3.10, `sys._clear_type_cache` starts the tags again, so part of the address joins them.
+    let address = if cfg!(Py_3_11) {
+        0
+    } else {
+        (class.addr() as u32 >> 3) << 15
+    };
+    (tag != 0).then(|| u64::from(tag) << 32 | u64::from(address | registered << 8))
+}
+
+/// Whether anything holds `value` besides its container and the walk's copy of that container.
+///
+/// Python does not promise exact counts. One too high costs only a table entry.
+#[inline]
+pub fn is_shared(value: &Object<'_>) -> bool {
+    // SAFETY: the object is live.
+    unsafe { ffi::Py_REFCNT(value.as_ptr()) > 2 }
 }
 
 /// Starts loading a dict's table, which lies apart from the dict, ahead of a visit. Waiting for
@@ -56,6 +70,13 @@ pub fn prefetch_entries(value: &Object<'_>) {
     }
 }
 
+/// Starts loading a string, whose text starts after its header, often in the next cache line.
+#[inline(always)]
+pub fn prefetch_text(text: *const ffi::PyObject) {
+    prefetch(text);
+    prefetch(text.wrapping_byte_add(size_of::<ffi::PyASCIIObject>()));
+}
+
 #[inline(always)]
 pub fn prefetch<T>(_address: *const T) {
     // SAFETY: a prefetch is only a hint, valid for any address.
@@ -70,7 +91,8 @@ pub fn prefetch<T>(_address: *const T) {
 pub fn same_text(a: &Bound<'_, PyString>, b: &Bound<'_, PyString>) -> bool {
     let (a, b) = (a.as_ptr(), b.as_ptr());
     // SAFETY: both are live strings, for which the comparison cannot fail. One of the one-byte kind
-    // has a byte of data for each character. PyO3 reads the kind rightly on little-endian targets.
+    // has a byte of data for each character; before 3.12, one that is not ready has another kind.
+    // PyO3 reads the kind rightly on little-endian targets.
     unsafe {
         #[cfg(target_endian = "little")]
         if [a, b]

@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyString, PyTuple};
 
 use super::Object;
 
@@ -36,7 +36,7 @@ impl Fault {
             Self::Raised(error) => error,
             Self::Complaint(raise, message) => match path() {
                 path if path.is_empty() => raise(message),
-                path => format_path(path)
+                path => path_text(&path)
                     .map_or_else(|error| error, |path| raise(format!("At {path}: {message}"))),
             },
         }
@@ -57,7 +57,11 @@ impl From<Box<Fault>> for PyErr {
 
 /// Writes a path as subscripts, such as `['layers'][0]`, leaving out the middle of a long one.
 #[pyfunction]
-pub fn format_path(path: Vec<Object<'_>>) -> PyResult<String> {
+pub fn format_path(path: &Bound<'_, PyTuple>) -> PyResult<String> {
+    path_text(path.as_slice())
+}
+
+fn path_text(path: &[Object<'_>]) -> PyResult<String> {
     let subscripts = |steps: &[Object<'_>]| -> PyResult<String> {
         steps
             .iter()
@@ -65,7 +69,7 @@ pub fn format_path(path: Vec<Object<'_>>) -> PyResult<String> {
             .collect()
     };
     if path.len() <= 3 * PATH_ENDS {
-        return subscripts(&path);
+        return subscripts(path);
     }
     let (head, tail) = (&path[..PATH_ENDS], &path[path.len() - PATH_ENDS..]);
     let hidden = path.len() - 2 * PATH_ENDS;

@@ -4,10 +4,11 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::Object;
+use super::cpython::is_shared;
 use super::fault::Outcome;
 use super::kind::{Kind, kind_of};
 use super::node::{Node, Reader};
-use super::trail::{Address, Trail, is_shared};
+use super::trail::{Address, Trail};
 
 pub enum Action<'py> {
     Keep,

@@ -4,6 +4,7 @@
 //! keep those layouts alive, so freeing a layout never frees another.
 
 use std::cell::{OnceCell, RefCell, RefMut};
+use std::ffi::CStr;
 use std::hash::Hasher;
 use std::rc::{Rc, Weak};
 
@@ -22,13 +23,13 @@ use super::kind::{Kind, kind_of};
 use super::trail::check_depth;
 
 /// The names that TFF refuses for fields.
-const RESERVED: [&str; 6] = [
-    "_asdict",
-    "_element_array",
-    "_elements_cache",
-    "_hash",
-    "_name_array",
-    "_name_to_index",
+const RESERVED: [&CStr; 6] = [
+    c"_asdict",
+    c"_element_array",
+    c"_elements_cache",
+    c"_hash",
+    c"_name_array",
+    c"_name_to_index",
 ];
 
 /// Up to this many fields, a scan finds a name faster than a table does.
@@ -259,7 +260,7 @@ fn not_a_name(name: &Object<'_>) -> Box<Fault> {
 fn check_names(names: &[Object<'_>]) -> Outcome<()> {
     let mut seen = HashTable::with_capacity(names.len());
     for name in names.iter().filter_map(|name| name.cast::<PyString>().ok()) {
-        if is_underscored(name) && RESERVED.iter().any(|reserved| name == reserved) {
+        if is_reserved(name) {
             let name = text(name);
             return Err(Fault::wrong_value(format!(
                 "The field name '{name}' is reserved."
@@ -278,6 +279,15 @@ fn check_names(names: &[Object<'_>]) -> Outcome<()> {
         seen.insert_unique(hash, (hash, name), |entry| entry.0);
     }
     Ok(())
+}
+
+/// Not by `==`, which makes an exception for a lone surrogate, and so can start a collection.
+fn is_reserved(name: &Bound<'_, PyString>) -> bool {
+    // SAFETY: the string is live, the other is ASCII, and the call never fails.
+    let is = |text: &CStr| unsafe {
+        ffi::PyUnicode_CompareWithASCIIString(name.as_ptr(), text.as_ptr()) == 0
+    };
+    is_underscored(name) && RESERVED.into_iter().any(is)
 }
 
 pub fn is_underscored(name: &Bound<'_, PyString>) -> bool {

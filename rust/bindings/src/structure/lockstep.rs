@@ -12,7 +12,7 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 
 use super::Object;
 use super::class::Struct;
-use super::cpython::{prefetch, prefetch_entries};
+use super::cpython::{prefetch, prefetch_entries, prefetch_text};
 use super::kind::{is_known_leaf, ordered_dict};
 use super::layout::same_name;
 use super::pairs::{Pair, Step};
@@ -129,12 +129,7 @@ fn zip_dicts<'py>(
                     return None;
                 }
                 prefetch(*value);
-                // A string's text starts after its header, often in the next cache line.
-                prefetch(*key);
-                prefetch(
-                    key.cast::<u8>()
-                        .wrapping_add(size_of::<ffi::PyASCIIObject>()),
-                );
+                prefetch_text(*key);
             }
         }
         for (left, right) in batches[0][..count].iter().zip(&batches[1]) {

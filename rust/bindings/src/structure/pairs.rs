@@ -5,9 +5,10 @@ use pyo3::types::PyInt;
 use rustc_hash::FxHashMap;
 
 use super::Object;
+use super::cpython::is_shared;
 use super::fault::Outcome;
 use super::node::Reader;
-use super::trail::{Address, Trail, check_depth, is_shared};
+use super::trail::{Address, Trail, check_depth};
 
 /// A matching pair is remembered only if walking it again would take more steps than this.
 const WORTH_REMEMBERING: u64 = 64;

@@ -16,12 +16,13 @@ use rustc_hash::FxHashMap;
 
 use super::Object;
 use super::class::{Contents, Struct};
-use super::fault::Outcome;
+use super::cpython::is_shared;
+use super::fault::{Outcome, repr};
 use super::fold::{Action, Fold, fold};
 use super::kind::{Kind, ordered_dict};
 use super::node::{Node, Reader};
 use super::rebuild::dict_of;
-use super::trail::{Address, Pace, is_shared};
+use super::trail::{Address, Pace};
 
 const FORMAT: u32 = 1;
 
@@ -54,12 +55,12 @@ pub fn deep_copy<'py>(
     let deepcopy = py
         .import(intern!(py, "copy"))?
         .getattr(intern!(py, "deepcopy"))?;
-    let items = deepcopy.call1((plan.items, memo))?.extract()?;
+    let items = deepcopy.call1((plan.items, memo))?.cast_into()?;
     // A leaf that refers back to this Struct has had it copied by now.
     if let Some(copied) = memo.get_item(id)? {
         return Ok(copied);
     }
-    let copied = restore_struct(py, FORMAT, plan.codes, items)?;
+    let copied = restore(plan.codes, &items)?;
     memo.set_item(id, &copied)?;
     set_state(&copied, deepcopy.call1((state_of(this)?, memo))?)?;
     Ok(copied)
@@ -227,17 +228,27 @@ impl<'py> Fold<'py> for Plan<'py> {
 /// Rebuilds a pickled Struct. Pickles name this function, so it must keep its name and module.
 #[pyfunction]
 pub fn restore_struct<'py>(
-    py: Python<'py>,
-    version: u32,
-    codes: Vec<usize>,
-    items: Vec<Object<'py>>,
+    version: &Object<'py>,
+    codes: &Object<'py>,
+    items: &Object<'py>,
 ) -> PyResult<Object<'py>> {
-    if version != FORMAT {
+    if !version.eq(FORMAT)? {
+        let version = repr(version)?;
         return Err(PyValueError::new_err(format!(
             "This Struct was pickled in format {version}; this release reads format {FORMAT}."
         )));
     }
-    let (mut codes, mut items) = (codes.into_iter(), items.into_iter());
+    // Not `Vec`s, for which PyO3 allocates whatever length a sequence claims, or aborts.
+    let (Ok(codes), Ok(items)) = (codes.cast::<PyList>(), items.cast::<PyList>()) else {
+        return Err(damaged());
+    };
+    let codes = codes.iter().map(|code| code.extract().ok());
+    restore(codes.collect::<Option<_>>().ok_or_else(damaged)?, items)
+}
+
+fn restore<'py>(codes: Vec<usize>, items: &Bound<'py, PyList>) -> PyResult<Object<'py>> {
+    let py = items.py();
+    let (mut codes, mut items) = (codes.into_iter(), Vec::from_iter(items).into_iter());
     let (mut built, mut pace) = (Vec::<Object<'py>>::new(), Pace::default());
     while let Some(count) = codes.next() {
         let class = items

@@ -14,7 +14,7 @@ use super::class::Struct;
 use super::fault::Outcome;
 use super::kind::{Kind, inherits, kind_of, ordered_dict};
 use super::node::{Node, Reader};
-use super::trail::{Trail, check_depth};
+use super::trail::{Trail, check_depth, contains_itself};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
@@ -30,7 +30,7 @@ struct Form {
     key: Keys,
     between: &'static str,
     close: &'static str,
-    /// What Python writes for this container inside itself. Every cycle has a mutable member.
+    /// What Python writes for this container inside itself, if it has a way.
     again: Option<&'static str>,
 }
 
@@ -77,6 +77,8 @@ struct Frame<'py> {
     node: Node<'py>,
     form: &'static Form,
     written: usize,
+    /// The first of the frames up to this one that all have no `again`.
+    unguarded_from: usize,
 }
 
 struct Writer<'py> {
@@ -139,14 +141,22 @@ impl<'py> Writer<'py> {
     }
 
     fn open(&mut self, value: &Object<'py>, kind: Kind, form: &'static Form) -> Outcome<()> {
+        let depth = self.frames.len();
+        let mut unguarded_from = self.frames.last().map_or(0, |outer| outer.unguarded_from);
         if let Some(again) = form.again {
             if self.trail.holds(value) {
                 self.put(again)?;
                 return Ok(());
             }
             self.trail.enter(value)?;
+            unguarded_from = depth + 1;
+        } else if let Some(halfway) = self.frames.get(unguarded_from.midpoint(depth))
+            && halfway.node.source.is(value)
+        {
+            // A subclass can put `self` in a namedtuple among its fields. This is Floyd's test.
+            return Err(contains_itself(value));
         }
-        check_depth(self.frames.len())?;
+        check_depth(depth)?;
         if kind == Kind::NamedTuple {
             self.put_string(&value.get_type().name()?)?;
         }
@@ -155,6 +165,7 @@ impl<'py> Writer<'py> {
             node: self.reader.read(value, kind)?,
             form,
             written: 0,
+            unguarded_from,
         });
         Ok(())
     }
@@ -162,9 +173,10 @@ impl<'py> Writer<'py> {
     /// Writes a container's next child, or its end.
     fn resume(&mut self, frame: Frame<'py>) -> Outcome<()> {
         let Frame {
-            node,
+            ref node,
             form,
             written,
+            ..
         } = frame;
         let py = node.source.py();
         if written > 0 && form.key == Keys::Paired {
@@ -187,9 +199,8 @@ impl<'py> Writer<'py> {
             .unwrap_or_else(|| py.None().into_bound(py));
         self.put_key(&key, &form.key)?;
         self.frames.push(Frame {
-            node,
-            form,
             written: written + 1,
+            ..frame
         });
 
         let (brief, kind) = (std::ptr::eq(form, &BRIEF), kind_of(&value)?);

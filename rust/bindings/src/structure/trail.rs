@@ -28,11 +28,21 @@ pub fn check_depth(outer_levels: usize) -> Outcome<()> {
     )))
 }
 
-/// Whether anything holds `value` besides its container and the walk's copy of that container.
-#[inline]
-pub fn is_shared(value: &Object<'_>) -> bool {
-    // SAFETY: the object is live.
-    unsafe { ffi::Py_REFCNT(value.as_ptr()) > 2 }
+pub fn contains_itself(container: &Object<'_>) -> Box<Fault> {
+    let class = class_name(container);
+    Fault::wrong_value(format!("This {class} contains itself."))
+}
+
+/// Runs `work` as one level of Python's recursion, for a walk that C code may start again.
+pub fn counting_recursion<T>(py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    // SAFETY: the thread is attached, and the text is a C string.
+    if unsafe { ffi::Py_EnterRecursiveCall(c" in a nest".as_ptr()) } != 0 {
+        return Err(PyErr::fetch(py));
+    }
+    let result = work();
+    // SAFETY: this matches the call above, which succeeded.
+    unsafe { ffi::Py_LeaveRecursiveCall() };
+    result
 }
 
 /// The containers that a walk is inside. The walk keeps them alive.
@@ -53,8 +63,7 @@ impl Trail {
     #[inline]
     pub fn enter(&mut self, container: &Object<'_>) -> Outcome<()> {
         if self.holds(container) {
-            let class = class_name(container);
-            return Err(Fault::wrong_value(format!("This {class} contains itself.")));
+            return Err(contains_itself(container));
         }
         check_depth(self.depth)?;
         match self.outer.get_mut(self.depth) {

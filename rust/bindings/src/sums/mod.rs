@@ -1,7 +1,6 @@
 //! The secure-sum kernels on NumPy arrays. `fedcore.kernels` is their public face.
 
 mod arrays;
-pub mod bulk;
 
 use fedcore_kernels::sums::{self, Integer, Machine, SumError};
 use numpy::{Element, PyArrayDescrMethods, PyArrayMethods};
@@ -9,8 +8,8 @@ use pyo3::exceptions::{PyException, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
 
+use crate::bulk::{run_bulk, uninitialized};
 use arrays::Input;
-use bulk::{run_bulk, uninitialized};
 
 pyo3::create_exception!(
     fedcore._core,
