@@ -1,5 +1,6 @@
 import collections
 import enum
+import io
 import json
 import os
 import pathlib
@@ -77,6 +78,27 @@ def test_tensors_come_back_as_tensors(tmp_path):
     assert round_trip(tmp_path / "ragged", ragged).to_list() == [[1], [2, 3]]
 
 
+@pytest.mark.parametrize("shape", [[None], None])
+def test_a_variable_of_open_shape(tmp_path, shape):
+    saved, like = (tf.Variable([b"a"] * size, shape=tf.TensorShape(shape)) for size in (3, 1))
+    assert round_trip(tmp_path, saved, like).numpy().tolist() == [b"a"] * 3
+
+
+def test_records(tmp_path):
+    aligned = np.ones(2, np.dtype([("a", "i1"), ("b", "f8", 2)], align=True))
+    state = [aligned, aligned[0], np.rec.array([(1, 2.0)])]
+    for loaded, given in zip(round_trip(tmp_path, state), state, strict=True):
+        assert loaded.dtype == given.dtype and (loaded == given).all()
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_the_size_of_a_record_dtype_is_limited(tmp_path):
+    longest, longer = (np.ones((1,) * 32, [("\u91cd" * n, "i1")]) for n in (8987, 8988))
+    assert_identical(round_trip(tmp_path, longest), longest)
+    with pytest.raises(TypeError, match="at most 9,000 characters, found 9,001"):
+        run(FileProgramStateManager(tmp_path).save(longer, 2))
+
+
 def test_values_come_from_the_file_and_classes_from_the_structure(tmp_path):
     state = {"b": np.int64(4), "a": [b"x", np.ones(5)], "d": {"k": 1.5}}
     structure = types.MappingProxyType(
@@ -115,7 +137,10 @@ def test_numpy_opens_a_checkpoint(tmp_path):
 
 @pytest.mark.parametrize(
     "leaf",
-    [{1}, object(), np.array([1, None]), np.ma.array([1]), enum.IntEnum("E", "A").A, {len: 1}],
+    [
+        *({1}, object(), np.array([1, None]), np.ma.array([1]), enum.IntEnum("E", "A").A),
+        *({len: 1}, {float("nan"): 1, float("nan"): 2}, tf.constant([1], tf.qint8)),
+    ],
 )
 def test_what_cannot_be_stored_is_refused_with_its_path(tmp_path, leaf):
     with pytest.raises(TypeError, match=r"`program_state`, a\[1\]: expected"):
@@ -241,6 +266,40 @@ def test_damage_never_gives_a_wrong_state(tmp_path):
         run(manager.load(2, state_of(0)))
     run(manager.save(state_of(2), 2))
     assert path.read_bytes() == good
+
+
+def claiming(shape, dtype="<f4"):
+    header = {"descr": dtype, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("member", "old", "new"),
+    [
+        ("manifest.json", b'"state"', b'"other"'),
+        ("manifest.json", b'"notes": {}', b'"notes": 1'),
+        ("manifest.json", b'"format_version": 1', b'"format_version": "1"'),
+        ("manifest.json", b'"name"', b'"w"'),
+        ("manifest.json", b'"arrays": [0]', b'"arrays": [2]'),
+        ("0.npy", b"<f4", b"<i4"),
+        pytest.param("0.npy", None, claiming((2**50,)), id="huge"),
+        pytest.param("2.npy", None, claiming((2**50, 0), "<i8"), id="huge and empty"),
+        ("2.npy", b"\n\x07", b"\n\x06"),
+        ("compressed", None, None),
+    ],
+)
+def test_damage_behind_true_checksums_is_found(tmp_path, member, old, new):
+    manager, path = saved(tmp_path, [1, 2]), tmp_path / "program_state_2.npz"
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    method = zipfile.ZIP_DEFLATED if member == "compressed" else zipfile.ZIP_STORED
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data.replace(old or data, new) if name == member else data)
+    with pytest.warns(UserWarning, match="program_state_2.npz is damaged"):
+        assert run(manager.load_latest(state_of(0)))[1] == 1
+    run(manager.save(state_of(2), 2))
 
 
 @pytest.mark.filterwarnings("ignore:The checkpoint")

@@ -115,6 +115,12 @@ def test_other_text_stays_text(path, text, cell):
     assert pd.read_csv(path)["t"].tolist() == [cell]
 
 
+def test_a_name_that_starts_like_a_byte_order_mark(path):
+    for key in (1, 2):
+        write(path, [(key, {})], key_fieldname="\ufeffkey")
+    assert csv_rows(path) == [["\ufeffkey"], ["1"], ["2"]]
+
+
 def test_long_cells(path):
     text = 'a,"\n' * csv.field_size_limit()
     for key in (1, 2):
@@ -142,6 +148,7 @@ def test_colliding_names_are_refused(path, value):
         (b"key,a\n2,2\n1,3\n", ValueError, "line 3: expected a key above 2"),
         (b"key,a\n1\n2,3\n", ValueError, "line 2: expected 2 cells"),
         (b'key,a\n1,2"\n2,3\n', ValueError, "line 2: a quotation mark"),
+        (b"key,a\n1,x\ry\n", ValueError, "line 2: .* carriage return"),
         (b"key,a,a\n", ValueError, "distinct"),
         (b"key,a\r1,2\r", ValueError, "line 1"),
     ],

@@ -13,6 +13,7 @@ from fedcore import program
 from fedcore.structure import Struct
 from long_runs.outputs import events
 from long_runs.states import Point, Weights
+from structure.nests import chain, in_list
 
 
 def keys_passed(wrap, count=7):
@@ -135,4 +136,52 @@ def test_an_event_file_cut_at_any_byte_is_continued(tmp_path):
             old.unlink()
         path.write_bytes(whole[:size])
         run(program.TensorBoardReleaseManager(tmp_path).release({"a": 2, "b": 2}, 2))
-        assert events(tmp_path) == expected and path.stat().st_size == start
+        assert events(tmp_path) == expected
+
+
+@pytest.mark.parametrize("place", [7, 12], ids=["length", "body"])
+def test_damage_in_an_event_file_takes_no_later_record_with_it(tmp_path, place):
+    manager = program.TensorBoardReleaseManager(tmp_path)
+    run(manager.release({"a": 1}, 1))
+    (path,) = tmp_path.iterdir()
+    start = path.stat().st_size
+    for step in (2, 3):
+        run(manager.release({"b": 1}, step))
+    damaged = bytearray(path.read_bytes())
+    damaged[start + place] = 0xFF
+    path.write_bytes(damaged)
+    run(program.TensorBoardReleaseManager(tmp_path).release({"a": 2}, 1))
+    assert path.read_bytes().endswith(damaged[start:]) and path.stat().st_size < len(damaged)
+
+
+def test_a_refused_release_removes_no_events(tmp_path):
+    steps = -(2**63), 2**63 - 1
+    first, second = (program.TensorBoardReleaseManager(tmp_path) for _ in range(2))
+    for step in steps:
+        run(first.release({"a": 1}, step))
+    for step in (steps[0] - 1, steps[1] + 1):
+        with pytest.raises(ValueError, match="`key` to fit int64"):
+            run(second.release({"a": 2}, step))
+    with pytest.raises(ValueError, match="surrogate"):
+        run(second.release({"a": 2, "\ud800": 2}, 0))
+    assert events(tmp_path) == [(step, "a", 1) for step in steps]
+
+
+@pytest.mark.parametrize("saved", [None, [1], [["DelayedReleaseManager", "3"]]])
+def test_damaged_counts_are_refused(saved):
+    manager = program.DelayedReleaseManager(program.MemoryReleaseManager(), 2)
+    with pytest.raises(ValueError, match="counts of releases"):
+        program.release_wrappers.restore_counts([manager], saved)
+
+
+def test_the_depth_of_metrics_is_limited(tmp_path):
+    deepest = chain(100, in_list)
+    for manager in (
+        program.FilteringReleaseManager(program.LoggingReleaseManager(), bool),
+        program.MemoryReleaseManager(),
+        program.CSVFileReleaseManager(tmp_path / "metrics.csv"),
+        program.TensorBoardReleaseManager(tmp_path),
+    ):
+        run(manager.release(deepest, 1))
+        with pytest.raises(ValueError, match="at most 100 levels"):
+            run(manager.release([deepest], 2))

@@ -13,16 +13,17 @@ import pytest
 
 from fedcore import program
 from fedcore.program import ClientIdDataSource, ClientIdDataSourceIterator, envelope
+from fuzz.iterators import sealed
 
 IDS = ["a", "", "zoë", "日本", 'quote"\n\0x', "\udc80"]
 
 
 class Generated(Sequence):
-    def __init__(self, make):
-        self.make = make
+    def __init__(self, make, length=10**12):
+        self.make, self.length = make, length
 
     def __len__(self):
-        return 10**12
+        return self.length
 
     def __getitem__(self, index):
         return self.make(index)
@@ -52,10 +53,36 @@ def test_lazy_populations():
     assert named.select(3) == list(
         map(str, ClientIdDataSourceIterator(range(10**12), seed=0).select(3))
     )
-    with pytest.raises(ValueError, match="ids to store"):
-        named.to_bytes()
     with pytest.raises(TypeError, match="to be a string"):
         ClientIdDataSourceIterator(Generated(float)).select(1)
+
+
+def test_ranges_at_the_limits_of_int64():
+    for ids in (range(2**63 - 1), range(-(2**63), 1 - 2**63), range(2**63 - 1, 2**63)):
+        stored = ClientIdDataSourceIterator(ids, replace=True).to_bytes()
+        assert ClientIdDataSourceIterator.from_bytes(stored).select(1)[0] in ids
+
+
+def test_only_a_sequence_of_over_a_million_is_read_lazily():
+    with pytest.raises(TypeError, match=r"client_ids\[0\]"):
+        ClientIdDataSource(Generated(float, 10**6))
+    ClientIdDataSource(Generated(float, 10**6 + 1))
+
+
+def test_a_sequence_that_answers_every_index_ends_at_its_length():
+    def name(index):
+        assert index < 100
+        return str(index)
+
+    assert ClientIdDataSourceIterator(Generated(name, 2)) == ClientIdDataSourceIterator(["0", "1"])
+
+
+def test_the_limit_on_stored_ids():
+    # Reading an id fails, which shows that the length was accepted.
+    with pytest.raises(TypeError, match=r"client_ids\[0\]"):
+        ClientIdDataSourceIterator(Generated(float, 10**8)).to_bytes()
+    with pytest.raises(ValueError, match="at most 100,000,000 client ids to store"):
+        ClientIdDataSourceIterator(Generated(float, 10**8 + 1)).to_bytes()
 
 
 @pytest.mark.parametrize("build", [ClientIdDataSource, ClientIdDataSourceIterator])
@@ -65,7 +92,8 @@ def test_lazy_populations():
         ([], ValueError, "at least one"),
         (range(0), ValueError, "at least one"),
         (range(2**63), ValueError, "int64"),
-        (range(2**63, 2**63 + 2), ValueError, "int64"),
+        (range(2**63, 2**63 + 1), ValueError, "int64"),
+        (range(-(2**63) - 1, -(2**63)), ValueError, "int64"),
         (["a", 2, 3], TypeError, r"client_ids\[1\]"),
         ("abc", TypeError, "found str"),
         ({"a", "b"}, TypeError, "found set"),
@@ -109,6 +137,8 @@ def test_other_versions_and_kinds_are_refused_by_name():
         (body + hashlib.sha256(body).digest(), "found version 2"),
         (envelope.pack("Other", {}), "found a Other"),
         (envelope.pack("ClientIdDataSourceIterator", {"ids": [1]}), "well-formed"),
+        (sealed(b'{"kind":"ClientIdDataSourceIterator","blobs":[1,-1]}'), "`blobs`"),
+        (sealed(b'{"kind":"ClientIdDataSourceIterator","blobs":[]}', b"more"), "and blobs of"),
     ]:
         with pytest.raises(ValueError, match=message):
             ClientIdDataSourceIterator.from_bytes(buffer)

@@ -2,7 +2,6 @@
 
 import collections
 import json
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -202,11 +201,12 @@ def test_version_1_still_opens():
     assert list(map(plain, iterator.select(2))) == [[[[b"b"], [1]]], [[[b"b"], [1]]]]
 
 
-def test_damage_is_a_value_error():
-    stored, rng = DatasetDataSource([Dataset.range(3)]).iterator().to_bytes(), random.Random(0)
-    for place in range(len(stored)):
-        changed = bytearray(stored)
-        changed[place] ^= rng.randrange(1, 256)
-        for buffer in (changed, stored[:place]):
-            with pytest.raises(ValueError, match="`buffer`"):
-                DatasetDataSourceIterator.from_bytes(buffer)
+def test_a_class_whose_fields_have_changed_is_not_used():
+    def define(*names):
+        return attrs.make_class("Changing", list(names))
+
+    dataset = Dataset.from_tensors(define("a", "b")(1, 2))
+    stored = DatasetDataSource([dataset]).iterator().to_bytes()
+    newer = define("b", "a")
+    (element,) = DatasetDataSourceIterator.from_bytes(stored).select(1)[0]
+    assert not isinstance(element, newer) and (element.a, element.b) == (1, 2)

@@ -146,6 +146,11 @@ def test_a_bad_k_is_refused_and_uses_no_round(k, replace, error):
     assert iterator.select(5) == source.selection_fn(5)(0)
 
 
+def test_the_largest_k_is_accepted():
+    # `k` is checked here, and the 800 MB are drawn only when a round is asked for.
+    assert callable(ClientIdDataSource(["a"]).selection_fn(10**8))
+
+
 def test_bad_options_are_refused():
     with pytest.raises(ValueError, match="`seed`"):
         numbers(3, seed=-1)

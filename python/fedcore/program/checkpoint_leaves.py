@@ -14,6 +14,8 @@ from fedcore.types import TensorType, tensors
 Entry: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = list[NDArray[Any]]
 
+# `np.load` refuses a header of over 10,000 characters, which holds this and the shape.
+_MAX_RECORD_TEXT = 9_000
 # Python's numbers have no width, so each fits the dtypes whose names start like this.
 _FAMILIES = {
     "bool": ("bool",),
@@ -33,7 +35,10 @@ def describe(leaf: Any) -> Entry:
         dtype = "string" if isinstance(leaf, str | bytes) else type(leaf).__name__
         return {"form": "python", "dtype": dtype, "shape": []}
     if tensors.is_tensorflow(leaf, "Tensor") or tensors.is_tensorflow(leaf, "Variable"):
-        return _shaped("tensor", np.dtype(leaf.dtype.as_numpy_dtype), leaf.shape)
+        if leaf.dtype.is_quantized or not leaf.dtype.is_numpy_compatible:
+            raise TypeError(f"a tensor with a dtype of NumPy's, found {leaf.dtype.name}")
+        shape = None if leaf.shape.rank is None else leaf.shape
+        return _shaped("tensor", np.dtype(leaf.dtype.as_numpy_dtype), shape)
     if isinstance(leaf, np.generic):
         return _shaped("scalar", leaf.dtype, ())
     if hasattr(leaf, "numpy"):  # Such as a Keras variable.
@@ -84,35 +89,55 @@ def encode(leaf: Any, arrays: Arrays) -> Entry:
     if entry["form"] == "object":
         encoding, parts = "bytes", [np.frombuffer(leaf.to_bytes(), np.uint8)]
     else:
-        encoding, parts = _encode_array(leaf.numpy() if hasattr(leaf, "numpy") else leaf)
+        value = leaf.numpy() if hasattr(leaf, "numpy") else leaf
+        encoding, parts = _encode_array(value)
+        # A variable's own shape may leave sizes open.
+        entry["shape"] = list(getattr(value, "shape", entry["shape"] or ()))
     numbers = list(range(len(arrays), len(arrays) + len(parts)))
     arrays.extend(parts)
     return {**entry, "encoding": encoding, "arrays": numbers}
 
 
-def decode(entry: Entry, arrays: Arrays, like: Any) -> Any:
-    """Reverses `encode`. An object's class is that of `like`, never one that the file names."""
+def parse(entry: Entry, unused: dict[int, NDArray[Any]]) -> Entry:
+    """Reverses `encode`, as far as needs no class: the leaf's description, and its `value`.
+
+    Takes its arrays out of `unused`. Raises if they are not what the entry says.
+    """
     form = entry["form"]
     if form == "none":
-        return None
-    if "hex" in entry:
-        return int(entry["hex"], 16)
-    parts = [arrays[number] for number in entry["arrays"]]
+        return {"form": form, "value": None}
+    parts = [unused.pop(number) for number in entry.get("arrays", ())]
     if form == "object":
-        return type(like).from_bytes(parts[0].tobytes())
-    array = _decode_array(entry, parts)
-    if form == "tensor":
+        (data,) = parts
+        return {"form": form, "class": str(entry["class"]), "value": data.tobytes()}
+    value: Any = int(entry["hex"], 16) if "hex" in entry else _decode_array(entry, parts)
+    if form in ("python", "scalar") and "hex" not in entry:
+        value = value.item() if form == "python" else value[()]
+    if form == "scalar" and isinstance(value, str | bytes):
+        value = np.str_(value) if isinstance(value, str) else np.bytes_(value)
+    found = describe(value)
+    is_array = found["form"] == "array"
+    if form == "tensor" and is_array and not (value.dtype.names or value.dtype.kind in "mM"):
+        found["form"] = form
+    if any(entry[key] != found[key] for key in found):
+        raise ValueError(f"a leaf that should be {summary(entry)} is {summary(found)}")
+    return {**found, "value": value}
+
+
+def restore(parsed: Entry, like: Any) -> Any:
+    """The leaf itself. An object's class is that of `like`, never one that the file names."""
+    value = parsed["value"]
+    if parsed["form"] == "object":
+        return type(like).from_bytes(value)
+    if parsed["form"] == "tensor":
         tf = importlib.import_module("tensorflow")
-        return tf.constant(array, tf.string if entry["dtype"] == "string" else None)
-    if form == "array":
-        return array
-    item = array.item() if form == "python" else array[()]
-    if form == "scalar" and entry["dtype"] == "string":
-        return np.str_(item) if isinstance(item, str) else np.bytes_(item)
-    return item
+        return tf.constant(value, tf.string if parsed["dtype"] == "string" else None)
+    return value
 
 
 def _shaped(form: str, dtype: np.dtype[Any], shape: Sequence[int | None] | None) -> Entry:
+    if dtype.names:  # As it comes back from a file, which keeps no `align` and no `np.record`.
+        dtype = np.lib.format.descr_to_dtype(np.lib.format.dtype_to_descr(dtype))
     name = "string" if dtype.kind in "OSUT" else str(dtype) if dtype.names else dtype.name
     return {"form": form, "dtype": name, "shape": None if shape is None else list(shape)}
 
@@ -132,6 +157,11 @@ def _encode_array(value: Any) -> tuple[str, Arrays]:
         return encoding, _encode_strings(array.ravel().tolist())
     if array.dtype.hasobject:
         raise TypeError(f"an array that holds no Python objects, found one of {array.dtype}")
+    if array.dtype.names and len(str(array.dtype.descr)) > _MAX_RECORD_TEXT:
+        raise TypeError(
+            f"a record dtype whose `descr` has at most {_MAX_RECORD_TEXT:,} characters, found "
+            f"{len(str(array.dtype.descr)):,}"
+        )
     if array.dtype.type.__module__ == "ml_dtypes":  # .npy has no name for bfloat16 and its kin.
         return "bits", [array.view(f"u{array.itemsize}")]
     return "npy", [array]
@@ -148,14 +178,24 @@ def _encode_strings(items: list[Any]) -> Arrays:
 
 
 def _decode_array(entry: Entry, parts: Arrays) -> NDArray[Any]:
-    if entry["encoding"] == "npy":
-        return parts[0]
-    if entry["encoding"] == "bits":
-        return parts[0].view(getattr(importlib.import_module("ml_dtypes"), entry["dtype"]))
-    data = parts[0].tobytes()
-    bounds = itertools.pairwise([0, *itertools.accumulate(parts[1].tolist())])
-    items = [
-        data[start:end].decode("utf-8", "surrogatepass") if is_text else data[start:end]
-        for (start, end), is_text in zip(bounds, parts[2].tolist(), strict=True)
+    match entry["encoding"], parts:
+        case "npy", [array]:
+            return array
+        case "bits", [array]:
+            return array.view(getattr(importlib.import_module("ml_dtypes"), entry["dtype"]))
+        case "strings" | "StringDType" as encoding, [data, lengths, is_text]:
+            items = _decode_strings(data.tobytes(), lengths, is_text)
+            return np.array(items, "O" if encoding == "strings" else "T").reshape(entry["shape"])
+    raise ValueError(f"a leaf has {len(parts)} arrays in the encoding {entry['encoding']!r}")
+
+
+def _decode_strings(data: bytes, lengths: NDArray[Any], is_text: NDArray[Any]) -> list[Any]:
+    if (lengths.dtype.kind, is_text.dtype.kind, lengths.ndim, is_text.ndim) != ("i", "b", 1, 1):
+        raise ValueError("strings have no lengths")
+    ends = list(itertools.accumulate(lengths.tolist(), initial=0))
+    if ends[-1] != len(data) or (lengths < 0).any():
+        raise ValueError(f"the lengths of strings do not add up to their {len(data)} bytes")
+    return [
+        data[start:end].decode("utf-8", "surrogatepass") if text else data[start:end]
+        for (start, end), text in zip(itertools.pairwise(ends), is_text.tolist(), strict=True)
     ]
-    return np.array(items, "O" if entry["encoding"] == "strings" else "T").reshape(entry["shape"])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcore import structure
 from fedcore.program import checkpoint_leaves as leaves
@@ -20,12 +21,23 @@ def encode(state: Any) -> tuple[Entry, Arrays]:
     return _tree(state, lambda leaf: leaves.encode(leaf, arrays), "program_state", ()), arrays
 
 
-def decode(tree: Entry, arrays: Arrays, like: Any, source: object) -> Any:
-    """The state in the containers of `like`. Raises StructureError if the two differ."""
+def parse(node: Entry, unused: dict[int, NDArray[Any]], depth: int = 0) -> Entry:
+    """A stored tree with its leaves read from `unused`. Raises unless `encode` could give it."""
+    if depth > values.MAX_DEPTH:
+        raise ValueError(f"its state has more than {values.MAX_DEPTH} levels")
+    if "fields" not in node:
+        return leaves.parse(node, unused)
+    fields = [(label, parse(child, unused, depth + 1)) for label, child in node["fields"]]
+    _check_labels([label for label, _ in fields])
+    return {"fields": fields}
+
+
+def restore(tree: Entry, like: Any, source: object) -> Any:
+    """A parsed state in the containers of `like`. Raises StructureError if the two differ."""
     expected = _tree(like, leaves.expect, "structure", ())
     found = list(itertools.islice(_differences(expected, tree, ()), _DIFFERENCES_SHOWN + 1))
     if not found:
-        return _restore(tree, arrays, like)
+        return _restore(tree, like)
     shown = found[:_DIFFERENCES_SHOWN]
     lines = [f"The checkpoint {source} holds another state than `structure` describes:"]
     lines += [f"{values.path_text(d.path)}: {d.kind}: expected {d.a}, found {d.b}" for d in shown]
@@ -41,6 +53,7 @@ def _tree(value: Any, entry_of: Callable[[Any], Entry], argument: str, path: Pat
         if items is None:
             return entry_of(value)
         labels = [_label(value, key) for key, _ in items]
+        _check_labels(labels)
     except TypeError as error:
         raise TypeError(f"`{argument}`, {values.path_text(path)}: expected {error}.") from error
     nodes = [_tree(child, entry_of, argument, (*path, key)) for key, child in items]
@@ -52,6 +65,16 @@ def _label(container: Any, key: Any) -> Any:
     if isinstance(key, str) or not isinstance(container, Mapping):
         return key
     return [repr(_plain_key(key))]
+
+
+def _check_labels(labels: list[Any]) -> None:
+    seen = set()
+    for label in labels:
+        match label:
+            case str() | int() | [str()] if _hashable(label) not in seen:
+                seen.add(_hashable(label))
+            case _:
+                raise TypeError(f"keys that can be told apart, found {label!r} among others")
 
 
 def _plain_key(key: Any) -> Any:
@@ -93,13 +116,13 @@ def _differences(a: Entry | None, b: Entry | None, path: Path) -> Iterator[struc
         yield structure.Difference(path, kind, _summary(a), _summary(b))
 
 
-def _restore(node: Entry, arrays: Arrays, like: Any) -> Any:
+def _restore(node: Entry, like: Any) -> Any:
     items = values.children(like, ())
     if items is None:
-        return leaves.decode(node, arrays, like)
+        return leaves.restore(node, like)
     stored = _fields(node)
     given = {_hashable(_label(like, key)): (key, child) for key, child in items}
     # A mapping's order is part of its value. Any other container's is part of its class.
     order = stored if isinstance(like, Mapping) else given
-    restored = [(given[at][0], _restore(stored[at], arrays, given[at][1])) for at in order]
+    restored = [(given[at][0], _restore(stored[at], given[at][1])) for at in order]
     return values.rebuild(like, restored)

@@ -75,11 +75,11 @@ class FileProgramStateManager(ProgramStateManager[ProgramStateStructure]):
         """
         path = self._path(checks.integer("version", version))
         try:
-            manifest, arrays = checkpoint_file.read(path)
+            tree, notes = checkpoint_file.read(path, _parse)
         except FileNotFoundError:
             raise ProgramStateNotFoundError(version) from None
-        state = checkpoint_tree.decode(manifest["state"], arrays, structure, path)
-        self._notes = manifest["notes"]
+        state = checkpoint_tree.restore(tree, structure, path)
+        self._notes = notes
         return state
 
     async def load_latest(
@@ -162,9 +162,13 @@ class FileProgramStateManager(ProgramStateManager[ProgramStateStructure]):
         return {*first, *between, *versions[-1:]}
 
 
+def _parse(manifest: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    return checkpoint_tree.parse(manifest["state"], dict(enumerate(arrays))), {**manifest["notes"]}
+
+
 def _is_sound(path: Path) -> bool:
     try:
-        checkpoint_file.read(path)
+        checkpoint_file.read(path, _parse)
     except (FileNotFoundError, DamagedError):
         return False
     return True

@@ -1,7 +1,9 @@
 """Checks of the arguments that managers and the training loop share."""
 
+import itertools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,12 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and value < minimum:
         raise ValueError(f"Expected `{name}` to be at least {minimum}, found {value}.")
     return int(value)
+
+
+def copied(items: Sequence[Any]) -> tuple[Any, ...]:
+    """`tuple(items)`, which would not end if a user's `__getitem__` answered every index."""
+    is_plain = isinstance(items, list | tuple)
+    return tuple(items if is_plain else itertools.islice(items, len(items)))
 
 
 def local_path(name: str, value: Any) -> Path:

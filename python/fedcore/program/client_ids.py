@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcore.program import envelope
+from fedcore.program import checks, envelope
 from fedcore.program.sampled import SampledIterator, SampledSource
 from fedcore.program.sampler import Sampler
 from fedcore.types import CLIENTS, FederatedType
@@ -130,7 +130,7 @@ def _checked(client_ids: Any) -> tuple[Sequence[Any], FederatedType]:
     if len(ids) > _MAX_COPIED and not isinstance(ids, list | tuple):
         ids = _LazyIds(ids)
     else:
-        ids = tuple(ids)
+        ids = checks.copied(ids)
         _check_strings(ids, 0)
     return ids, FederatedType(np.str_, CLIENTS)
 

@@ -16,7 +16,8 @@ END = b"\r\n"
 _FORMULA = re.compile(r"['\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 # What it would turn into a number, a date, a time or a truth value.
 _VALUE = re.compile(r"(?=\D*\d)[\d\s.,:/%$()eE+-]+|\s*(?i:true|false)\s*")
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+# With U+FEFF, which at the start of a file would be taken for a byte order mark.
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n\ufeff]')
 _CELL = re.compile(rb'(?:"[^"]*")+|[^",\r\n]*')
 _OPEN_CELL = re.compile(rb'(?:"[^"]*")*"[^"]*')
 
@@ -59,8 +60,8 @@ def records(file: BinaryIO) -> Iterator[tuple[bytes, bool]]:
 
 def split(data: bytes) -> list[bytes]:
     """The cells of a record, or of the start of one. Raises ValueError if it is neither."""
-    data = data.rstrip(END)
-    if b'"' not in data:
+    data = data.removesuffix(b"\n").removesuffix(b"\r")
+    if b'"' not in data and b"\r" not in data:
         return data.split(b",")
     cells, start = [], 0
     while match := _CELL.match(data, start):
@@ -72,7 +73,7 @@ def split(data: bytes) -> list[bytes]:
             return cells
         else:
             break
-    raise ValueError("a quotation mark is out of place")
+    raise ValueError("a quotation mark or a carriage return is out of place")
 
 
 def _decoded(value: Any) -> Any:

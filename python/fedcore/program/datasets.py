@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore import types
-from fedcore.program import envelope, schemas
+from fedcore.program import checks, envelope, schemas
 from fedcore.program.sampled import SampledIterator, SampledSource
 from fedcore.program.sampler import Sampler
 from fedcore.tensorflow import dataset_graphs
@@ -32,11 +32,8 @@ class DatasetDataSourceIterator(SampledIterator):
         seed: int | None = None,
     ) -> None:
         clients = _checked(datasets)
-        if not isinstance(federated_type, types.FederatedType):
-            raise TypeError(
-                f"Expected `federated_type` to be a FederatedType, found {federated_type!r}."
-            )
-        super().__init__(clients, federated_type, Sampler(len(clients), replace, seed))
+        kind = _checked_type(federated_type)
+        super().__init__(clients, kind, Sampler(len(clients), replace, seed))
 
     def to_bytes(self) -> bytes:
         """Returns the datasets' definitions, with their tensors, and the position in the stream.
@@ -80,9 +77,10 @@ class DatasetDataSourceIterator(SampledIterator):
                 dataset_graphs.from_graph(bytes(graph), decode(spec))
                 for graph, spec in zip(graphs, content["specs"], strict=True)
             ]
-            clients = _checked([datasets[place] for place in content["clients"]])
+            places = [checks.integer("clients", place, minimum=0) for place in content["clients"]]
+            clients = _checked([datasets[place] for place in places])
             sampler = Sampler.from_state(len(clients), content["sampler"])
-            return cls._over(clients, decode(content["type"]), sampler)
+            return cls._over(clients, _checked_type(decode(content["type"])), sampler)
 
         return envelope.unpack(_KIND, buffer, restore)
 
@@ -126,13 +124,21 @@ class DatasetDataSource(SampledSource):
         return DatasetDataSourceIterator._over(self._clients, self._federated_type, sampler)
 
 
+def _checked_type(federated_type: Any) -> types.FederatedType:
+    if not isinstance(federated_type, types.FederatedType):
+        raise TypeError(
+            f"Expected `federated_type` to be a FederatedType, found {federated_type!r}."
+        )
+    return federated_type
+
+
 def _checked(datasets: Any) -> tuple[Any, ...]:
     if not isinstance(datasets, Sequence):
         raise TypeError(
             "Expected `datasets` to be a sequence with one `tf.data.Dataset` for each client, "
             f"found {type(datasets).__name__}."
         )
-    clients = tuple(datasets)
+    clients = checks.copied(datasets)
     if not clients:
         raise ValueError("Expected `datasets` to hold at least one dataset, found none.")
     expected = getattr(clients[0], "element_spec", None)

@@ -1,10 +1,13 @@
 """The versioned, checksummed container of stored iterators. See docs/data-sources.md."""
 
 import hashlib
+import itertools
 import json
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+from fedcore.program import checks
 
 VERSION = 1
 
@@ -46,14 +49,20 @@ def unpack(kind: str, buffer: bytes, restore: Callable[[Any, list[memoryview]], 
     if hashlib.sha256(view[:-_DIGEST_SIZE]).digest() != view[-_DIGEST_SIZE:]:
         raise ValueError("The checksum of `buffer` does not match: it is damaged or cut short.")
     try:
-        end = _PREFIX.size + length
-        header = json.loads(bytes(view[_PREFIX.size : end]))
-        if header["kind"] != kind:
-            raise ValueError(f"Expected `buffer` to hold a {kind}, found a {header['kind']}.")
-        blobs = []
-        for size in header["blobs"]:
-            blobs.append(view[end : end + size])
-            end += size
-        return restore(header["content"], blobs)
-    except (LookupError, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"`buffer` does not hold a well-formed {kind}: {error!r}.") from error
+        return restore(*_contents(kind, view[_PREFIX.size : -_DIGEST_SIZE], length))
+    except MemoryError:
+        raise
+    except Exception as error:  # What NumPy and TensorFlow raise varies with what is wrong.
+        reason = error if isinstance(error, ValueError) else f"It is not well-formed: {error!r}."
+        raise ValueError(f"Cannot resume a {kind} from `buffer`. {reason}") from error
+
+
+def _contents(kind: str, body: memoryview, length: int) -> tuple[Any, list[memoryview]]:
+    header = json.loads(bytes(body[:length]))
+    if header["kind"] != kind:
+        raise ValueError(f"Expected that kind of iterator, found a {header['kind']}.")
+    sizes = [checks.integer("blobs", size, minimum=0) for size in header["blobs"]]
+    ends = list(itertools.accumulate(sizes, initial=length))
+    if ends[-1] != len(body):
+        raise ValueError(f"Expected a header and blobs of {len(body)} bytes, found {ends[-1]}.")
+    return header["content"], [body[start:end] for start, end in itertools.pairwise(ends)]

@@ -1,9 +1,7 @@
 """TensorBoard's event files. Importing this needs the `tensorboard` extra.
 
-`tf.summary` only appends, so it can neither mend a cut record nor take back repeated rounds.
+`tf.summary` only appends, so it cannot take back repeated rounds.
 """
-
-# mypy: disable-error-code="import-untyped"
 
 import io
 import struct
@@ -15,10 +13,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.plugins.histogram.summary_v2 import histogram_pb
-from tensorboard.plugins.scalar.summary_v2 import scalar_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+from tensorboard.plugins.histogram.summary_v2 import histogram_pb  # type: ignore[import-untyped]
+from tensorboard.plugins.scalar.summary_v2 import scalar_pb  # type: ignore[import-untyped]
+from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
 from fedcore.program import durable
 
@@ -38,27 +36,22 @@ def create(folder: Path) -> Path:
     return path
 
 
-def append(path: Path, arrays: Mapping[str, NDArray[np.float64]], step: int) -> None:
-    events = [
+def encode(arrays: Mapping[str, NDArray[np.float64]], step: int) -> bytes:
+    return _framed(
         Event(wall_time=time.time(), step=step, summary=_summary(tag, array))
         for tag, array in arrays.items()
-    ]
-    durable.write_from(path, path.stat().st_size, _framed(events))
+    )
 
 
-def mend_and_index(folder: Path) -> dict[Path, dict[str, int]]:
-    """For each file that `create` made, the last step of each tag. Cut records are removed."""
-    index: dict[Path, dict[str, int]] = {}
+def index(folder: Path) -> dict[Path, dict[str, int]]:
+    """For each file that `create` made, the last step of each tag."""
+    files: dict[Path, dict[str, int]] = {}
     for path in folder.glob("events.out.tfevents.*.fedcore"):
-        steps = index[path] = {}
-        size = 0
-        for record, event in _records(path):
-            size += len(record)
+        steps = files[path] = {}
+        for _, event in _records(path):
             for value in event.summary.value:
                 steps[value.tag] = max(event.step, steps.get(value.tag, event.step))
-        if size < path.stat().st_size:
-            durable.write_from(path, size, b"")
-    return index
+    return files
 
 
 def remove_from_step(path: Path, tags: set[str], step: int) -> None:
@@ -85,16 +78,21 @@ def _framed(events: Iterable[Any]) -> bytes:
 
 
 def _records(path: Path) -> Iterator[tuple[bytes, Any]]:
-    """Each record's bytes and Event, up to the first that is not whole."""
+    """All of a file, as each record's bytes and Event. What cannot be read has an empty Event.
+
+    A cut record looks just like a damaged length, behind which lie sound records. So neither is
+    removed: TensorBoard stops there, and nothing is added to an earlier run's file.
+    """
     size = path.stat().st_size
     with open(path, "rb") as file:
-        while len(head := file.read(_HEAD.size)) == _HEAD.size:
-            (length,) = _HEAD.unpack(head)
+        while head := file.read(_HEAD.size):
+            length = _HEAD.unpack(head)[0] if len(head) == _HEAD.size else 0
             if not 0 < length <= size - file.tell() - _FOOT_SIZE:
+                yield head + file.read(), Event()
                 return
             body = file.read(length + _FOOT_SIZE)
             try:
                 event = Event.FromString(body[:length])
             except DecodeError:
-                return
+                event = Event()
             yield head + body, event

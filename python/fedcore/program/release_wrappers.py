@@ -174,11 +174,16 @@ def counts(managers: Iterable[object]) -> list[list[Any]]:
     return [[type(wrapper).__name__, wrapper._count] for wrapper in _wrappers(managers)]
 
 
-def restore_counts(managers: Iterable[object], saved: list[list[Any]]) -> None:
+def restore_counts(managers: Iterable[object], saved: Any) -> None:
     """Reverses `counts`, unless the wrappers are now of other classes."""
+    try:
+        names = [name for name, _ in saved]
+        numbers = [checks.integer("count", count, minimum=0) for _, count in saved]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The checkpoint's counts of releases are damaged: {saved!r}.") from error
     wrappers = list(_wrappers(managers))
-    if [type(wrapper).__name__ for wrapper in wrappers] == [name for name, _ in saved]:
-        for wrapper, (_, count) in zip(wrappers, saved, strict=True):
+    if [type(wrapper).__name__ for wrapper in wrappers] == names:
+        for wrapper, count in zip(wrappers, numbers, strict=True):
             wrapper._count = count
 
 

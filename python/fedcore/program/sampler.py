@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import operator
 import secrets
 import threading
 import warnings
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcore import _core
+from fedcore.program import checks
 
 MAX_COHORT = 100_000_000
 ALGORITHM = "sha256-xoshiro256++"
@@ -109,8 +109,4 @@ class Sampler:
 
 
 def natural(name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"Expected `{name}` to be an integer, found {value!r}.")
-    if value < least:
-        raise ValueError(f"Expected `{name}` to be at least {least}, found {value}.")
-    return operator.index(value)
+    return checks.integer(name, value, minimum=least)

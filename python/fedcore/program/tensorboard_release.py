@@ -31,6 +31,10 @@ class TensorBoardReleaseManager(ResumingManager[Any, int]):
     async def release(self, value: Any, key: int) -> None:
         """Writes `value` at the step `key`, and returns once it is on the disk."""
         step = checks.integer("key", key)
+        if not -(2**63) <= step < 2**63:
+            raise ValueError(
+                f"Expected `key` to fit int64, as TensorBoard's steps do, found {step}."
+            )
         leaves = {tag: np.asarray(leaf) for tag, leaf in values.named_leaves(value).items()}
         arrays = {
             tag: array.astype(np.float64)
@@ -38,15 +42,17 @@ class TensorBoardReleaseManager(ResumingManager[Any, int]):
             if np.can_cast(array.dtype, np.float64, "same_kind")
         }
         event_files = _event_files()
+        # First, so that a value that is refused removes nothing.
+        records = event_files.encode(arrays, step)
         if self._file is None or not self._file.exists():
-            self._earlier = event_files.mend_and_index(self._folder)
+            self._earlier = event_files.index(self._folder)
             self._file = event_files.create(self._folder)
         for path, steps in self._earlier.items():
             if repeated := {tag for tag in arrays if steps.get(tag, step - 1) >= step}:
                 event_files.remove_from_step(path, repeated, step)
             for tag in arrays:
                 steps.pop(tag, None)
-        event_files.append(self._file, arrays, step)
+        durable.write_from(self._file, self._file.stat().st_size, records)
 
     def _resume(self, releases: int) -> None:
         self._file = None
