@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import sys
 import weakref
@@ -84,12 +85,11 @@ def test_a_damaged_pickle(codes, items):
 
 @pytest.mark.skipif(sys.version_info >= (3, 11), reason="later Pythons never reuse a class's tag")
 def test_classes_are_told_apart_after_pythons_cache_is_cleared():
-    classes = [type("Made", (base,), {}) for base in (object, list) * 5]
-    for kind in classes:
-        value = kind()
+    pairs = [(type("Leaf", (), {}), dataclasses.make_dataclass("Empty", [])) for _ in range(5)]
+    for value in [kind() for pair in pairs for kind in pair]:
         sys._clear_type_cache()
         hasattr(value, "tagged")
-        assert len(st.flatten(value)) == (not isinstance(value, list))
+        assert len(st.flatten(value)) == (not dataclasses.is_dataclass(value))
 
 
 def test_names_are_compared_by_their_text():

@@ -170,9 +170,18 @@ def test_a_cycle_with_no_mutable_member():
                 walk(in_struct([Loop(length)] if walk is repr else Loop(length)))
 
 
-def test_hashing_through_other_classes_has_the_recursion_limit():
-    with pytest.raises(RecursionError):
-        hash(chain(100_000, lambda inner: Iterated([inner]), in_struct))
+@pytest.mark.parametrize("operation", [hash, repr, str, "=="])
+def test_the_limit_on_structs_with_other_classes_between(operation):
+    def in_other(inner):
+        return Iterated([inner]) if operation is hash else collections.deque([inner])
+
+    def attempt(structs):
+        a, b = (chain(2 * structs, in_other, in_struct) for _ in range(2))
+        return a == b if operation == "==" else operation(a)
+
+    assert attempt(200)
+    with pytest.raises(RecursionError, match="More than 200 Structs"):
+        attempt(201)
 
 
 def doubled(*wrappers, leaf=1):

@@ -13,7 +13,7 @@ use super::cpython::UnderGil;
 use super::fault::{self, Outcome, class_name};
 use super::kind::{Kind, kind_of};
 use super::layout::{Layout, is_underscored};
-use super::trail::Pace;
+use super::trail::{Pace, reentrant};
 use super::{Object, convert, equality, fields, hashing, pickling, release, text};
 
 /// The smallest Structs, which are the most numerous, hold their values in place.
@@ -322,7 +322,7 @@ impl Struct {
     }
 
     fn __eq__(this: &Bound<'_, Self>, other: &Bound<'_, Self>) -> PyResult<bool> {
-        equality::equal(this, other)
+        reentrant(|| equality::equal(this, other))
     }
 
     /// Goes through `==`, which a subclass may have overridden.
@@ -335,11 +335,11 @@ impl Struct {
     }
 
     fn __repr__<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        text::write(this, text::Style::Repr)
+        reentrant(|| text::write(this, text::Style::Repr))
     }
 
     fn __str__<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        text::write(this, text::Style::Brief)
+        reentrant(|| text::write(this, text::Style::Brief))
     }
 
     fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyTuple>> {

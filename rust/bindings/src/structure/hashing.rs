@@ -13,17 +13,14 @@ use super::fault::Outcome;
 use super::fold::{Action, Fold, fold};
 use super::kind::{Kind, inherits};
 use super::node::{Node, Reader};
-use super::trail::counting_recursion;
+use super::trail::reentrant;
 
 /// No Python object has this hash.
 pub const UNHASHED: isize = -1;
 
 pub fn hash(this: &Bound<'_, Struct>) -> PyResult<isize> {
     match this.get().contents()?.hash.get() {
-        // A field that is not walked may hash the Structs in it, and `hash` counts no levels.
-        UNHASHED => {
-            counting_recursion(this.py(), || fold(&mut Hashing, this, Kind::Struct)?.hash())
-        }
+        UNHASHED => reentrant(|| fold(&mut Hashing, this, Kind::Struct)?.hash()),
         hash => Ok(hash),
     }
 }

@@ -1,5 +1,8 @@
 //! What keeps a walk finite: the depth limit, the check for cycles, and Ctrl-C.
 
+use std::cell::Cell;
+
+use pyo3::exceptions::PyRecursionError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
@@ -9,6 +12,8 @@ use super::fault::{Fault, Outcome, class_name};
 
 /// Levels of containers. It stops objects that make up a new level whenever they are read.
 pub const MAX_DEPTH: usize = 4_000_000;
+
+const MAX_REENTRIES: usize = 200;
 
 /// The outermost levels are scanned; hashing pays only below them.
 const SCANNED: usize = 24;
@@ -33,16 +38,24 @@ pub fn contains_itself(container: &Object<'_>) -> Box<Fault> {
     Fault::wrong_value(format!("This {class} contains itself."))
 }
 
-/// Runs `work` as one level of Python's recursion, for a walk that C code may start again.
-pub fn counting_recursion<T>(py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-    // SAFETY: the thread is attached, and the text is a C string.
-    if unsafe { ffi::Py_EnterRecursiveCall(c" in a nest".as_ptr()) } != 0 {
-        return Err(PyErr::fetch(py));
-    }
-    let result = work();
-    // SAFETY: this matches the call above, which succeeded.
-    unsafe { ffi::Py_LeaveRecursiveCall() };
-    result
+/// Runs the walk of a Struct's `hash`, `==` or text, which a field's own method may start again.
+///
+/// Python does not count the levels of `hash`, and from 3.13 allows more of the others than the
+/// stack has room for with a walk in each.
+pub fn reentrant<T>(walk: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    thread_local!(static RUNNING: Cell<usize> = const { Cell::new(0) });
+    RUNNING.with(|running| {
+        let outer = running.get();
+        if outer == MAX_REENTRIES {
+            return Err(PyRecursionError::new_err(format!(
+                "More than {MAX_REENTRIES} Structs lie in one another with other classes between."
+            )));
+        }
+        running.set(outer + 1);
+        let result = walk();
+        running.set(outer);
+        result
+    })
 }
 
 /// The containers that a walk is inside. The walk keeps them alive.
