@@ -18,9 +18,12 @@ import fedcore as tff
 from ray_backend import loopback
 from shorthand import assert_same, clients, mapped, server, using
 
-# Ray leaves its log files and processes to the collector.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+    # Ray leaves its log files and processes to the collector.
+    "ignore::ResourceWarning",
+    "ignore::pytest.PytestUnraisableExceptionWarning",
+    # Ray 2.55 announces a change of its own when it connects.
+    "ignore:Tip. In future versions of Ray:FutureWarning",
 )
 local = tff.tensorflow.computation
 install = tff.framework.get_context_stack().install
