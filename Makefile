@@ -7,7 +7,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 RUST_SOURCES := $(shell find rust -type f) Cargo.toml
 
-.PHONY: demo test test-oldest lint bench wheel
+.PHONY: demo test test-oldest lint fuzz bench wheel
 
 demo: $(VENV)/.built $(VENV)/.group-demo
 	$(BIN)/python examples/digits_secure_sums.py --out out
@@ -32,6 +32,9 @@ lint: $(VENV)/.built $(VENV)/.group-lint
 	$(BIN)/lint-imports --no-cache
 	cargo fmt --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --quiet --all-targets -- -D warnings
+
+fuzz: $(VENV)/.built $(VENV)/.group-fuzz
+	PYTHONPATH=tests $(BIN)/python -m fuzz.run $(TARGET) out/fuzz/$(TARGET)
 
 # The peers take about 10 GB, and TFF needs PEER_PYTHON to be Python 3.9 to 3.11.
 bench: $(VENV)/.built $(VENV)/.group-bench .venv-tff/.created .venv-peers/.created

@@ -56,6 +56,17 @@ def test_any_releases_match_a_plain_table(path, mode):
     assert pd.read_csv(path, dtype=str, na_filter=False).to_numpy().tolist() == expected
 
 
+def test_rows_after_an_unclosed_quote_are_set_aside(path):
+    rest = b'2,"oops\r\n3,c\r\n4,d\r\n'
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(b"key,note\r\n1,a\r\n" + rest)
+    with pytest.warns(RuntimeWarning, match="ends inside a quoted cell"):
+        write(path, [])
+    assert csv_rows(path) == [["key", "note"], ["1", "a"]]
+    assert [aside.read_bytes() for aside in path.parent.glob("*.cut-*")] == [rest]
+
+
+@pytest.mark.filterwarnings("ignore:.*ends inside a quoted cell")
 def test_a_file_cut_at_any_byte_is_continued(path):
     rows = [(key, {"n": 10.25 * key, "t": f'a "b",\r\n{key + 1},c\r\n\xe9"'}) for key in (9, 10)]
     sizes = {}

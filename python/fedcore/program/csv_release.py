@@ -5,6 +5,8 @@ import codecs
 import enum
 import os
 import re
+import warnings
+import zlib
 from typing import Any
 
 from fedcore.program import checks, csv_cells, durable, values
@@ -109,8 +111,21 @@ class CSVFileReleaseManager(ReleaseManager[Any, int]):
                 file.write(header)
             self._ends.append(len(header))
         elif self._path.stat().st_size > self._ends[-1]:
-            durable.write_from(self._path, self._ends[-1], b"")
+            self._remove_cut_row()
         self._stamp = self._current_stamp()
+
+    def _remove_cut_row(self) -> None:
+        with open(self._path, "rb") as file:
+            file.seek(self._ends[-1])
+            tail = file.read()
+        # After a quote that an edit left open, good rows look like one cut cell.
+        if b"\n" in tail.strip():
+            aside = self._path.with_name(f"{self._path.name}.cut-{zlib.crc32(tail):08x}")
+            with durable.replacing(aside, owner=aside.name) as file:
+                file.write(tail)
+            message = f"{self._path} ends inside a quoted cell. Its last lines go to {aside.name}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        durable.write_from(self._path, self._ends[-1], b"")
 
     def _scan(self) -> None:
         offset, line = 0, 1

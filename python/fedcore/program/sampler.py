@@ -33,7 +33,9 @@ class Sampler:
         if not isinstance(replace, bool | np.bool_ | None):
             raise TypeError(f"Expected `replace` to be True or False, found {replace!r}.")
         self.population = population
-        self.seed = secrets.randbits(128) if seed is None else natural("seed", seed)
+        self.seed = (
+            secrets.randbits(128) if seed is None else checks.integer("seed", seed, minimum=0)
+        )
         self.selections = 0
         self._seeded = seed is not None
         self._replace = None if replace is None else bool(replace)
@@ -59,7 +61,9 @@ class Sampler:
     def by_round(self, k: int) -> Callable[[int], NDArray[np.uint64]]:
         """A function from a round's number to its indices. Call it as you would `next`."""
         k = self._cohort_size(k)
-        return lambda round_number: self._draw(k, natural("round_number", round_number))
+        return lambda round_number: self._draw(
+            k, checks.integer("round_number", round_number, minimum=0)
+        )
 
     def state(self) -> dict[str, Any]:
         """JSON data for `from_state`."""
@@ -75,7 +79,7 @@ class Sampler:
         if state["algorithm"] != ALGORITHM:
             raise ValueError(f"Expected the algorithm {ALGORITHM}, found {state['algorithm']}.")
         sampler = cls(population, state["replace"], int(state["seed"], 16))
-        sampler.selections = natural("selections", state["selections"])
+        sampler.selections = checks.integer("selections", state["selections"], minimum=0)
         return sampler
 
     def _advance(self) -> int:
@@ -90,7 +94,7 @@ class Sampler:
     def _cohort_size(self, k: int | None) -> int:
         if k is None:
             raise ValueError("Expected `k`, the number of clients to select, found None.")
-        k = natural("k", k)
+        k = checks.integer("k", k, minimum=0)
         if self._replace is False and k > self.population:
             raise ValueError(
                 f"Expected `k` to be at most the number of clients, {self.population}, since "
@@ -106,7 +110,3 @@ class Sampler:
                 stacklevel=4,
             )
         return k
-
-
-def natural(name: str, value: Any, least: int = 0) -> int:
-    return checks.integer(name, value, minimum=least)

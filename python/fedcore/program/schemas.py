@@ -113,7 +113,7 @@ def _form(container: type) -> str | None:
 def _find_container(form: str | None, module: str, name: str, names: tuple[Any, ...]) -> type:
     """The user's class if this process has defined it, or else a stand-in. Imports nothing."""
     for found in _classes_named(module, name):
-        if form and _form(found) == form and containers._declared_names(found) in (None, names):
+        if form and _form(found) == form and containers.declared_names(found) in (None, names):
             return found
     if form in ("namedtuple", "record"):
         short_name = name.rpartition(".")[2]

@@ -13,7 +13,8 @@ Path: TypeAlias = tuple[str | int, ...]
 Builder: TypeAlias = Callable[[Sequence[Any]], Any]
 
 
-def _declared_names(kind: type) -> tuple[str, ...] | None:
+def declared_names(kind: type) -> tuple[str, ...] | None:
+    """The fields of a record class; None for any other."""
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None)
     if dataclasses.is_dataclass(kind):
@@ -36,7 +37,7 @@ def fields(value: Any) -> tuple[Names, Sequence[Any]] | None:
         return tuple(value), list(value.values())
     if isinstance(value, structure.Struct):
         return tuple(structure.name_list_with_nones(value)), list(value)
-    names = _declared_names(type(value))
+    names = declared_names(type(value))
     if names is not None:
         return names, [getattr(value, name) for name in names]
     if isinstance(value, list | tuple):
@@ -66,7 +67,7 @@ def builder(container: Any, names: Names) -> Builder:
     if issubclass(container, Mapping):
         mapping: Any = container
         return lambda values: mapping(dict(zip(keys, values, strict=True)))
-    declared = _declared_names(container)
+    declared = declared_names(container)
     if declared is None:
         if any(name is not None for name in names):
             return builder(None, names)

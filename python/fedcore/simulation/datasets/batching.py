@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedcore.program.sampler import natural
+from fedcore.program import checks
 from fedcore.simulation.datasets.groups import count_within
 from fedcore.types.arrays import Array
 
@@ -52,7 +52,7 @@ class Batching:
 
 
 def _count(name: str, value: Any, most: int) -> int:
-    if natural(name, value, least=1) > most:
+    if checks.integer(name, value, minimum=1) > most:
         raise ValueError(f"Expected `{name}` to be at most {most:,}, found {value:,}.")
     return int(value)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from fedcore.program.sampler import natural
+from fedcore.program import checks
 from fedcore.simulation.datasets import cells, groups, sources, tables
 from fedcore.simulation.datasets.batching import Batching
 from fedcore.tensorflow import computation
@@ -134,7 +134,7 @@ class ClientData(abc.ABC):
         Raises:
             ValueError: If no client would be left for training, or too few have examples.
         """
-        wanted = natural("num_test_clients", num_test_clients, least=1)
+        wanted = checks.integer("num_test_clients", num_test_clients, minimum=1)
         count = client_data._count()
         if wanted >= count:
             raise ValueError(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcore.program.sampler import natural
+from fedcore.program import checks
 from fedcore.simulation.datasets.cells import Origin
 from fedcore.simulation.datasets.groups import Groups, count_within, group_rows
 from fedcore.types.arrays import Array
@@ -20,7 +20,7 @@ from fedcore.types.arrays import Array
 
 def iid_partition(num_rows: int, num_clients: int, *, seed: int) -> NDArray[np.int64]:
     """Deals the rows at random, so that clients' sizes differ by at most one."""
-    count = natural("num_rows", num_rows)
+    count = checks.integer("num_rows", num_rows, minimum=0)
     clients = _checked_clients(num_clients, count)
     return _random("iid", seed).permutation(count) % clients
 
@@ -73,7 +73,7 @@ def shard_partition(
     """
     classes, rows = _by_label(labels)
     clients = _checked_clients(num_clients, len(rows))
-    shards = clients * natural("shards_per_client", shards_per_client, least=1)
+    shards = clients * checks.integer("shards_per_client", shards_per_client, minimum=1)
     if shards > len(rows):
         raise ValueError(
             f"Expected `num_clients * shards_per_client` to be at most the number of rows, "
@@ -96,7 +96,7 @@ def _by_label(labels: Any) -> tuple[Groups, Array]:
 
 
 def _checked_clients(num_clients: Any, rows: int) -> int:
-    clients = natural("num_clients", num_clients, least=1)
+    clients = checks.integer("num_clients", num_clients, minimum=1)
     if clients > rows:
         raise ValueError(
             f"Expected `num_clients` to be at most the number of rows, {rows:,}, so that every "
@@ -107,7 +107,9 @@ def _checked_clients(num_clients: Any, rows: int) -> int:
 
 def _random(purpose: str, seed: int) -> np.random.RandomState:
     # Unlike `Generator`, `RandomState` gives the same numbers in every release of NumPy.
-    digest = hashlib.sha256(f"fedcore-{purpose}:{natural('seed', seed):x}".encode()).digest()
+    digest = hashlib.sha256(
+        f"fedcore-{purpose}:{checks.integer('seed', seed, minimum=0):x}".encode()
+    ).digest()
     return np.random.RandomState(np.frombuffer(digest, "<u4"))
 
 
