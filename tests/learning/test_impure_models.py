@@ -21,7 +21,10 @@ from learning.reference import (
     stack,
 )
 
-DATA = clients(floats(2, 4), ints(3), sizes=(8, 4))
+# Keras 3.12 can trace a stateful RNN only for a known batch size.
+DATA = [
+    data.rebatch(4, drop_remainder=True) for data in clients(floats(2, 4), ints(3), sizes=(8, 4))
+]
 
 
 @pytest.fixture(autouse=True)
