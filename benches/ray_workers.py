@@ -93,7 +93,7 @@ def scaling(contexts, process, data, bytes_per_worker):
             np.testing.assert_allclose(one, two, atol=1e-5)
         return runs
 
-    heavy = race(rounds(heavy_cohort()), repeats=5)
+    heavy = race(rounds(heavy_cohort()))
     work = f"fedavg, {HEAVY_EPOCHS} epochs, on two one-core workers"
     report(work, heavy[2], "one worker", heavy[1], bar=1.6)
 

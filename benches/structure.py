@@ -15,7 +15,7 @@ from fedcore import structure
 from fedcore.structure import Struct
 from timing import race, report
 
-REPEATS = 5
+REPEATS = 11
 
 _numbers = itertools.count()
 
