@@ -22,8 +22,6 @@ from fedcore.types import SequenceType
 _PASS_THROUGH = ("Identity", "OptionsDataset", "PrefetchDataset")
 _SERIAL_STAGES = ("MapDataset", "ScanDataset", "TakeWhileDataset", "FilterDataset")
 _STAGES = (*_SERIAL_STAGES, "ParallelMapDatasetV2", "TakeDataset")
-_LOOPS = ("While", "StatelessWhile")
-_BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 # The ops that read from an iterator, and the name of their outputs.
 _READS = {"IteratorGetNext": "components", "IteratorGetNextAsOptional": "optional"}
 
@@ -90,13 +88,13 @@ class _Rewrite:
 
     def _rewrite(self, node: Any) -> None:
         inputs = data_inputs(node)
-        if node.op in _LOOPS:
+        if node.op in inlining.LOOPS:
             packed = self._bare(inputs)
             self._descend(node.attr["cond"].func, packed)
             self._descend(node.attr["body"].func, packed, may_return=True)
             for index in packed:
                 self._pipelines[f"{node.name}:output:{index}"] = self._pipelines[inputs[index]]
-        elif node.op in _BRANCHES:
+        elif node.op in inlining.BRANCHES:
             for branch in graphs.function_attrs(node):
                 self._descend(branch, self._bare(inputs[1:]))
         elif node.op == "MakeIterator" and inputs[1] not in self._pipelines:

@@ -12,7 +12,9 @@ import tensorflow as tf
 from fedcore.tensorflow import graphs, private
 from fedcore.tensorflow.graphs import Graph
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+LOOPS = ("While", "StatelessWhile")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 
 
 def data_inputs(node: Any) -> list[str]:
@@ -40,7 +42,7 @@ def inline(graph: Graph) -> Graph:
             body = Body(graph.definitions[name])
             for node in list(body.nodes.values()):
                 callee = (
-                    graph.definitions.get(node.attr["f"].func.name) if node.op in _CALLS else None
+                    graph.definitions.get(node.attr["f"].func.name) if node.op in CALLS else None
                 )
                 if callee is not None and not _must_stay_a_call(node, callee):
                     body.expand(node, flatten(callee.signature.name))

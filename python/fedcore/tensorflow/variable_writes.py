@@ -6,17 +6,15 @@ TensorFlow's own answer takes every variable that a dataset op closes over for w
 from typing import Any
 
 from fedcore.tensorflow import graphs
+from fedcore.tensorflow.dataset_loops import state_size
 from fedcore.tensorflow.graphs import Graph
-from fedcore.tensorflow.inlining import data_inputs
+from fedcore.tensorflow.inlining import BRANCHES, CALLS, LOOPS, data_inputs
 
 _READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
 )
 # How many of each op's inputs come before those that it hands to its functions.
-_CALLS = {
-    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall", "While", "StatelessWhile"), 0),
-    **dict.fromkeys(("If", "StatelessIf", "Case", "StatelessCase"), 1),
-}
+_CALLS = {**dict.fromkeys((*CALLS, *LOOPS), 0), **dict.fromkeys(BRANCHES, 1)}
 
 
 class _MayWriteError(Exception):
@@ -57,11 +55,11 @@ def _outputs_holding(graph: Graph, node: Any, index: int, known: dict[Any, set[i
     if node.op in _CALLS:
         found = set().union(*(_follow(graph, f, index - _CALLS[node.op], known) for f in callees))
         # A loop that moves the variable to another place would have to be followed again.
-        if "While" not in node.op or found <= {index}:
+        if node.op not in LOOPS or found <= {index}:
             return found
     elif "Dataset" in node.op and len(callees) == 1 and "Targuments" in node.attr:
         # Its inputs are a dataset, a state and the function's last arguments.
-        first = 1 + (len(node.attr["Tstate"].list.type) if "Tstate" in node.attr else 0)
+        first = 1 + state_size(node)
         from_end = first + len(node.attr["Targuments"].list.type) - index
         position = len(callees[0].signature.input_arg) - from_end
         if index >= first and from_end > 0 and not _follow(graph, callees[0], position, known):
