@@ -7,11 +7,14 @@ loopback. With `--round-only`, it prints the time of the first of these as JSON.
 import contextlib
 import functools
 import json
+import math
 import os
 import pathlib
 import statistics
+import subprocess
 import sys
 import time
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests" / "ray_backend"))
@@ -72,6 +75,26 @@ def pin_workers(context, count):
                 os.sched_setaffinity(int(thread), {core})
 
 
+@contextlib.contextmanager
+def half_of_a_core_taken():
+    """By a loop at the priority of Ray's workers."""
+    core = str(min(os.sched_getaffinity(0)))
+    command = ["taskset", "-c", core, "nice", "-n", "15", sys.executable, "-c", "while True: pass"]
+    with subprocess.Popen(command) as loop:
+        try:
+            yield
+        finally:
+            loop.kill()
+
+
+def uneven_workers(run):
+    keeping_pieces = mock.patch("fedcore.backends.ray.dispatch.PATIENCE_SECONDS", math.inf)(run)
+    with half_of_a_core_taken():
+        times = race({"handing over": run, "keeping": keeping_pieces})
+    work = "the same, with one worker at half speed"
+    report(work, times["handing over"], "fixed shares", times["keeping"], bar=None)
+
+
 def driver_seconds(run, repeats=50):
     start = time.process_time()
     for _ in range(repeats):
@@ -93,9 +116,11 @@ def scaling(contexts, process, data, bytes_per_worker):
             np.testing.assert_allclose(one, two, atol=1e-5)
         return runs
 
-    heavy = race(rounds(heavy_cohort()))
+    heavy_rounds = rounds(heavy_cohort())
+    heavy = race(heavy_rounds)
     work = f"fedavg, {HEAVY_EPOCHS} epochs, on two one-core workers"
     report(work, heavy[2], "one worker", heavy[1], bar=1.6)
+    uneven_workers(heavy_rounds[2])
 
     light_rounds = rounds([dataset.take(1) for dataset in data[:2]])
     light = race(light_rounds)[1]

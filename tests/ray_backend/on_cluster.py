@@ -15,47 +15,14 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from ray_backend import loopback
-from shorthand import assert_same, clients, mapped, server, using
+from ray_backend.helpers import RAYS_OWN_WARNINGS, as_local, in_python, process_ids
+from shorthand import clients, mapped, server
 
-pytestmark = pytest.mark.filterwarnings(
-    # Ray leaves its log files and processes to the collector.
-    "ignore::ResourceWarning",
-    "ignore::pytest.PytestUnraisableExceptionWarning",
-    # Ray 2.55 announces a change of its own when it connects.
-    "ignore:Tip. In future versions of Ray:FutureWarning",
-)
+pytestmark = RAYS_OWN_WARNINGS
 local = tff.tensorflow.computation
 install = tff.framework.get_context_stack().install
 create = tff.backends.ray.create_ray_execution_context
 BATCHES = tff.SequenceType(tff.TensorType(np.int64, [None]))
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with loopback.cluster([1, 1]) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def shared_context(cluster):
-    # Ray starts workers at low priority, so on a busy machine they need more than a minute.
-    with contextlib.closing(create(worker_timeout=400, simulate_secure_intrinsics=True)) as made:
-        yield made
-
-
-@pytest.fixture
-def context(shared_context):
-    with install(shared_context):
-        yield shared_context
-
-
-def as_local(comp, *args):
-    with using():
-        expected = comp(*args)
-    actual = comp(*args)
-    assert_same(actual, expected)
-    return actual
 
 
 def summed(function):
@@ -63,14 +30,6 @@ def summed(function):
         lambda x: tff.federated_sum(tff.federated_map(function, x)),
         clients(function.type_signature.parameter),
     )
-
-
-def in_python(function):
-    def call(x):
-        result = tf.numpy_function(lambda value: np.int64(function(value)), [x], tf.int64)
-        return tf.reshape(result, [])
-
-    return local(call, np.int64)
 
 
 def elements(datasets):
@@ -87,7 +46,6 @@ def add_up(dataset):
 
 
 total = summed(add_up)
-process_ids = mapped(in_python(lambda _: os.getpid()))
 
 
 def test_clients_run_on_both_nodes(context):

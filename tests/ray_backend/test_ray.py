@@ -1,4 +1,4 @@
-"""What needs no cluster, and the one test that runs `on_cluster.py` where it can reach nothing."""
+"""What needs no cluster, and the test that runs the other files where they can reach nothing."""
 
 import itertools
 import pathlib
@@ -8,18 +8,20 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcore as tff
-from fedcore.backends.ray import shares, worker
+from fedcore.backends.ray import balancing, parcels, worker
 from ray_backend import loopback
 
 create = tff.backends.ray.create_ray_execution_context
 
 
-def test_on_a_cluster_of_two_nodes():
+@pytest.mark.parametrize("file", ["on_cluster.py", "on_uneven_workers.py"])
+def test_on_a_cluster_of_two_nodes(file):
     if not shutil.which("unshare") or subprocess.run(loopback.in_new_namespace("true")).returncode:
         pytest.skip("Ray is started only in a network namespace, and none can be made here.")
-    inner = pathlib.Path(__file__).with_name("on_cluster.py")
+    inner = pathlib.Path(__file__).with_name(file)
     command = loopback.in_new_namespace(sys.executable, "-m", "pytest", "-q", str(inner))
     assert subprocess.run(command, timeout=1200).returncode == 0
 
@@ -54,12 +56,16 @@ def test_bad_options(name, value, error):
         create(**{name: value})
 
 
+def shares(measures, workers):
+    return balancing.even_shares(balancing.estimate_work(measures, len(measures[0])), workers)
+
+
 def test_shares_cover_the_cohort_in_order_and_are_balanced():
     rng = np.random.default_rng(0)
     for _ in range(300):
         clients, workers = int(rng.integers(1, 60)), int(rng.integers(1, 9))
         sizes = np.floor(rng.pareto(2, clients) * 20)
-        found = shares.balance([sizes], clients, workers)
+        found = shares([sizes], workers)
         assert list(itertools.chain(*found)) == list(range(clients))
         assert len(found) == min(clients, workers)
         largest = max(sizes[share].sum() for share in found)
@@ -68,9 +74,48 @@ def test_shares_cover_the_cohort_in_order_and_are_balanced():
 
 def test_a_huge_client_gets_a_worker_and_unknown_sizes_count_as_average():
     huge = np.array([1000.0, 1, 1, 1, 1])
-    assert shares.balance([huge], 5, 3) == [range(1), range(1, 3), range(3, 5)]
+    assert shares([huge], 3) == [range(1), range(1, 3), range(3, 5)]
     unknown = np.array([2, 2, np.nan, np.nan])
-    assert shares.balance([unknown, np.full(4, np.nan)], 4, 2) == [range(2), range(2, 4)]
+    assert shares([unknown, np.full(4, np.nan)], 2) == [range(2), range(2, 4)]
+
+
+def test_pieces_cover_a_share_in_order_and_none_is_too_small():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        clients, least = int(rng.integers(1, 80)), int(rng.integers(1, 9))
+        work = balancing.estimate_work([np.floor(rng.pareto(1, clients) * 20)], clients)
+        found = balancing.shrinking_pieces(work, least)
+        assert list(itertools.chain(*found)) == list(range(clients))
+        assert min(map(len, found)) >= min(least, clients)
+        assert (len(found) > 1) == (clients >= 2 * least)
+
+
+def test_pieces_halve_the_work_that_is_left():
+    assert list(map(len, balancing.shrinking_pieces(np.ones(800), 2))) == [400, 200, 100, 100]
+    front_loaded = np.array([8.0, 8, *[1] * 16])
+    assert list(map(len, balancing.shrinking_pieces(front_loaded, 2))) == [2, 8, 4, 4]
+
+
+TEN = tf.data.Dataset.range(10)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: TEN.shuffle(5, seed=seed),
+        lambda seed: TEN.shuffle(5, seed=seed).repeat(2).batch(3),
+        lambda seed: TEN.concatenate(TEN.shuffle(5, seed=seed)),
+        lambda seed: tf.data.Dataset.random(seed, rerandomize_each_iteration=True).take(3),
+        lambda seed: tf.data.Dataset.sample_from_datasets([TEN, TEN], seed=seed),
+        lambda seed: TEN.map(lambda _: tf.random.uniform([], seed=seed)),
+    ],
+)
+@pytest.mark.parametrize("seed", [None, 0, 7])
+def test_a_dataset_has_state_if_it_is_seeded(make, seed):
+    # Another test's global seed would seed them all.
+    tf.random.set_seed(None)
+    variant = tf.data.experimental.to_variant(make(seed))
+    assert parcels.wrap(variant).has_state == (seed is not None)
 
 
 def test_a_workers_cache_drops_what_was_used_longest_ago():

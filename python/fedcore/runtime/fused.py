@@ -57,6 +57,10 @@ class FusedPass:
         except NeedsLoopError as error:
             return str(error)
 
+    @property
+    def is_looped(self) -> bool:
+        return bool(self.step.block.steps) and not isinstance(self.vectorised, Vectorised)
+
     def _varying_slots(self) -> tuple[Slot, ...]:
         return self.step.block.parameters + self.step.block.outputs
 

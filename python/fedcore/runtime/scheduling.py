@@ -1,7 +1,9 @@
 """Groups steps into passes over the clients, fusing each map with the aggregations after it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from fedcore.runtime import reducers
 from fedcore.runtime.program import Apply, Block, Reduce, Slot, Step, needed_steps, unique
@@ -35,6 +37,17 @@ class Pass:
     def kept(self) -> list[Slot]:
         """The columns that outlive the pass, and so take memory for every client."""
         return [slot for slot in self.outputs if slot.per_client]
+
+    def merge(self, values: Mapping[Slot, Any], groups: Iterable[list[Any]]) -> list[Any]:
+        """The reductions' states after consecutive groups of clients, from those of each group."""
+
+        def join(earlier: list[Any], later: list[Any]) -> list[Any]:
+            return [
+                item.reducer.merge([values[slot] for slot in item.parameters], first, second)
+                for item, first, second in zip(self.reductions, earlier, later, strict=True)
+            ]
+
+        return functools.reduce(join, groups)
 
 
 def schedule(steps: Sequence[Step], outputs: Sequence[Slot]) -> list[Apply | Pass]:

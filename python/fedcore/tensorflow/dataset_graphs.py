@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.tensorflow import effects
+
 _IGNORE_EXTERNAL_STATE = 1
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 # TensorFlow writes these ops' state as a handle that is looked up by name. In another process the
@@ -13,6 +15,16 @@ _FRESH_STATE = {
     "ShuffleDatasetV3": "DummySeedGenerator",
     "RandomDatasetV2": "DummySeedGenerator",
     "CacheDatasetV2": "DummyMemoryCache",
+}
+# The ops whose seeds go on from one iteration to the next, and the inputs that hold those seeds.
+_SEED_INPUTS = {
+    "RandomDataset": slice(0, 2),
+    "RandomDatasetV2": slice(0, 2),
+    "GlobalShuffleDataset": slice(1, 3),
+    "ShuffleDataset": slice(2, 4),
+    "ShuffleDatasetV3": slice(2, 4),
+    "ShuffleAndRepeatDataset": slice(2, 4),
+    "ShuffleAndRepeatDatasetV2": slice(2, 4),
 }
 
 
@@ -52,6 +64,18 @@ def from_graph(graph: bytes, element_spec: Any) -> Any:
             return tf.data.experimental.from_variant(variant, element_spec)
     except tf.errors.OpError as error:
         raise ValueError(f"TensorFlow cannot rebuild a stored dataset: {error.message}") from error
+
+
+def has_seeded_randomness(graph: Any) -> bool:
+    """Whether the dataset of a parsed graph may give elements that depend on its earlier uses."""
+    nodes = {node.name: node for node in graph.node}
+    seeds = (
+        name for n in graph.node if n.op in _SEED_INPUTS for name in n.input[_SEED_INPUTS[n.op]]
+    )
+    in_functions = (node for function in graph.library.function for node in function.node_def)
+    return any(tf.make_ndarray(nodes[name].attr["value"].tensor) for name in seeds) or any(
+        map(effects.is_seeded, in_functions)
+    )
 
 
 def _replace_handles(graph: Any) -> None:

@@ -19,7 +19,7 @@ def calls_python(graph: Graph) -> bool:
     return any("PyFunc" in node.op for node in graph.nodes())
 
 
-def _is_seeded(node: Any) -> bool:
+def is_seeded(node: Any) -> bool:
     return (
         "seed" in node.attr
         and "seed2" in node.attr
@@ -29,7 +29,7 @@ def _is_seeded(node: Any) -> bool:
 
 def has_seeded_randomness(graph: Graph) -> bool:
     """Whether the graph draws from seeded streams, so that the order of its calls matters."""
-    return any(map(_is_seeded, graph.nodes()))
+    return any(map(is_seeded, graph.nodes()))
 
 
 def with_own_random_streams(graph: Graph, salt: int) -> Graph:
@@ -42,7 +42,7 @@ def with_own_random_streams(graph: Graph, salt: int) -> Graph:
         return graph
 
     def reseed(definition: Any) -> None:
-        for node in filter(_is_seeded, definition.node_def):
+        for node in filter(is_seeded, definition.node_def):
             node.attr["seed2"].i = (node.attr["seed2"].i + salt * 0x9E3779B97F4A7C15) % 2**63
 
     return graph.rewritten(reseed)

@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fedcore.backends.ray import parcels, shares
+from fedcore.backends.ray import parcels
 from fedcore.backends.ray.dispatch import Dispatch
 from fedcore.backends.ray.pools import Options, Pool
+from fedcore.backends.ray.shares import Division
 from fedcore.backends.ray.tensors import CannotTravelError
 from fedcore.backends.test.rewrite import replace_secure_nodes
 from fedcore.runtime.context import Evaluator, ExecutionContext, refuse_secure_intrinsics
@@ -71,15 +72,14 @@ class RayContext(ExecutionContext):
         if not clients:
             return super().run_pass(plan, step, values, clients)
         try:
-            states, *others = map(parcels.unwrap, self._run_shares(plan, step, values, clients))
+            results = self._run_shares(plan, step, values, clients)
+            # A share's pieces are joined first, as its worker does, so that floats round the same
+            # way whoever ran them.
+            return step.merge(
+                values, (step.merge(values, map(parcels.unwrap, parts)) for parts in results)
+            )
         except CannotTravelError as error:
             reason = str(error)
-        else:
-            for index, item in enumerate(step.reductions):
-                parameters = [values[slot] for slot in item.parameters]
-                for later in others:
-                    states[index] = item.reducer.merge(parameters, states[index], later[index])
-            return states
         if step not in self._warned:
             name = step.block.name or "An aggregation"
             message = f"{name} runs in the driver and not on Ray, because {reason}."
@@ -89,7 +89,7 @@ class RayContext(ExecutionContext):
 
     def _run_shares(
         self, plan: Plan, step: Pass, values: Mapping[Slot, Any], clients: range
-    ) -> list[parcels.Parcel]:
+    ) -> list[list[parcels.Parcel]]:
         with self._turn:
             if not self._pool.is_closed and not self._pool.connection.is_open:
                 abandon = self._abandon
@@ -97,6 +97,4 @@ class RayContext(ExecutionContext):
                 abandon()
             pool = self._pool
             pool.gather()
-            workers, limit = len(pool.active), pool.max_array_bytes
-            cut = shares.divide(step, plan.constants, values, clients, workers, pool.store, limit)
-            return Dispatch(pool, list(cut)).run()
+            return Dispatch(pool, Division(step, plan.constants, values, clients, pool)).run()

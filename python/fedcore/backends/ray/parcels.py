@@ -13,6 +13,7 @@ from ray import cloudpickle
 from fedcore.backends.ray import functions, tensors
 from fedcore.backends.ray.tensors import CannotTravelError
 from fedcore.runtime.columns import DatasetRecord
+from fedcore.tensorflow import effects
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.types.arrays import Array
 
@@ -27,6 +28,9 @@ class Parcel:
     in_place: bool
     # Those of the Python functions that its graphs call.
     tokens: list[bytes]
+    # Whether a copy may remember its uses, as a seeded random op does. Then it matters which
+    # worker runs a client.
+    has_state: bool
 
     @property
     def size(self) -> int:
@@ -47,15 +51,21 @@ class Call:
 class _Pickler(cloudpickle.CloudPickler):
     keys: Mapping[int, int]
     tokens: list[bytes]
+    is_seeded = False
 
     def persistent_id(self, item: Any) -> int | None:
         return self.keys.get(id(item))
 
     def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, tf.Tensor) and item.dtype == tf.variant:
+            recipe, is_seeded = tensors.dataset_recipe(item)
+            self.is_seeded |= is_seeded
+            return recipe
         if isinstance(item, tf.Tensor):
             return tensors.tensor_recipe(item)
         if isinstance(item, LocalFunction):
             self.tokens += functions.python_tokens(item.graph)
+            self.is_seeded |= effects.has_seeded_randomness(item.graph)
             return functions.function_recipe(item)
         if isinstance(item, DatasetRecord):
             return DatasetRecord, (item.variant,)
@@ -82,7 +92,8 @@ def wrap(value: Any, keys: Mapping[int, int] | None = None, *, in_place: bool = 
     except Exception as error:
         # Users' objects refuse in their own ways.
         raise CannotTravelError(f"it holds something that cannot be pickled ({error})") from error
-    return Parcel(file.getvalue(), buffers, in_place, pickler.tokens)
+    has_state = pickler.is_seeded or bool(pickler.tokens)
+    return Parcel(file.getvalue(), buffers, in_place, pickler.tokens, has_state)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -82,10 +82,11 @@ class Pool:
         self.connection = Connection()
         self.store = Store(self.connection)
         self.options = options
+        self.threads = threads
         self.is_closed = False
         self.request_numbers = itertools.count()
         self.bytes_to_workers = self.bytes_from_workers = 0
-        self._arguments = (threads, evaluator)
+        self._evaluator = evaluator
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         stores = [node.get("object_store_memory", math.inf) for node in nodes if "CPU" in node]
         self.max_array_bytes = min([MAX_SHARED_ARRAY_BYTES, *(size / 4 for size in stores)])
@@ -124,7 +125,7 @@ class Pool:
             max_task_retries=1,
             max_concurrency=8,
         )
-        return Member(actor.remote(next(_serials), *self._arguments))
+        return Member(actor.remote(next(_serials), self.threads, self._evaluator))
 
     def check(self) -> None:
         if self.is_closed:

@@ -1,15 +1,15 @@
-"""Cuts a pass into one share of consecutive clients for each worker."""
+"""What a worker is sent to run some consecutive clients of a pass."""
 
 import dataclasses
 import hashlib
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedcore.backends.ray import datasets, functions, parcels
+from fedcore.backends.ray import balancing, datasets, functions, parcels
 from fedcore.backends.ray.parcels import Call, Parcel
+from fedcore.backends.ray.pools import Pool
 from fedcore.backends.ray.store import Store, Stored
 from fedcore.backends.ray.worker import Task
 from fedcore.runtime.columns import DatasetColumn, TensorColumn
@@ -18,13 +18,15 @@ from fedcore.runtime.scheduling import Pass
 from fedcore.tensorflow import packing
 from fedcore.types.arrays import Array
 
-# The part of a round's work that is taken to be the same for every client, however small.
-_FIXED_COST = 0.05
+# With fewer, a worker's threads would mostly wait for one another at the end of a piece.
+_MIN_CLIENTS_PER_THREAD = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Share:
     clients: range
+    # All but the first may be handed over to other workers.
+    pieces: Sequence[range]
     # A `Task`.
     task: Parcel
     # What a worker keeps between rounds, and what it uses once.
@@ -36,58 +38,54 @@ class Share:
 _Cutter: TypeAlias = Callable[[int, int], tuple[Any, dict[int, Stored]]]
 
 
-def balance(measures: Sequence[Array], clients: int, workers: int) -> list[range]:
-    """At most `workers` ranges of about equal work. A measure has a size or NaN for each client."""
-    work = np.full(clients, _FIXED_COST / clients)
-    for measure in measures:
-        is_known = ~np.isnan(measure)
-        if measure[is_known].any():
-            sizes = np.where(is_known, measure, measure[is_known].mean())
-            work += sizes / sizes.sum()
-    ends = np.cumsum(work)
-    middles = ends - work / 2
-    cuts = [0]
-    for left in range(workers, 1, -1):
-        # Aiming at a part of what is left keeps the others busy beside one huge client.
-        done = ends[cuts[-1] - 1] if cuts[-1] else 0
-        cut = int(np.searchsorted(middles, done + (ends[-1] - done) / left))
-        cuts.append(min(max(min(cut, clients - left + 1), cuts[-1] + 1), clients))
-    return [range(*pair) for pair in itertools.pairwise([*cuts, clients]) if pair[0] < pair[1]]
+class Division:
+    """A pass as one share for each worker, in the clients' order. Raises `CannotTravelError`."""
 
+    def __init__(
+        self,
+        step: Pass,
+        constants: Mapping[Slot, Any],
+        values: Mapping[Slot, Any],
+        clients: range,
+        pool: Pool,
+    ) -> None:
+        self._first = clients.start
+        self._program = _stored_pass(step, constants, pool.store)
+        self._cutters: dict[int, _Cutter] = {}
+        measures, singles = [], {}
+        for position, slot in enumerate(step.inputs):
+            if slot.per_client:
+                self._cutters[position], found = _cutter(values[slot], pool)
+                measures += found
+            elif slot not in constants:
+                singles[position] = values[slot]
+        places = pool.store.broadcast(list(singles.values()))
+        self._broadcasts = list(dict.fromkeys(stored for stored, _ in places))
+        self._shared = {
+            position: (self._broadcasts.index(stored), index)
+            for position, (stored, index) in zip(singles, places, strict=True)
+        }
+        work = balancing.estimate_work(measures, len(clients))
+        rows = balancing.even_shares(work, len(pool.active))
+        least = _MIN_CLIENTS_PER_THREAD * pool.threads if len(rows) > 1 else len(clients)
+        self.shares = []
+        for share in rows:
+            own = clients[share.start : share.stop]
+            pieces = balancing.shrinking_pieces(work[share.start : share.stop], least)
+            self.shares.append(self.share_of([own[piece.start : piece.stop] for piece in pieces]))
 
-def divide(
-    step: Pass,
-    constants: Mapping[Slot, Any],
-    values: Mapping[Slot, Any],
-    clients: range,
-    workers: int,
-    store: Store,
-    max_array_bytes: float,
-) -> Iterator[Share]:
-    """The shares in the clients' order. Raises `CannotTravelError`."""
-    program = _stored_pass(step, constants, store)
-    cutters, measures, singles = {}, [], {}
-    for position, slot in enumerate(step.inputs):
-        if slot.per_client:
-            cutters[position], found = _cutter(values[slot], store, max_array_bytes)
-            measures += found
-        elif slot not in constants:
-            singles[position] = values[slot]
-    places = store.broadcast(list(singles.values()))
-    broadcasts = list(dict.fromkeys(stored for stored, _ in places))
-    shared = {
-        position: (broadcasts.index(stored), index)
-        for position, (stored, index) in zip(singles, places, strict=True)
-    }
-    for rows in balance(measures, len(clients), workers):
-        columns, inside = {}, {id(program): program}
-        for position, cut in cutters.items():
-            columns[position], more = cut(rows.start, rows.stop)
+    def share_of(self, pieces: Sequence[range]) -> Share:
+        clients = range(pieces[0].start, pieces[-1].stop)
+        columns, inside = {}, {id(self._program): self._program}
+        for position, cut in self._cutters.items():
+            columns[position], more = cut(clients.start - self._first, clients.stop - self._first)
             inside.update(more)
-        own = clients[rows.start : rows.stop]
+        if any(stored.has_state for stored in (*inside.values(), *self._broadcasts)):
+            pieces = [clients]
         keys = {identity: stored.key for identity, stored in inside.items()}
-        task = parcels.wrap(Task(program.key, own, columns, shared), keys, in_place=True)
-        yield Share(own, task, list(inside.values()), broadcasts)
+        task = Task(self._program.key, pieces, columns, self._shared)
+        parcel = parcels.wrap(task, keys, in_place=True)
+        return Share(clients, pieces, parcel, list(inside.values()), self._broadcasts)
 
 
 def _stored_pass(step: Pass, constants: Mapping[Slot, Any], store: Store) -> Stored:
@@ -110,15 +108,15 @@ def _digest(tokens: Sequence[bytes]) -> bytes:
     return digest.digest()
 
 
-def _cutter(column: Any, store: Store, max_array_bytes: float) -> tuple[_Cutter, list[Array]]:
+def _cutter(column: Any, pool: Pool) -> tuple[_Cutter, list[Array]]:
     """How to cut `column`, and what it tells of each client's work."""
     if isinstance(column, DatasetColumn):
-        return _dataset_cutter(column, store)
+        return _dataset_cutter(column, pool.store)
     sizes = column.sizes()
     measures = [sizes.astype(float)] if np.ndim(sizes) else []
     lasting = column.lasting_arrays()
-    if lasting and sum(array.nbytes for array in lasting) <= max_array_bytes:
-        return _lasting_cutter(column, lasting, store), measures
+    if lasting and sum(array.nbytes for array in lasting) <= pool.max_array_bytes:
+        return _lasting_cutter(column, lasting, pool.store), measures
 
     def cut(start: int, stop: int) -> tuple[Any, dict[int, Stored]]:
         part = column.chunk(start, stop)

@@ -47,6 +47,7 @@ class Stored:
     key: int
     reference: Any
     size: int
+    has_state: bool
 
 
 class Store:
@@ -60,7 +61,7 @@ class Store:
 
     def put(self, parcel: Parcel) -> Stored:
         self.bytes_put += parcel.size
-        return Stored(next(self._keys), ray.put(parcel), parcel.size)
+        return Stored(next(self._keys), ray.put(parcel), parcel.size, parcel.has_state)
 
     def find(self, owner: Any, tag: Hashable = None) -> tuple[Stored, Any] | None:
         """What `keep` was given for `owner` and `tag`."""

@@ -19,23 +19,22 @@ class CannotTravelError(Exception):
 
 
 def tensor_recipe(tensor: Any) -> Recipe:
-    if tensor.dtype == tf.variant:
-        return _dataset_variant, (dataset_graph(tensor),)
     if tensor.dtype == tf.resource:
         raise CannotTravelError("it uses a resource that was made outside the computation")
     return specs.to_tensor, (specs.to_array(tensor),)
 
 
-def dataset_graph(variant: Any) -> bytes:
+def dataset_recipe(variant: Any) -> tuple[Recipe, bool]:
+    """Also whether the dataset draws from a seeded stream."""
     try:
         graph = dataset_graphs.to_graph(tf.data.experimental.from_variant(variant, _ANY_ELEMENT))
     except ValueError as error:
         raise CannotTravelError(f"a dataset cannot be sent: {str(error).rstrip('.')}") from None
     # TensorFlow writes down their present contents, which a worker would go on using.
-    nodes = tf.compat.v1.GraphDef.FromString(graph).node
-    if any(node.op == "VarHandleOp" or "Mutable" in node.op for node in nodes):
+    parsed = tf.compat.v1.GraphDef.FromString(graph)
+    if any(node.op == "VarHandleOp" or "Mutable" in node.op for node in parsed.node):
         raise CannotTravelError("a dataset reads a variable or a mutable table")
-    return graph
+    return (_dataset_variant, (graph,)), dataset_graphs.has_seeded_randomness(parsed)
 
 
 def _dataset_variant(graph: bytes) -> Any:

@@ -1,10 +1,11 @@
 """The actor that runs one share of a pass at a time, on the local engine."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -31,7 +32,8 @@ _SECONDS_TO_STOP = 10
 class Task:
     # The key of the pass and its constants.
     program: int
-    clients: range
+    # The clients, as consecutive ranges that are run one by one and merged.
+    pieces: Sequence[range]
     # Both by position in the pass's inputs. A shared value is an item of one of the broadcasts.
     columns: Mapping[int, Any]
     shared: Mapping[int, tuple[int, int]]
@@ -46,6 +48,13 @@ class Request:
     # For those of `needs` that the worker may lack.
     references: Mapping[int, Any]
     forget: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    # Those of the reductions, after the task's clients before `stop`. It gave the others up.
+    states: Parcel
+    stop: int
 
 
 class _Cache:
@@ -123,6 +132,8 @@ class Worker:
         self._programs, self._data = _Cache(MAX_PASSES), _Cache(MAX_DATA_BYTES)
         self._busy = threading.Lock()
         self._brake = _Brake()
+        # The pieces that have not been started, under the number of their request.
+        self._unstarted: dict[int, collections.deque[range]] = {}
 
     def ping(self) -> None:
         pass
@@ -130,8 +141,15 @@ class Worker:
     def stop(self, number: int) -> None:
         self._brake.stop(number)
 
-    def run(self, request: Request, *broadcasts: Parcel) -> Parcel | Exception | None:
-        """The states of the reductions, or the error; None if it lacks something that it needs."""
+    def give_up_piece(self, number: int) -> range | None:
+        """The last piece of a running request, unless that piece has been started."""
+        try:
+            return self._unstarted[number].pop()
+        except LookupError:
+            return None
+
+    def run(self, request: Request, *broadcasts: Parcel) -> Result | Exception | None:
+        """The result or the error; None if it lacks something that it needs."""
         self._brake.stop(request.number - 1)
         if not self._busy.acquire(timeout=_SECONDS_TO_STOP):
             if self._brake.is_stopped(request.number):
@@ -151,11 +169,12 @@ class Worker:
             # As a value it keeps its class and its message.
             return error
         finally:
+            self._unstarted.clear()
             self._programs.trim()
             self._data.trim()
             self._busy.release()
 
-    def _run(self, request: Request, broadcasts: Sequence[Parcel]) -> Parcel | None:
+    def _run(self, request: Request, broadcasts: Sequence[Parcel]) -> Result | None:
         if not self._fetch(request):
             return None
         task: Task = parcels.unwrap(request.task, self._data.items)
@@ -165,11 +184,32 @@ class Worker:
         values = dict(program.constants)
         for position, (which, index) in task.shared.items():
             values[slots[position]] = lists[which][index]
-        for position, column in task.columns.items():
-            values[slots[position]] = _separate(column) if program.returns_datasets else column
-        if self._evaluator == "plain":
-            return parcels.wrap(plain.run_pass(program.step, values, task.clients))
-        return parcels.wrap(program.fused.run(values, task.clients, self._threads))
+        first = task.pieces[0].start
+        done: list[range] = []
+
+        def run_piece(clients: range) -> list[Any]:
+            done.append(clients)
+            for position, column in task.columns.items():
+                part = column.chunk(clients.start - first, clients.stop - first)
+                values[slots[position]] = _separate(part) if program.returns_datasets else part
+            if self._evaluator == "plain":
+                return plain.run_pass(program.step, values, clients)
+            return program.fused.run(values, clients, self._threads)
+
+        # Without a loop over the clients, their data takes longer to move than to compute on.
+        is_whole = self._evaluator != "plain" and not program.fused.is_looped
+        pieces = [range(first, task.pieces[-1].stop)] if is_whole else task.pieces
+        states = program.step.merge(values, map(run_piece, self._offer(request.number, pieces)))
+        return Result(parcels.wrap(states), done[-1].stop)
+
+    def _offer(self, number: int, pieces: Sequence[range]) -> Iterator[range]:
+        """The pieces in order, except those that are given up meanwhile."""
+        # Each end of a deque pops atomically, so no piece is both run and given up.
+        self._unstarted[number] = later = collections.deque(pieces[1:])
+        yield pieces[0]
+        with contextlib.suppress(IndexError):
+            while True:
+                yield later.popleft()
 
     def _fetch(self, request: Request) -> bool:
         program, *data = request.needs
