@@ -15,7 +15,6 @@ from fedcore.tensorflow.graphs import Graph
 from fedcore.types import SequenceType, TensorType
 
 _STOP = 2**62
-_COUNT = tf.TensorSpec([], tf.int64)
 _VARIANTS = tf.TensorSpec([None], tf.variant)
 
 
@@ -93,7 +92,7 @@ class ClientLoop:
         signature = [
             # An example, not a spec: the counting op must know the variable's dtype and shape.
             tf.Variable(0, dtype=tf.int64),
-            _COUNT,
+            specs.INT64,
             *self._carried_specs,
             *itertools.chain(*self._feed_specs),
             *inputs[function.carried + len(function.inputs) :],
@@ -198,7 +197,7 @@ def _written_specs(kind: Any) -> list[Any]:
     return [
         tf.TensorSpec([None], specs.tf_dtype(kind.dtype)),
         tf.TensorSpec([None], tf.int64),
-        _COUNT,
+        specs.INT64,
     ]
 
 

@@ -15,7 +15,6 @@ STAGES = ("MapDataset", "ParallelMapDatasetV2", "TakeDataset")
 """The ops after which the nth element still comes from the source's nth."""
 
 _HANDLE = tf.TensorSpec([], tf.resource)
-_INDEX = tf.TensorSpec([], tf.int64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +67,7 @@ class PackedIterator:
     def _load(self, handle: Any) -> list[Any]:
         captures = [spec for stage in self.stages for spec in stage.capture_specs]
         state = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.variant)
-        return packing.held_tensors(state, [_INDEX, _INDEX, specs.VARIANT, *captures])
+        return packing.held_tensors(state, [specs.INT64, specs.INT64, specs.VARIANT, *captures])
 
     def _mapped(self, element: list[Any], captures: Sequence[Any]) -> list[Any]:
         remaining = iter(captures)

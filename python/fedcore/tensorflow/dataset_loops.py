@@ -41,7 +41,7 @@ class Stage:
 
 def read_stage(node: Any, library: graphs.Library) -> Stage:
     if node.op == "TakeDataset":
-        return Stage(node.op, None, [tf.TensorSpec([], tf.int64)], [], [])
+        return Stage(node.op, None, [specs.INT64], [], [])
     (attr,) = graphs.function_attrs(node)
     function = graphs.from_definition(library[attr.name], library)
     size = state_size(node)

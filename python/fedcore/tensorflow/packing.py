@@ -18,7 +18,6 @@ from fedcore.tensorflow import specs
 from fedcore.types import SequenceType, TensorType, contains, tensors
 from fedcore.types.arrays import Array
 
-_INDEX = tf.TensorSpec([], tf.int64)
 # A trailing axis of 1, because slicing takes vectors.
 _OFFSETS = tf.TensorSpec([None, 1], tf.int64)
 
@@ -151,7 +150,7 @@ class Elements:
 
     def __init__(self, variant: Any, kind: SequenceType) -> None:
         self._kind = kind
-        held = [_INDEX, _INDEX, *sequence_part_specs(kind)]
+        held = [specs.INT64, specs.INT64, *sequence_part_specs(kind)]
         self.start, self.stop, *self.parts = held_tensors(variant, held)
 
     def at(self, index: Any) -> list[Any]:

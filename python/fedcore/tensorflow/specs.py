@@ -12,6 +12,7 @@ from fedcore.types import SequenceType, TensorType, Type, nests, tensors, type_t
 from fedcore.types.arrays import Array
 
 VARIANT = tf.TensorSpec([], tf.variant)
+INT64 = tf.TensorSpec([], tf.int64)
 
 
 @functools.cache
