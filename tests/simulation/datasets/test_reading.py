@@ -91,7 +91,7 @@ def test_string_ids_in_any_form(ids):
 @pytest.mark.parametrize("seed", range(30))
 def test_grouping_agrees_with_a_dict(seed):
     random = np.random.default_rng(seed)
-    letters = ["a", "b", "Z", "0", "é", "e\u0301", "語", "\U0001f600"]
+    letters = ["a", "b", "Z", "0", "é", "ß", "語", "\U0001f600"]
     pools = [
         random.integers(-5, 5, 20),
         random.integers(-(2**63), 2**63, 20),
@@ -110,7 +110,7 @@ def test_grouping_agrees_with_a_dict(seed):
 
 @pytest.mark.parametrize("last", ["1\0", "1\0a", "long" * 100])
 def test_ids_that_only_look_alike_stay_apart(last):
-    ids = ["1", "01", "1 ", "nan", "é", last]
+    ids = ["1", "01", "1 1", "a ", "nan", "é", last]
     assert rows_by_client(ids) == sorted((name, [row]) for row, name in enumerate(ids))
 
 

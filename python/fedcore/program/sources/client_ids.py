@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedcore import checks
-from fedcore.program.sources import envelope
+from fedcore.program.sources import envelope, spellings
 from fedcore.program.sources.sampled import SampledIterator, SampledSource
 from fedcore.program.sources.sampler import Sampler
 from fedcore.types import CLIENTS, FederatedType
@@ -30,7 +30,7 @@ class ClientIdDataSourceIterator(SampledIterator):
         replace: bool | None = None,
         seed: int | None = None,
     ) -> None:
-        ids, federated_type = _checked(client_ids)
+        ids, federated_type = _given(client_ids)
         super().__init__(ids, federated_type, Sampler(len(ids), replace, seed))
 
     def to_bytes(self) -> bytes:
@@ -77,7 +77,7 @@ class ClientIdDataSource(SampledSource):
         seed: An integer of at least 0 that fixes the cohorts, on every platform and release.
 
     Raises:
-        ValueError: If `client_ids` is empty.
+        ValueError: If `client_ids` is empty, or two differ only by outer spaces or Unicode form.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class ClientIdDataSource(SampledSource):
         replace: bool | None = None,
         seed: int | None = None,
     ) -> None:
-        ids, federated_type = _checked(client_ids)
+        ids, federated_type = _given(client_ids)
         super().__init__(ids, federated_type, Sampler(len(ids), replace, seed))
 
     def iterator(self) -> ClientIdDataSourceIterator:
@@ -112,6 +112,14 @@ class _LazyIds(Sequence[str]):
         client_id = self._ids[index]
         _check_strings([client_id], index)
         return client_id
+
+
+def _given(client_ids: Any) -> tuple[Sequence[Any], FederatedType]:
+    """As `_checked`, for a new stream. A stored one goes on with whatever ids it has."""
+    ids, federated_type = _checked(client_ids)
+    if isinstance(ids, tuple):
+        spellings.check(ids, "client_ids")
+    return ids, federated_type
 
 
 def _checked(client_ids: Any) -> tuple[Sequence[Any], FederatedType]:

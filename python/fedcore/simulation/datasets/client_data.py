@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedcore import checks
+from fedcore.program.sources import spellings
 from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import cells, frames, groups, sources, tables
 from fedcore.simulation.datasets.batching import Batching
@@ -60,7 +61,7 @@ class ClientData(abc.ABC):
             Data whose `client_ids` are sorted. Each client has its rows in their given order.
 
         Raises:
-            ValueError: For a missing id or value, or unequal lengths.
+            ValueError: For a missing id or value, two spellings of one id, or unequal lengths.
             TypeError: For values that cannot be ids or tensors.
 
         Example:
@@ -91,12 +92,17 @@ class ClientData(abc.ABC):
             client_column: The column, or the level of a pandas index, with each row's owner.
             features: One column, which is taken as it is; or a list of numeric columns, which
                 become one float32 vector. With a `label`, the default is all the other columns.
-            label: The column to predict.
+                A pandas index is not among them, though a file or a table has made it a column.
+            label: The column to predict: numbers or booleans.
             sample_weight: The column of each row's weight in the loss.
 
         Returns:
             Data whose examples are `(x, y)`, as Keras takes them; `(x, y, sample_weight)`; or `x`
             without a `label`. If no column is named, each is an `OrderedDict` of all the others.
+
+        Raises:
+            ValueError: For an unknown column, or a missing or infinite number in a named one.
+            TypeError: For text where numbers are needed.
 
         Example:
             >>> frame = pd.DataFrame({"user": ["al", "bo"], "age": [31, 58], "bought": [0, 1]})
@@ -108,9 +114,7 @@ class ClientData(abc.ABC):
         from fedcore.simulation.datasets.array_data import ArrayClientData
 
         roles = frames.Roles(features, label, sample_weight)
-        ids, table = frames.split_frame(frame, client_column, roles)
-        origin = cells.Origin.of(f"column {client_column!r}", ids)
-        return ArrayClientData(groups.group_rows(ids, origin), table)
+        return ArrayClientData(*frames.split_frame(frame, client_column, roles))
 
     @classmethod
     def from_clients_and_tf_fn(
@@ -232,9 +236,7 @@ class ClientData(abc.ABC):
         return sources.ClientDataSource(self._as_population(), plan, replace, seed)
 
     def _as_population(self) -> sources.Population:
-        ids = tuple(self.client_ids)
-        if not ids:
-            raise ValueError("client_ids: expected at least one id, found none.")
+        ids = tuple(listed_ids(self.client_ids))
         create = self.create_tf_dataset_for_client
         return sources.DatasetPopulation(ids, self.element_type_structure, create)
 
@@ -252,7 +254,7 @@ class ClientData(abc.ABC):
 
     def _split(self, order: Array, wanted: int) -> tuple["ClientData", "ClientData"]:
         """Takes the test clients from the end of `order`."""
-        ids = self.client_ids
+        ids = listed_ids(self.client_ids)
         train = [ids[position] for position in order]
         test: list[Any] = []
         empty: list[Any] = []
@@ -332,11 +334,15 @@ def _deferred(dataset: Dataset, client_id: object) -> Dataset:
 
 
 def listed_ids(client_ids: Iterable[Any], subject: str = "client_ids") -> list[Any]:
+    """At least one id, none of which comes twice, in the same spelling or another."""
     if not isinstance(client_ids, Iterable) or isinstance(client_ids, str | bytes):
         raise checks.mismatch(subject, "a list of ids", repr(client_ids))
     ids = list(client_ids)
     if not ids:
         raise checks.invalid(subject, "at least one id", "none")
+    keys = ids if set(map(type, ids)) <= {str, int} else list(map(cells.plain_id, ids))
+    check_distinct((key for key in keys if isinstance(key, str | int)), subject)
+    spellings.check(keys, subject)
     return ids
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fedcore import _extras, checks
-from fedcore.simulation.datasets import arrow_columns, cells, tables
+from fedcore.simulation.datasets import arrow_columns, cells, groups, tables
 from fedcore.simulation.datasets.cells import Origin
 from fedcore.simulation.datasets.leaves import Leaf
 from fedcore.simulation.datasets.tables import Table
@@ -24,8 +24,8 @@ class Roles(NamedTuple):
     sample_weight: Name | None
 
 
-def split_frame(frame: Any, client_column: Name, roles: Roles) -> tuple[object, Table]:
-    """A frame's client ids, and the table of its examples."""
+def split_frame(frame: Any, client_column: Name, roles: Roles) -> tuple[groups.Groups, Table]:
+    """A frame's clients, and the table of its examples."""
     is_pandas = isinstance(frame, getattr(sys.modules.get("pandas"), "DataFrame", ()))
     frame = frame if is_pandas else _as_arrow(frame)
     names = _checked_names(frame.columns.tolist() if is_pandas else frame.column_names)
@@ -41,12 +41,13 @@ def split_frame(frame: Any, client_column: Name, roles: Roles) -> tuple[object, 
         ids = frame.index.get_level_values(client_column)
     else:
         raise checks.invalid("client_column", f"one of {names}", repr(client_column))
+    owners = groups.group_rows(ids, Origin.of(f"column {client_column!r}", ids))
     others = [name for name in names if name != client_column]
     if not others:
         raise checks.invalid("frame", f"a column besides {client_column!r}", "none")
     if roles == (None, None, None):
-        return ids, Table.of(collections.OrderedDict((str(name), read(name)) for name in others))
-    return ids, Table.of(_examples(others, roles, read))
+        return owners, Table.of(collections.OrderedDict((str(name), read(name)) for name in others))
+    return owners, Table.of(_examples(others, roles, read))
 
 
 def _as_arrow(frame: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedcore import _core
+from fedcore.program.sources import spellings
 from fedcore.simulation.datasets import cells
 from fedcore.simulation.datasets.cells import Origin
 from fedcore.types.arrays import Array
@@ -96,15 +97,39 @@ def group_rows(column: Any, origin: Origin, allow_bool: bool = False) -> Groups:
     order, ordered = _stable_sort(codes)
     starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
     keys = values[starts if order is None else order[starts]]
-    if keys.dtype.kind not in "iu" and _blank(keys).any():
-        origin.refuse_missing(_blank(values), "a string that is not blank")
+    if keys.dtype.kind not in "iu":
+        _check_spellings(keys, values, origin)
     return Groups(keys, starts, np.diff(starts, append=len(values)), order)
 
 
-def _blank(strings: Array) -> Array:
-    if strings.dtype == object:
-        return ~cells.where_true(str.strip, strings.tolist())
-    return (strings == "") | np.char.isspace(strings)
+def _check_spellings(keys: Array, values: Array, origin: Origin) -> None:
+    """`keys` are the distinct strings among the rows' `values`."""
+    if keys.dtype != object and _are_plain(keys):
+        return
+    texts = keys.tolist()
+    if any(map(_is_blank, texts)):
+        blank = cells.where_true(_is_blank, values.tolist())
+        origin.refuse_missing(blank, "a string that is not blank")
+    if pair := spellings.two_of_one(texts):
+        first, second = map(values.tolist().index, pair)
+        expected = f"{pair[0]!a}, as in {origin.row(first)}"
+        raise ValueError(origin.mismatch(second, expected, ascii(pair[1]), spellings.advice(*pair)))
+
+
+def _is_blank(text: str) -> bool:
+    return not text.strip(spellings.UNSEEN)
+
+
+def _are_plain(strings: Array) -> bool:
+    """Whether NumPy's strings are all ASCII, with a visible character at each end."""
+    codes = _characters(strings)
+    lasts = codes[np.arange(len(codes)), np.char.str_len(strings) - 1]
+    return bool(codes.max() < 128 and min(codes[:, 0].min(), lasts.min()) > ord(" "))
+
+
+def _characters(strings: Array) -> Array:
+    native = np.ascontiguousarray(strings, strings.dtype.newbyteorder("="))
+    return native.view(np.uint32).reshape(len(strings), -1)
 
 
 def _strings_or_integers(values: Array, origin: Origin, allow_bool: bool) -> Array:
@@ -203,8 +228,7 @@ def _object_codes(values: Array) -> Array:
 
 def _text_codes(values: Array) -> Array:
     """The same for NumPy's strings, which it sorts slowly: their characters become digits."""
-    native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-    characters = native.view(np.uint32).reshape(len(values), -1)
+    characters = _characters(values)
     codes, end = np.zeros(len(values), np.int64), 1
     lows, highs = characters.min(axis=0).tolist(), characters.max(axis=0).tolist()
     for digits, low, high in zip(characters.T, lows, highs, strict=True):
@@ -212,10 +236,10 @@ def _text_codes(values: Array) -> Array:
         if end * base >= _INT64_END:
             distinct, codes = np.unique(codes, return_inverse=True)
             end = len(distinct)
-            examples = np.empty(end, native.dtype)
-            examples[codes] = native
+            examples = np.empty(end, values.dtype)
+            examples[codes] = values
             # Random ids differ early, and then the other characters decide nothing.
-            if np.array_equal(examples[codes], native):
+            if np.array_equal(examples[codes], values):
                 break
         if base > 1:
             codes *= base

@@ -110,6 +110,7 @@ def _check(clients: Any) -> None:
         raise TypeError(f"tensor_slices_dict: expected a dict, found {type(clients).__name__}.")
     if not clients:
         raise ValueError("tensor_slices_dict: expected at least one client, found none.")
+    client_data.listed_ids(clients, "tensor_slices_dict")
     first = type(next(iter(clients.values())))
     for client_id, slices in clients.items():
         subject, found = f"tensor_slices_dict[{client_id!r}]", type(slices).__name__

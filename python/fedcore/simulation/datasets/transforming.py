@@ -81,5 +81,4 @@ def _expanded(base_ids: list[Any], expand: Callable[[Any], Iterable[Any]]) -> li
             subject = f"expand_client_id, client {base_id!r}"
             raise checks.mismatch(subject, "a list of ids", checks.brief(made))
         ids += map(cells.plain_id, made)
-    client_data.check_distinct(ids, "expand_client_id")
     return client_data.listed_ids(ids, "expand_client_id")
