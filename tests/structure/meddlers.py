@@ -76,7 +76,7 @@ OPERATIONS = {
     "equal": lambda a, b: a == b,
     "map": lambda a, b: st.map_structure(lambda x, y: x, a, b),
     "flatten": lambda a, b: st.flatten(a),
-    "pack": lambda a, b: st.pack_sequence_as(a, range(1000)),
+    "pack": lambda a, b: st.pack_sequence_as(a, st.flatten(b)),
     "convert": lambda a, b: st.from_container(a, recursive=True),
     "to_odict": lambda a, b: st.to_odict_or_tuple(a),
     "hash": lambda a, b: hash(a),

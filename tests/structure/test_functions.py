@@ -166,10 +166,13 @@ def test_mapping_leaves_go_in_key_order():
 
 def test_pack_sequence_as():
     struct = Struct.named(a=1, b=Struct.unnamed(2))
-    assert str(st.pack_sequence_as(structure=struct, flat_sequence=np.arange(3))) == "<a=0,b=<1>>"
+    assert str(st.pack_sequence_as(structure=struct, flat_sequence=np.arange(2))) == "<a=0,b=<1>>"
     assert st.pack_sequence_as(None, [5]) == 5
     with pytest.raises(IndexError, match=r"At \['b'\]\[0\]: .*after 1 values"):
         st.pack_sequence_as(struct, [1])
+    for nest, values in [(struct, [1, 2, 3]), (None, [1, 2]), ({}, [1])]:
+        with pytest.raises(ValueError, match=f"flat_sequence: .* leaves .* found {len(values)}"):
+            st.pack_sequence_as(nest, values)
 
 
 def test_map_structure():

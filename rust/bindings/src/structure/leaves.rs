@@ -1,6 +1,6 @@
 //! Taking the leaves out of a nest, and putting others in their place.
 
-use pyo3::exceptions::{PyIndexError, PyMemoryError, PyRuntimeError};
+use pyo3::exceptions::{PyIndexError, PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
@@ -214,21 +214,28 @@ fn refill<'py>(
 
 /// Returns a nest like `structure` whose leaves, in `flatten`'s order, are `flat_sequence`.
 ///
-/// Too few values raise `IndexError`. As in TFF, values past the last leaf are not used.
+/// Too few values raise `IndexError`, and too many raise `ValueError`.
 #[pyfunction]
 pub fn pack_sequence_as<'py>(
     structure: &Object<'py>,
     flat_sequence: &Object<'py>,
 ) -> PyResult<Object<'py>> {
     let (length, mut used) = (flat_sequence.len()?, 0);
-    refill(structure, || {
+    let packed = refill(structure, || {
         if used == length {
             let message = format!("`flat_sequence` has run out after {length} values.");
             return Err(Box::new(Fault::Complaint(PyIndexError::new_err, message)));
         }
         used += 1;
         Ok(flat_sequence.get_item(used - 1)?)
-    })
+    })?;
+    if used < length {
+        return Err(PyValueError::new_err(format!(
+            "flat_sequence: expected one value for each of the {used} leaves of `structure`, \
+             found {length}."
+        )));
+    }
+    Ok(packed)
 }
 
 /// `map_structure`, for nests that were already found to match.
