@@ -15,6 +15,7 @@ __all__ = [
     "Struct",
     "__version__",
     "bounded_sum",
+    "checked_sum",
     "client_rows",
     "draw_each",
     "draw_indices",
@@ -133,6 +134,9 @@ class OutOfRange(Exception): ...
 
 def bounded_sum(
     values: object, max_input: int, convert: Callable[[object, int | None], NDArray[Any]]
+) -> NDArray[Any]: ...
+def checked_sum(
+    values: object, convert: Callable[[object, int | None], NDArray[Any]]
 ) -> NDArray[Any]: ...
 def modular_sum(
     values: object, modulus: int, convert: Callable[[object, int | None], NDArray[Any]]

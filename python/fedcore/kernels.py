@@ -85,6 +85,11 @@ def modular_sum(values: ArrayLike | Sequence[ArrayLike], modulus: SupportsIndex)
     return _core.modular_sum(values, checks.integer(modulus, "modulus"), _as_array)
 
 
+def checked_sum(values: ArrayLike | Sequence[ArrayLike]) -> NDArray[Any]:
+    """The sum of any values, for the runtime. Raises an OverflowError if it does not fit."""
+    return _core.checked_sum(values, _as_array)
+
+
 def _as_array(value: object, client: int | None) -> NDArray[Any]:
     """Converts what is not a plain `ndarray`: a memory map, a scalar, a tensor, a list."""
     name = "`values`" if client is None else f"client {client} of `values`"

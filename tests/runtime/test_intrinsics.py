@@ -29,7 +29,7 @@ def test_sum_min_and_max_on_every_route(dtype):
 
     rng = np.random.default_rng(0)
     if dtype in INTEGERS:
-        values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (40, 3), dtype)
+        values = rng.integers(np.iinfo(dtype).min // 41, np.iinfo(dtype).max // 41, (40, 3), dtype)
         total = values.sum(0, dtype)
     else:
         values = rng.integers(-3, 4, (40, 3)).astype(dtype)

@@ -35,8 +35,13 @@ class Kernel:
         )
 
     def overflow(self, leaf: int, dtype: DType) -> str:
-        remedy = {"int64": "uint64 or smaller inputs", "uint64": "smaller inputs"}
-        return (
-            f"{self.intrinsic}: the total of {self.fields[leaf]} does not fit in {dtype.name}. "
-            f"Use {remedy.get(dtype.name, 'a wider dtype, such as int64')}."
-        )
+        return overflow_message(self.intrinsic, self.fields[leaf], dtype)
+
+
+def overflow_message(intrinsic: str, field: str, dtype: DType) -> str:
+    """What every integer sum, secure or not, says of a total that does not fit."""
+    remedy = {"int64": "uint64 or smaller inputs", "uint64": "smaller inputs"}
+    return (
+        f"{intrinsic}: the total of {field} does not fit in {dtype.name}. "
+        f"Use {remedy.get(dtype.name, 'a wider dtype, such as int64')}."
+    )

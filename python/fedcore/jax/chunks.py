@@ -15,6 +15,7 @@ from fedcore.runtime import passes, plain, workers
 from fedcore.runtime.language import CompiledPass, Values
 from fedcore.runtime.plan.scheduling import Pass, bytes_of
 from fedcore.runtime.plan.steps import Reduce, Slot, unique
+from fedcore.runtime.reducers.integer_sum import MAX_CARRIED_CLIENTS
 from fedcore.runtime.values.columns import TensorColumn, host_array
 from fedcore.types.core import known_shape
 
@@ -65,7 +66,7 @@ class JaxPass(CompiledPass):
         shared = [JAX.hold(values[slot]) for slot in block.captured]
         is_pure = all(step.function.is_pure for step in block.steps)
         threads = threads if windows.is_on_host() and is_pure else 1
-        share = max(-(-count // threads), 1)
+        share = min(max(-(-count // threads), 1), MAX_CARRIED_CLIENTS)
         budget = _HOST_CHUNK_BYTES if windows.is_on_host() else _DEVICE_CHUNK_BYTES
         held = sum(map(bytes_of, (*block.parameters, *self._stacked)))
         size = windows.size_for(share, _power_of_two(budget // max(held, 1)))

@@ -49,18 +49,20 @@ class _ElementwiseTotal:
         self._reducer = reducer
 
     def start(self) -> Any:
-        kind = self._reducer.carried_type
-        return np.full(kind.shape, self._reducer.neutral(), kind.dtype)
+        return self._reducer.first_carried()
 
     def add(self, carried: Any, members: Sequence[Any], is_wanted: Any) -> Any:
-        name, (values,) = self._reducer.ufunc.__name__, members
-        values = _only(is_wanted, values, self._reducer.neutral()).astype(carried.dtype)
+        values = _only(is_wanted, members[0], self._reducer.neutral())
+        return [self._combined(old, values.astype(old.dtype)) for old in carried]
+
+    def _combined(self, old: Any, values: Any) -> Any:
+        name = self._reducer.ufunc.__name__
         if name == "add":
-            return carried + values.sum(0, dtype=carried.dtype)
-        return getattr(jnp, name)(carried, values.min(0) if name == "minimum" else values.max(0))
+            return old + values.sum(0, dtype=old.dtype)
+        return getattr(jnp, name)(old, values.min(0) if name == "minimum" else values.max(0))
 
     def digest(self, carried: Any, parameters: Sequence[Any]) -> Any:
-        return host_array(carried)
+        return self._reducer.digest_carried(list(map(host_array, carried)))
 
 
 class _SecureTotal:

@@ -11,12 +11,12 @@ from fedcore.runtime.plan.steps import Block
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import Column
 from fedcore.runtime.values.layouts import PackedSequences
-from fedcore.tensorflow import private, specs
+from fedcore.tensorflow import private, specs, sums
 from fedcore.tensorflow.chunks import feeds
 from fedcore.tensorflow.data import packing, records, sequences
 from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
-from fedcore.types import SequenceType, Type, nests
+from fedcore.types import SequenceType, Type, containers, nests
 from fedcore.types.nests import Where
 
 language: Language = TENSORFLOW
@@ -96,12 +96,25 @@ def reduce_elements(given: SequenceType, zero: Sequence[Type], block: Block) -> 
 
 
 def sum_elements(given: SequenceType) -> LocalFunction:
-    leaves = specs.leaf_specs(nests.leaf_types(given.element))
-    size = len(leaves)
-    fold = _reducing(given, size, lambda both: list(map(tf.add, both[:size], both[size:])))
+    leaves = list(nests.leaves(given.element, ("value",)))
+    carried = [
+        (index, spec)
+        for index, (_, kind) in enumerate(leaves)
+        for spec in specs.leaf_specs(sums.carried_types(kind))
+    ]
+
+    def add(both: Sequence[Any]) -> list[Any]:
+        element = both[len(carried) :]
+        pairs = zip(both, carried, strict=False)
+        return [total + tf.cast(element[index], total.dtype) for total, (index, _) in pairs]
 
     def body(variant: Any) -> list[Any]:
-        return fold(variant, *(tf.zeros(leaf.shape, leaf.dtype) for leaf in leaves))
+        zeros = (tf.zeros(spec.shape, spec.dtype) for _, spec in carried)
+        totals = iter(_reducing(given, len(carried), add)(variant, *zeros))
+        return [
+            sums.total(totals, kind, "sequence_sum", containers.path_text(path))
+            for path, kind in leaves
+        ]
 
     return LocalFunction("sequence_sum", body, [given])
 

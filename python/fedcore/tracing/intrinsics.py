@@ -130,7 +130,9 @@ def federated_map(fn: object, arg: object) -> Value:
 
 
 def federated_sum(value: object) -> Value:
-    """The sum over the clients. Integers wrap on overflow, and no clients give zeros.
+    """The sum over the clients. No clients give zeros.
+
+    Integers are summed exactly. A total that does not fit its dtype raises an OverflowError.
 
     Args:
         value: Numbers at the clients, alone or in a struct.
@@ -398,7 +400,7 @@ def sequence_reduce(value: object, zero: object, op: object) -> Value:
 
 
 def sequence_sum(value: object) -> Value:
-    """The sum of the elements of a sequence, placed or not."""
+    """The sum of the elements of a sequence, placed or not, as `federated_sum` would add them."""
     call = Operands("sequence_sum")
     node, element = _sequence(call, value, "value")
     if isinstance(node.type, FederatedType):

@@ -1,7 +1,7 @@
 //! Every route, thread count and instruction set against a plain sum of `i128`s.
 
 use fedcore_kernels::sums::{
-    Clients, Integer, Layout, Machine, Origins, SumError, bounded_sum, modular_sum,
+    Clients, Integer, Layout, Machine, Origins, SumError, bounded_sum, checked_sum, modular_sum,
 };
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
@@ -83,6 +83,18 @@ fn check_bounded<T: Integer>(values: &[T], width: usize, max_input: u64) {
     });
 }
 
+fn check_plain<T: Integer>(values: &[T], width: usize) {
+    let totals = totals(values, width);
+    let fits = |&total: &i128| T::truncate(total as u64).into() == total;
+    let expected = (totals.iter().all(fits).then_some(totals)).ok_or(SumError::Overflow);
+    each_way(values, width, |clients, machine| {
+        let mut out = vec![T::truncate(1); width];
+        let outcome = checked_sum(clients, &mut out, machine);
+        let found = outcome.map(|()| Vec::from_iter(out.into_iter().map(T::into)));
+        assert_eq!(found, expected, "{width} columns on {machine:?}");
+    });
+}
+
 fn check_modular<T: Integer>(values: &[T], width: usize, modulus: i128) {
     let residue = |total: i128| T::truncate(total.rem_euclid(modulus) as u64);
     let expected = Vec::from_iter(totals(values, width).into_iter().map(residue));
@@ -104,12 +116,14 @@ fn check_type<T: Integer>() {
             let values = vec![T::truncate(extreme); len];
             check_modular(&values, width, (T::MAX - 2).into());
             check_bounded(&values, width, u64::MAX);
+            check_plain(&values, width);
         }
 
         let bound = T::MAX / (rows as u64 + 2);
         let small = (0..len).map(|_| T::truncate(random.next_u64() % (bound + 1)));
         let mut values = Vec::from_iter(small);
         check_bounded(&values, width, bound);
+        check_plain(&values, width);
         for offender in [bound + 1, u64::MAX].into_iter().take(len) {
             values[random.next_u64() as usize % len] = T::truncate(offender);
             check_bounded(&values, width, bound);

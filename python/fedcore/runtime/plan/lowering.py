@@ -18,10 +18,20 @@ from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, Step
 from fedcore.runtime.reducers import elementwise
 from fedcore.runtime.reducers.base import AnyReducer, Collect
 from fedcore.runtime.reducers.folding import Fold
+from fedcore.runtime.reducers.integer_sum import IntegerSum, Tally
 from fedcore.runtime.reducers.ranking import TrimmedMean
 from fedcore.runtime.reducers.secure_sum import SecureSum
 from fedcore.runtime.values import layouts
-from fedcore.types import CLIENTS, FederatedType, SequenceType, TensorType, Type, nests
+from fedcore.types import (
+    CLIENTS,
+    FederatedType,
+    SequenceType,
+    TensorType,
+    Type,
+    containers,
+    nests,
+    tensors,
+)
 from fedcore.types.arrays import Array
 from fedcore.types.core import LeafType
 
@@ -231,10 +241,21 @@ def _map(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     return lowering.placed(node.type.result, leaves[0], leaves[1:])
 
 
-@_rule("federated_sum", "federated_min", "federated_max")
-def _elementwise(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
-    kinds = {"federated_sum": elementwise.Sum, "federated_min": elementwise.Min}
-    reducer = kinds.get(node.name, elementwise.Max)
+@_rule("federated_sum")
+def _sum(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    reducers = (
+        IntegerSum(kind, containers.path_text(path))
+        if tensors.is_integer(kind.dtype)
+        else elementwise.Sum(kind)
+        for path, kind in nests.leaves(node.type.result.member, ("value",))
+    )
+    pairs = zip(reducers, leaves, strict=True)
+    return [lowering.reduce(reducer, [slot], [], [slot.type])[0] for reducer, slot in pairs]
+
+
+@_rule("federated_min", "federated_max")
+def _extreme(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    reducer = elementwise.Min if node.name == "federated_min" else elementwise.Max
     return [lowering.reduce(reducer(slot.type), [slot], [], [slot.type])[0] for slot in leaves]
 
 
@@ -242,7 +263,7 @@ def _elementwise(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> L
 def _warn(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     flag, message = leaves
     text = lowering.constants[message].item().decode()
-    lowering.effects += lowering.reduce(elementwise.Tally(flag.type, text), [flag], [], [flag.type])
+    lowering.effects += lowering.reduce(Tally(flag.type, text), [flag], [], [flag.type])
     return []
 
 

@@ -1,4 +1,4 @@
-"""Sums, minima and maxima."""
+"""Sums of floats, minima and maxima."""
 
 import abc
 import math
@@ -11,7 +11,6 @@ import numpy as np
 from fedcore.runtime.language import Buffer
 from fedcore.runtime.reducers.base import Reducer
 from fedcore.runtime.values.columns import Column
-from fedcore.runtime.warning import warn_at_caller
 from fedcore.types import TensorType, tensors
 from fedcore.types.arrays import Array
 from fedcore.types.core import known_shape
@@ -27,7 +26,8 @@ class Elementwise(Reducer[Array]):
     def __init__(self, kind: TensorType) -> None:
         self.result_type = kind
         self._state_dtype = kind.dtype
-        self.carried_type = kind
+        # A loop casts each client's value to each of these, and reduces them side by side.
+        self.carried_types: Sequence[TensorType] = [kind]
 
     @abc.abstractmethod
     def neutral(self) -> Any:
@@ -42,6 +42,13 @@ class Elementwise(Reducer[Array]):
             return stacked[0]
         with np.errstate(all="ignore"):
             return self.ufunc.reduce(stacked, axis=0, dtype=self._state_dtype)
+
+    def first_carried(self) -> list[Array]:
+        return [np.full(kind.shape, self.neutral(), kind.dtype) for kind in self.carried_types]
+
+    def digest_carried(self, carried: Sequence[Array]) -> Array:
+        """The digest of the clients that a loop has carried these over."""
+        return carried[0]
 
     def merge(self, parameters: Sequence[Buffer], earlier: Array, later: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -62,16 +69,14 @@ class Sum(Elementwise):
 
     def __init__(self, kind: TensorType, keep_wide: bool = False) -> None:
         super().__init__(kind)
-        if tensors.is_integer(kind.dtype):
-            return
         self._state_dtype = np.dtype(np.complex128 if kind.dtype.kind == "c" else np.float64)
         wide = TensorType(self._state_dtype, kind.shape)
         if keep_wide:
             self.result_type = wide
         if math.prod(known_shape(kind)) <= self._MAX_WIDE_ELEMENTS:
-            self.carried_type = wide
+            self.carried_types = [wide]
         elif kind.dtype.itemsize < 4:
-            self.carried_type = TensorType(np.float32, kind.shape)
+            self.carried_types = [TensorType(np.float32, kind.shape)]
 
     def neutral(self) -> int:
         return 0
@@ -79,21 +84,6 @@ class Sum(Elementwise):
     def start(self, parameters: Sequence[Buffer]) -> Array:
         # Unlike `np.full`, this makes no pass over a large array.
         return np.zeros(self.result_type.shape, self._state_dtype)
-
-
-class Tally(Sum):
-    """Warns of the number of clients that raised a flag, with `message.format(count)`."""
-
-    name = "count for a warning"
-
-    def __init__(self, kind: TensorType, message: str) -> None:
-        super().__init__(kind)
-        self._message = message
-
-    def finish(self, state: Array) -> list[Buffer]:
-        if state:
-            warn_at_caller(self._message.format(int(state)))
-        return super().finish(state)
 
 
 class _Extreme(Elementwise):

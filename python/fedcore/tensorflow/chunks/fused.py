@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from fedcore.runtime import passes, plain, workers
@@ -76,10 +75,11 @@ class FusedPass(CompiledPass):
     @functools.cached_property
     def loop(self) -> looping.BlockLoop:
         block = self.step.block
-        reducers = [item.reducer for item in self._carried]
-        before = tuple(Slot(reducer.carried_type) for reducer in reducers)
-        after = tuple(Slot(reducer.carried_type) for reducer in reducers)
-        inputs = (*before, *(item.members[0] for item in self._carried))
+        carried = [(item, kind) for item in self._carried for kind in item.reducer.carried_types]
+        reducers = [item.reducer for item, _ in carried]
+        before = tuple(Slot(kind) for _, kind in carried)
+        after = tuple(Slot(kind) for _, kind in carried)
+        inputs = (*before, *(item.members[0] for item, _ in carried))
 
         def combine(*leaves: Any) -> list[Any]:
             return _combine_all(reducers, leaves[: len(before)], leaves[len(before) :])
@@ -91,11 +91,7 @@ class FusedPass(CompiledPass):
 
     @functools.cached_property
     def _neutral_values(self) -> list[Any]:
-        reducers = [item.reducer for item in self._carried]
-        return [
-            specs.to_tensor(np.full(r.carried_type.shape, r.neutral(), r.carried_type.dtype))
-            for r in reducers
-        ]
+        return [specs.to_tensor(x) for item in self._carried for x in item.reducer.first_carried()]
 
     @functools.cached_property
     def why_one_thread(self) -> str | None:
@@ -144,8 +140,7 @@ class FusedPass(CompiledPass):
         def digest(rows: range, stopper: workers.Stopper) -> list[passes.Digested]:
             stopping.share_cores()
             chunk = clients[rows.start : rows.stop]
-            members = self._members(values, rows, chunk, stopper)
-            return [passes.digested(self.step, values, members, chunk)]
+            return [passes.Digested(chunk, self._digests(values, rows, chunk, stopper))]
 
         def in_lockstep(rows: range, stopper: workers.Stopper) -> list[passes.Digested]:
             assert self.lockstep is not None
@@ -182,10 +177,10 @@ class FusedPass(CompiledPass):
             sizes = sizes + sum(map(scheduling.bytes_of, self._stacked))
         return passes.chunks(rows, sizes, most, _CHUNK_BYTES, least)
 
-    def _members(
+    def _digests(
         self, values: Mapping[Slot, Any], rows: range, clients: range, stopper: workers.Stopper
-    ) -> list[Sequence[Any]]:
-        """For each reduction, the columns that it reads from one chunk."""
+    ) -> list[Any]:
+        """Each reduction's digest of one chunk."""
         block = self.step.block
         inputs = [values[slot].chunk(rows.start, rows.stop) for slot in block.parameters]
         shared = [values[slot] for slot in block.captured]
@@ -194,13 +189,18 @@ class FusedPass(CompiledPass):
         if made is None:
             totals, outputs = self.loop.run(self._neutral_values, inputs, shared, clients, stopper)
             made = dict(zip(self._stacked, outputs, strict=True))
-            for item, total in zip(self._carried, totals, strict=True):
-                # The chunk's total stands in for its clients, as a column of one.
-                kind = item.reducer.carried_type
-                reduced[item] = [TensorColumn(kind, specs.to_array(total)[None])]
+            arrays = map(specs.to_array, totals)
+            for item in self._carried:
+                own = [next(arrays) for _ in item.reducer.carried_types]
+                reduced[item] = item.reducer.digest_carried(own)
+        pairs = zip(self.step.reductions, passes.parameters(self.step, values), strict=True)
         return [
-            reduced.get(item) or plain.member_columns(item, made, values, rows)
-            for item in self.step.reductions
+            reduced[item]
+            if item in reduced
+            else item.reducer.digest(
+                given, plain.member_columns(item, made, values, rows), clients.start
+            )
+            for item, given in pairs
         ]
 
     def _vectorised_outputs(

@@ -1,4 +1,4 @@
-//! The secure-sum kernels on NumPy arrays. `fedcore.kernels` is their public face.
+//! The exact sums on NumPy arrays. `fedcore.kernels` is the public face of the secure ones.
 
 mod arrays;
 
@@ -19,8 +19,18 @@ pyo3::create_exception!(
 );
 
 enum Operation<'a, 'py> {
+    Checked,
     Bounded(u64),
     Modular(&'a Bound<'py, PyInt>),
+}
+
+/// Sums any values. `convert(item, client)` is called on what is no `ndarray`.
+#[pyfunction]
+fn checked_sum<'py>(
+    values: &Bound<'py, PyAny>,
+    convert: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    dispatch(&Input::read(values, convert)?, Operation::Checked)
 }
 
 /// Sums values in `[0, max_input]`. `convert(item, client)` is called on what is no `ndarray`.
@@ -76,6 +86,7 @@ fn sum<'py, T: Integer + Element>(
     // SAFETY: nothing else refers to the new array, and the kernel only writes to it.
     let out = unsafe { totals.as_slice_mut() }?;
     let outcome = match operation {
+        Operation::Checked => run_bulk(py, bytes, || sums::checked_sum(&clients, out, machine)),
         Operation::Bounded(max) => {
             run_bulk(py, bytes, || sums::bounded_sum(&clients, max, out, machine))
         }
@@ -136,7 +147,7 @@ fn explain<T: Integer + Element>(
             "modulus: expected from 1 to {} for {dtype} values, found {modulus}.",
             u128::from(T::MAX) + 1
         )),
-        (_, Operation::Bounded(_)) => PyOverflowError::new_err(format!(
+        (_, Operation::Checked | Operation::Bounded(_)) => PyOverflowError::new_err(format!(
             "The sum of {} clients does not fit {dtype}, whose maximum is {}. {}",
             input.count,
             T::MAX,
@@ -151,6 +162,7 @@ fn explain<T: Integer + Element>(
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("OutOfRange", module.py().get_type::<OutOfRange>())?;
+    module.add_function(wrap_pyfunction!(checked_sum, module)?)?;
     module.add_function(wrap_pyfunction!(bounded_sum, module)?)?;
     module.add_function(wrap_pyfunction!(modular_sum, module)?)?;
     module.add_function(wrap_pyfunction!(arrays::uniform_arrays, module)?)

@@ -1,4 +1,4 @@
-//! Exact sums over clients, with a range check or a modulus.
+//! Exact sums over clients: plain, with a range check, or with a modulus.
 //!
 //! One pass adds the values in lanes too wide to overflow and tracks the largest value. Only
 //! when that is out of range does a second, ordered pass look for the first offender.
@@ -17,7 +17,7 @@ use clients::Matrix;
 pub use clients::{Clients, Layout, Origins};
 pub use integer::Integer;
 use integer::{LANE_CAPACITY, Lane};
-use rules::{Bounded, Modular, Rule};
+use rules::{Bounded, Checked, Modular, Rule};
 
 /// Why a sum has no result.
 #[derive(Debug, PartialEq, Eq)]
@@ -28,10 +28,24 @@ pub enum SumError {
         position: usize,
         value: i128,
     },
-    /// A total is larger than the type can hold.
+    /// A total is outside the type's range.
     Overflow,
     /// The modulus is 0, or more than one above the type's maximum.
     Modulus,
+}
+
+/// Sums any values into `out`, in [`Clients::memory_order`].
+///
+/// # Panics
+///
+/// If `out` does not have [`Clients::width`] elements.
+pub fn checked_sum<T: Integer>(
+    clients: &Clients<T>,
+    out: &mut [T],
+    machine: Machine,
+) -> Result<(), SumError> {
+    let fits = sum::<T, false>(&clients.in_memory_order(), &Checked, out, machine);
+    fits.then_some(()).ok_or(SumError::Overflow)
 }
 
 /// Sums values that must lie in `0..=max_input` into `out`, in [`Clients::memory_order`].

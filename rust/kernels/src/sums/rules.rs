@@ -10,6 +10,25 @@ pub trait Rule: Sync {
     fn finish<T: Integer>(&self, totals: impl Iterator<Item = i128>, out: &mut [T]) -> bool;
 }
 
+/// Any values, whose totals must fit their type.
+pub struct Checked;
+
+impl Rule for Checked {
+    fn max_input(&self) -> u64 {
+        u64::MAX
+    }
+
+    #[inline(always)]
+    fn finish<T: Integer>(&self, totals: impl Iterator<Item = i128>, out: &mut [T]) -> bool {
+        let mut all_fit = true;
+        for (slot, total) in out.iter_mut().zip(totals) {
+            *slot = T::truncate(total as u64);
+            all_fit &= (*slot).into() == total;
+        }
+        all_fit
+    }
+}
+
 pub struct Bounded(pub u64);
 
 impl Rule for Bounded {
