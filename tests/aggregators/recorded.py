@@ -145,9 +145,6 @@ PROGRAMS = {
     "quantile_secure": lambda tff: run_quantile(tff, secure_estimation=True),
     "quantized_int32": lambda tff: run_quantized(tff, np.int32, -30, 100),
     "quantized_int64": lambda tff: run_quantized(tff, np.int64, np.int64(-30), np.int64(100)),
-    "quantized_int64_coarse": lambda tff: run_quantized(
-        tff, np.int64, np.int64(-(2**40)), np.int64(2**41), 10**10 + 7
-    ),
     "quantized_float32": lambda tff: run_quantized(tff, np.float32, -2.0, 5.0),
     "quantized_float32_coarse": lambda tff: run_quantized(tff, np.float32, -1e8, 1e8),
     "quantized_float64": lambda tff: run_quantized(tff, np.float64, np.float64(1), np.float64(3)),

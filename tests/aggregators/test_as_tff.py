@@ -9,6 +9,10 @@ from aggregators import recorded, recorded_toolkit
 
 EXPECTED = json.loads(recorded.RESULTS.read_text())
 EXPECTED_OF_TOOLKIT = json.loads(recorded_toolkit.RESULTS.read_text())
+# TFF clips the metrics that were given no range. These are their true totals.
+EXPECTED_OF_TOOLKIT["secure_sum_then_finalize"][1]["loss"] = (1.5 + 260 - 1) / (3 + 8 + 2)
+for _, totals, _ in EXPECTED_OF_TOOLKIT["secure_metrics"][1:]:
+    totals["seen"], totals["loss"][0] = 3 + 9 - 2, 1.5 + 260 - 1
 
 
 def assert_close(found, expected, rel, path="result"):
@@ -46,6 +50,6 @@ def test_a_program_gives_what_tff_gave(name):
 
 @pytest.mark.parametrize("name", recorded_toolkit.PROGRAMS)
 def test_the_wider_toolkit_gives_what_tff_gave(name):
-    # A rotation's rounding errors are random, and a secure sum's steps are 2**-12 by default.
-    rel = 2e-4 if name in ("hadamard", "secure_sum_then_finalize") else 1e-5
+    # A rotation's rounding errors are random.
+    rel = 2e-4 if name == "hadamard" else 1e-5
     assert_close(recorded_toolkit.PROGRAMS[name](tff), EXPECTED_OF_TOOLKIT[name], rel)

@@ -117,7 +117,7 @@ def test_quantized_integers_do_not_wrap():
     with pytest.raises(OverflowError, match="over 2 clients does not fit int32"):
         quantized(np.int32, 0, 2**30)([2**30, 2**30])
     widest = quantized(np.int64, -(2**63), 2**63 - 1)
-    assert -3 * 2**33 < int(widest([2**62, -(2**61), 5])) - (2**61 + 5) <= 0
+    assert widest([2**62, -(2**61), 5]) == 2**61 + 5
     with pytest.raises(OverflowError, match="int64"):
         widest([2**62] * 3)
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from fedcore.aggregators import value_types
 from fedcore.tensorflow.failures import SLOT, require
 from fedcore.types import TensorType
+from fedcore.types.tensors import DType
 
 MODULUS = 2**63
 MAX_CLIENTS = 2**28
@@ -76,9 +77,7 @@ class Floats(Encoding):
         lower, _, origin, step, rounder = grid
         if _is_large_float32(lower.dtype, total.shape):
             total, step = total - count * tf.bitcast(rounder, tf.int64), rounder / _ROUNDER
-        # The signed number that has this residue.
-        steps = tf.bitwise.right_shift(tf.bitwise.left_shift(total, 1), 1)
-        result = tf.cast(steps, tf.float64) * step
+        result = _signed(total) * step
         if not self.spans_zero:
             result += tf.cast(count, tf.float64) * origin
         return tf.cast(result, lower.dtype)
@@ -110,20 +109,45 @@ class Integers(Encoding):
         return _sum_of_products([*terms, (count, grid[0])], grid[0].dtype, place)
 
 
-class CoarseIntegers(Encoding):
-    """The distance from the lower bound, rounded down to a step that leaves it 32 bits."""
+class UnclippedIntegers(Integers):
+    """Takes the whole range of the dtype for its bounds."""
 
     def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
-        span = tf.cast(upper - lower, tf.uint64)
-        return lower, upper, span // _STEPS + 1
+        return tf.constant(lower.dtype.min, lower.dtype), tf.constant(lower.dtype.max, lower.dtype)
+
+
+class UnclippedFloats(Encoding):
+    """Ignores the bounds. Four signed digits hold a number below 2**64, in steps of 2**-64."""
+
+    _UNITS = (2.0**32, 1.0, 2.0**-32, 2.0**-64)
+
+    def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
+        return (lower,)
 
     def encode(self, tensor: Any, grid: Sequence[Any]) -> Any:
-        lower, upper, step = grid
-        return tf.cast(tf.cast(_distance(tensor, lower, upper), tf.uint64) // step, tf.int64)
+        rest = tf.cast(tensor, tf.float64)
+        is_too_large, digits = tf.reduce_any(tf.abs(rest) >= 2.0**64), []
+        for unit in self._UNITS:
+            digits.append(tf.math.rint(rest / unit))
+            rest -= digits[-1] * unit
+        return tuple(tf.cast(part, tf.int64) for part in (is_too_large, *digits))
 
     def decode(self, total: Any, count: Any, grid: Sequence[Any], place: str) -> Any:
-        lower, _, step = grid
-        return _sum_of_products([(total, step), (count, lower)], lower.dtype, place)
+        too_large, *digits = total
+        message = f"{place}: expected magnitudes below 2**64, found more at {SLOT} clients."
+        parts = (_signed(x) * unit for x, unit in zip(digits, self._UNITS, strict=True))
+        check = require(tf.equal(too_large, 0), OverflowError, message, [too_large])
+        with tf.control_dependencies([check]):
+            return tf.cast(sum(parts), grid[0].dtype)
+
+
+def unclipped(dtype: DType) -> Encoding:
+    return UnclippedFloats() if dtype.kind == "f" else UnclippedIntegers(256**dtype.itemsize - 1)
+
+
+def _signed(residue: Any) -> Any:
+    """As a float64, the number nearest to zero that has this residue."""
+    return tf.cast(tf.bitwise.right_shift(tf.bitwise.left_shift(residue, 1), 1), tf.float64)
 
 
 def _distance(tensor: Any, lower: Any, upper: Any) -> Any:

@@ -7,14 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore.aggregators import nested
-from fedcore.aggregators.encodings import (
-    MAX_CLIENTS,
-    MODULUS,
-    CoarseIntegers,
-    Encoding,
-    Floats,
-    Integers,
-)
+from fedcore.aggregators.encodings import MAX_CLIENTS, MODULUS, Encoding, Floats, Integers
 from fedcore.tensorflow import computation
 from fedcore.tensorflow.failures import SLOT, require
 from fedcore.tracing import origins
@@ -39,8 +32,7 @@ def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) 
     `client_value` holds int32, int64, float32 or float64 tensors. The bounds are constants, or
     values at the server: one for all tensors, or a structure with one for each.
 
-    Floats are rounded to 2**32 levels between the bounds. Integers are exact while the bounds are
-    less than 2**32 - 1 apart; otherwise they are rounded down to at most that many levels. NaN
+    Floats are rounded to 2**32 levels between the bounds. Integers are exact. NaN
     raises a ValueError, and an integer total that does not fit raises an OverflowError.
     fedcore simulates secure sums; it gives no privacy.
     """
@@ -80,7 +72,7 @@ def _has_nan(tensor: Any) -> Any:
 def _encoding(dtype: Any) -> Encoding:
     if dtype.kind == "f":
         return Floats(spans_zero=False)
-    return Integers(span=2**32 - 1) if dtype == np.int32 else CoarseIntegers()
+    return Integers(span=256**dtype.itemsize - 1)
 
 
 def _bound_of_each_tensor(call: Operands, bound: Any, argument: str, kind: Any) -> list[Value]:

@@ -3,13 +3,14 @@
 import math
 import numbers
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from fedcore.aggregators import nested, quantized, stateless, value_types
-from fedcore.aggregators.encodings import Encoding, Floats, Integers
+from fedcore.aggregators.encodings import Encoding, Floats, Integers, unclipped
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
@@ -39,6 +40,9 @@ class SecureSumFactory(UnweightedAggregationFactory):
     an integer total that does not fit raises an OverflowError.
     """
 
+    # The positions of the tensors that are summed whole, though the bounds are measured on all.
+    _unclipped: Collection[int] = ()
+
     def __init__(
         self,
         upper_bound_threshold: float | np.number[Any] | EstimationProcess,
@@ -57,7 +61,8 @@ class SecureSumFactory(UnweightedAggregationFactory):
         bounds = self._bounds
         kind, dtype = _of_one_dtype(value_type, bounds.are_integers)
         leaves = nests.leaf_types(kind)
-        encoding = bounds.encoding(dtype)
+        choices = [int(index in self._unclipped) for index in range(len(leaves))]
+        encodings = [bounds.encoding(dtype), unclipped(dtype)][: max(choices) + 1]
 
         @computation(kind, dtype, dtype)
         def find_extremes(value: Any, lower: Any, upper: Any) -> Any:
@@ -76,8 +81,9 @@ class SecureSumFactory(UnweightedAggregationFactory):
             lowest, highest, flags = federated_map(
                 find_extremes, (value, federated_broadcast(lower), federated_broadcast(upper))
             )
+            pairs = [(lower, upper)] * len(encodings)
             total, clipped = quantized.clipped_sum(
-                "SecureSumFactory", value, flags, [(lower, upper)], [encoding], [0] * len(leaves)
+                "SecureSumFactory", value, flags, pairs, encodings, choices
             )
             measurements = OrderedDict(
                 secure_upper_clipped_count=clipped[0],
@@ -89,6 +95,14 @@ class SecureSumFactory(UnweightedAggregationFactory):
             return MeasuredProcessOutput(state, total, federated_zip(measurements))
 
         return AggregationProcess(initialize, secure_sum)
+
+
+class UnclippedSumFactory(SecureSumFactory):
+    """Leaves the tensors at `positions` whole, at the cost of up to four digits an element."""
+
+    def __init__(self, upper: Any, lower: Any, positions: Collection[int]) -> None:
+        super().__init__(upper, lower)
+        self._unclipped = positions
 
 
 def _sort_of(bound: Any, argument: str) -> str:

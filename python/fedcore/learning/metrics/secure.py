@@ -2,13 +2,13 @@
 
 import math
 import numbers
-import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from fedcore import aggregators, checks
 from fedcore.aggregators import nested, value_types
+from fedcore.aggregators.secure import UnclippedSumFactory
 from fedcore.learning.metrics.aggregation import by_name, check_finalizers, finalizer
 from fedcore.learning.metrics.signatures import Finalizers
 from fedcore.templates import (
@@ -43,11 +43,11 @@ def secure_sum_then_finalize(
         metric_finalizers: Each metric's finalizer by name, or one function for them all.
         local_unfinalized_metrics_type: Not needed: the type is taken from the call.
         metric_value_ranges: A `(lower, upper)` for some of the unfinalized tensors, in the metrics'
-            structure. A client's tensors are clipped to it; the others to `(0, 2**20 - 1)`.
+            structure. A client's tensors are clipped to it. The others are not clipped.
 
     Returns:
         A computation that gives the finalized metrics and `secure_sum_measurements`, which counts
-        the clients that were clipped.
+        the clients outside each range. Tensors without one are counted against `(0, 2**20 - 1)`.
     """
     check_finalizers(metric_finalizers)
     _check_ranges(metric_value_ranges)
@@ -78,8 +78,8 @@ class SecureSumFactory(aggregators.UnweightedAggregationFactory):
 
     Args:
         metric_value_ranges: A `(lower, upper)` for some of the tensors, in the metrics' structure.
-            Other integers are clipped to `(0, 2**20 - 1)`, and other floats to a magnitude that
-            starts at 100 and follows twice the clients' 95th percentile.
+            Only these are clipped. The measurements hold other integers against `(0, 2**20 - 1)`,
+            and other floats against a magnitude that follows twice the clients' 95th percentile.
     """
 
     def __init__(self, metric_value_ranges: Mapping[str, Any] | None = None) -> None:
@@ -148,7 +148,7 @@ def _given_ranges(given: Any, kind: Type, where: Where) -> list[_Range | None]:
     fields = nests.keyed(kind)
     if isinstance(given, Mapping):
         if unknown := [key for key in given if key not in dict(fields)]:
-            warnings.warn(f"{where}: there is no metric named {unknown[0]!r}.", stacklevel=2)
+            raise checks.invalid(where, f"names among {list(dict(fields))}", repr(unknown[0]))
         given = [given.get(key) for key, _ in fields]
     elif not isinstance(given, list | tuple) or len(given) != len(fields):
         raise where.mismatch(f"a range or None for each field of {kind}", checks.brief(given))
@@ -195,7 +195,10 @@ def _grouped_sum(
             (key, OrderedDict((names[i], flat[i]) for i in group)) for key, group in groups.items()
         )
 
-    sums = {key: _secure_sum(bounds[key]).create(to_type(x)) for key, x in grouped(leaves).items()}
+    sums = {
+        key: _secure_sum(bounds[key], [given[i] for i in groups[key]]).create(to_type(fields))
+        for key, fields in grouped(leaves).items()
+    }
 
     @computation(kind)
     def group_metrics(metrics: Any) -> Any:
@@ -220,7 +223,6 @@ def _grouped_sum(
     return AggregationProcess(joint.initialize, sum_securely)
 
 
-def _secure_sum(bounds: _Range | None) -> aggregators.SecureSumFactory:
-    if bounds is None:
-        return aggregators.SecureSumFactory(_learned_bound())
-    return aggregators.SecureSumFactory(bounds[1], bounds[0])
+def _secure_sum(bounds: _Range | None, given: Sequence[_Range | None]) -> UnclippedSumFactory:
+    lower, upper = bounds or (None, _learned_bound())
+    return UnclippedSumFactory(upper, lower, [i for i, own in enumerate(given) if own is None])
