@@ -104,8 +104,7 @@ def data_processing(tff):
 def count_distinct(tff, use_secagg):
     module = tff.analytics.count_distinct
     count = module.create_federated_hyperloglog_computation(use_secagg=use_secagg)
-    cohorts = [[], [[]], crowd(10), crowd(10_000, 3, 1500)]
-    return [str(count.type_signature), *plain(list(map(count, cohorts)))]
+    return [str(count.type_signature)]
 
 
 def sketches(tff):

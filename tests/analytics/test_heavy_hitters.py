@@ -115,7 +115,7 @@ def test_factories_keep_no_table_for_each_client():
         datasets = list(map(batches, CLIENTS))
         assert one_round(process, datasets) == expected(CLIENTS)
         assert "keep" not in tff.explain(process.next)
-        with pytest.raises(ValueError, match=r"client 1, key: .* 3 bytes .*, found 4\."):
+        with pytest.raises(ValueError, match=r"client 1, key: .* 3 bytes, found 4\."):
             one_round(process, [batches(["oak"]), batches(["pine"])])
 
 
@@ -133,8 +133,38 @@ def test_pairs_may_come_from_an_earlier_map_and_must_fit():
 
     assert total([2**60, -5]).string_values.tolist() == [[2**60 - 5]]
     assert one_round(process, [[], [{"value": [3], "key": "elm"}]]) == {b"elm": 3}
-    with pytest.raises(ValueError, match=r"client 1, key: .* 3 bytes .*, found 4\."):
+    with pytest.raises(ValueError, match=r"client 1, key: .* 3 bytes, found 4\."):
         one_round(process, [pairs(["oak"], [[1]]), pairs(["pine"], [[1]])])
+
+
+@pytest.mark.parametrize("evaluator", ["fused", "plain"])
+def test_strings_are_cut_only_where_that_is_asked(evaluator):
+    words = [b"org.example.mail", b"org.example.maps"]
+    datasets = [batches(["oak"]), batches(words)]
+    inner = tff.analytics.IbltFactory(capacity=50, string_max_bytes=16, repetitions=3)
+    with using(evaluator=evaluator):
+        with pytest.raises(ValueError, match=r"client 1, .* 10 bytes, found 16.* string_max_bytes"):
+            iblt.build_iblt_computation()(datasets)
+        cut = iblt.build_iblt_computation(string_max_bytes=10)(datasets)
+        whole = one_round(iblt.ClippingIbltFactory(inner).create(WORDS), datasets)
+    assert counted(cut) == {b"oak": 1, b"org.exampl": 2}
+    assert whole == dict.fromkeys([b"oak", *words], 1)
+
+
+def test_values_that_overflow_are_refused():
+    process = factory().create(PAIRS)
+    for cohort in ([pairs(["oak"] * 2, [[2**62]] * 2)], [pairs(["oak"], [[2**62]])] * 2):
+        with pytest.raises(OverflowError, match="does not fit in int64"):
+            one_round(process, cohort)
+
+
+@pytest.mark.parametrize(
+    "lossy", [tff.aggregators.SecureSumFactory(9), tff.aggregators.SecureModularSumFactory(10)]
+)
+def test_a_sum_that_spoils_shared_cells_is_refused(lossy):
+    process = factory(value_tensor_agg_factory=lossy).create(PAIRS)
+    with pytest.raises(ValueError, match=r"^value_tensor_agg_factory: expected an exact sum"):
+        one_round(process, [pairs(list(map(str, range(20))), [[7]] * 20)])
 
 
 def test_a_sketch_that_its_sum_damaged_is_reported_as_not_decoded():

@@ -79,3 +79,20 @@ def test_a_loose_tolerance_only_adds_noise():
 def test_privacy_parameters_are_checked(arguments):
     with pytest.raises(ValueError, match="expected a"):
         analytic_gauss_stddev(*arguments)
+
+
+@pytest.mark.parametrize("use_secagg", [False, True])
+def test_distinct_counts_are_near_the_size_of_the_set(use_secagg):
+    count = count_distinct.create_federated_hyperloglog_computation(use_secagg=use_secagg)
+    assert count([]) == count([[]]) == 0
+    for size, error in [*((n, 0) for n in range(1, 11)), (80, 0.06), (1000, 0.08), (30_000, 0.5)]:
+        words = [f"word {number}" for number in range(size)]
+        halves = (words[: size * 2 // 3], words[size // 3 :])
+        assert count(list(halves)) == pytest.approx(size, rel=error)
+
+
+def test_a_limit_below_one_batch_is_refused():
+    with pytest.raises(ValueError, match="max_user_contribution: expected at least the batch_size"):
+        data_processing.get_capped_elements(batches(TREES, 4), 3, 4)
+    with pytest.raises(ValueError, match="max_words_per_user: expected at least the batch_size"):
+        tff.analytics.heavy_hitters.iblt.build_iblt_computation(max_words_per_user=3, batch_size=4)

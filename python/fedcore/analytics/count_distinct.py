@@ -2,6 +2,9 @@
 
 The first 5 bits of a 32-bit hash choose one of a sketch's 32 registers. That keeps the greatest
 rank that it has met: 1 more than the zeros with which the other 27 bits begin.
+
+So few registers say little of few strings. Those are counted by the bits that their hashes leave
+unset in a bitmap (linear counting: Whang and others, 1990).
 """
 
 from collections.abc import Callable
@@ -39,6 +42,9 @@ _RANKS = HLL_BIT_INDEX_TAIL + 2
 _ALPHA = 0.697
 _SKETCH = TensorType(np.int64, [HLL_SKETCH_SIZE])
 _BATCH_SIZE = 1024
+_BITS = 1024
+# With fewer bits unset, at about 5,000 strings, the registers take over.
+_LEAST_UNSET_BITS = 8
 
 
 def build_client_hyperloglog_computation() -> Computation:
@@ -46,7 +52,10 @@ def build_client_hyperloglog_computation() -> Computation:
 
     @computation(SequenceType(np.int64))
     def sketch_hashes(hashes: Any) -> Any:
-        return _sketch(hashes, lambda batch: _below(_HASHES, batch, "hashes"))
+        def update(sketch: Any, batch: Any) -> Any:
+            return _with_hashes(sketch, _below(_HASHES, batch, "hashes"))
+
+        return _reduce(hashes, tf.zeros(HLL_SKETCH_SIZE, tf.int64), update)
 
     return sketch_hashes
 
@@ -77,7 +86,8 @@ def build_federated_secure_max_computation() -> Computation:
 def create_federated_hyperloglog_computation(*, use_secagg: bool = False) -> Computation:
     """Builds an estimate of the number of distinct strings among all clients.
 
-    Its standard error is about 18%. Below about 80 strings it is too high, and it is 22 for none.
+    A handful are nearly always counted exactly. The standard error is about 3% up to 2,000 strings,
+    and grows to 18% past 5,000.
 
     Args:
         use_secagg: Whether the sketches are combined by a secure sum.
@@ -86,35 +96,47 @@ def create_federated_hyperloglog_computation(*, use_secagg: bool = False) -> Com
         A computation from a sequence of strings at each client to an int64 at the server.
     """
     is_secure = checks.flag(use_secagg, "use_secagg")
-    combine = build_federated_secure_max_computation() if is_secure else federated_max
 
     @computation(SequenceType(np.str_))
     def sketch_strings(strings: Any) -> Any:
-        return _sketch(strings, lambda batch: tf.strings.to_hash_bucket_fast(batch, _HASHES))
+        def update(state: Any, batch: Any) -> Any:
+            hashes = tf.strings.to_hash_bucket_fast(batch, _HASHES)
+            bits, ones = (hashes % _BITS)[:, None], tf.ones_like(hashes, tf.int32)
+            return _with_hashes(state[0], hashes), tf.tensor_scatter_nd_max(state[1], bits, ones)
 
-    @computation(_SKETCH)
-    def estimate(sketch: Any) -> Any:
-        total = tf.reduce_sum(2.0 ** -tf.cast(sketch, tf.float64))
-        return tf.cast(_ALPHA * HLL_SKETCH_SIZE**2 / total, tf.int64)
+        empty = tf.zeros(HLL_SKETCH_SIZE, tf.int64), tf.zeros(_BITS, tf.int32)
+        return _reduce(strings, empty, update)
+
+    @computation(_SKETCH, TensorType(np.int32, [_BITS]))
+    def estimate(sketch: Any, bitmap: Any) -> Any:
+        many = _ALPHA * HLL_SKETCH_SIZE**2 / tf.reduce_sum(2.0 ** -tf.cast(sketch, tf.float64))
+        unset = tf.reduce_sum(tf.cast(bitmap <= 0, tf.float64))
+        few = tf.math.log(tf.maximum(unset, _LEAST_UNSET_BITS) / _BITS) / np.log1p(-1 / _BITS)
+        count = tf.where(unset >= _LEAST_UNSET_BITS, few, tf.maximum(few, many))
+        return tf.cast(tf.round(count), tf.int64)
+
+    secure_max = build_federated_secure_max_computation() if is_secure else None
 
     @federated_computation(at_clients(SequenceType(np.str_)))
     def count_distinct(client_data: Value) -> Value:
-        return federated_map(estimate, combine(federated_map(sketch_strings, client_data)))
+        sketch, bitmap = federated_map(sketch_strings, client_data)
+        if secure_max is None:
+            return federated_map(estimate, federated_max((sketch, bitmap)))
+        return federated_map(estimate, (secure_max(sketch), federated_secure_sum(bitmap, 1)))
 
     return count_distinct
 
 
-def _sketch(dataset: Any, to_hashes: Callable[[Any], Any]) -> Any:
-    @tf.autograph.experimental.do_not_convert
-    def update(sketch: Any, batch: Any) -> Any:
-        hashes = to_hashes(batch)
-        registers, tails = hashes // 2**HLL_BIT_INDEX_TAIL, hashes % 2**HLL_BIT_INDEX_TAIL
-        are_zeros = tails[:, None] < 2 ** np.arange(HLL_BIT_INDEX_TAIL, dtype=np.int64)
-        ranks = 1 + tf.reduce_sum(tf.cast(are_zeros, tf.int64), 1)
-        return tf.tensor_scatter_nd_max(sketch, registers[:, None], ranks)
-
+def _reduce(dataset: Any, empty: Any, update: Callable[[Any, Any], Any]) -> Any:
     batches = reading.ending(dataset).batch(_BATCH_SIZE)
-    return batches.reduce(tf.zeros(HLL_SKETCH_SIZE, tf.int64), update)
+    return batches.reduce(empty, tf.autograph.experimental.do_not_convert(update))
+
+
+def _with_hashes(sketch: Any, hashes: Any) -> Any:
+    registers, tails = hashes // 2**HLL_BIT_INDEX_TAIL, hashes % 2**HLL_BIT_INDEX_TAIL
+    are_zeros = tails[:, None] < 2 ** np.arange(HLL_BIT_INDEX_TAIL, dtype=np.int64)
+    ranks = 1 + tf.reduce_sum(tf.cast(are_zeros, tf.int64), 1)
+    return tf.tensor_scatter_nd_max(sketch, registers[:, None], ranks)
 
 
 def _below(end: int, values: Any, argument: str) -> Any:

@@ -53,7 +53,8 @@ def get_capped_elements(
     """
     checks.instance(dataset, tf.data.Dataset, "dataset")
     most = checks.integer(max_user_contribution, "max_user_contribution", 1)
-    batches = most // checks.integer(batch_size, "batch_size", 1)
+    size = checks.integer(batch_size, "batch_size", 1)
+    batches = reading.whole_batches(most, size, "max_user_contribution")
     return get_all_elements(dataset.take(batches), string_max_bytes)[: min(most, _MAX_INT32)]
 
 

@@ -42,6 +42,14 @@ def _one_batch(dataset: Any) -> Any:
     return dataset.batch(_ALL).reduce(empty, latest)
 
 
+def whole_batches(most: int, batch_size: int, argument: str) -> int:
+    """How many batches a limit on a client's strings allows, which must be at least one."""
+    if most < batch_size:
+        advice = "Otherwise no client would give anything."
+        raise checks.invalid(argument, f"at least the batch_size of {batch_size}", most, advice)
+    return most // batch_size
+
+
 def limit(value: int | None, argument: str) -> int | None:
     """Checks a positive limit, where None is no limit."""
     return None if value is None else checks.integer(value, argument, 1, 2**63 - 1)

@@ -3,7 +3,7 @@
 use fedcore_kernels::iblt::{self, Error, Layout};
 use fedcore_kernels::words::{self, Limits};
 use numpy::{PyArray1, PyReadonlyArray1, PyReadwriteArray1};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
@@ -29,6 +29,11 @@ fn refusal(error: Error) -> PyErr {
     PyValueError::new_err(match error {
         Error::Shape => "An array's length does not fit the table or the clients.",
         Error::LongKey => "A key is longer than the table allows.",
+        Error::Overflow => {
+            return PyOverflowError::new_err(
+                "value: the total in a cell of the table does not fit in int64. Use smaller values.",
+            );
+        }
     })
 }
 

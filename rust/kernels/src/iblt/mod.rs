@@ -2,7 +2,7 @@
 //!
 //! A table has `repetitions` rows of `cells`, and a key goes into one cell of each row. A cell of
 //! the *sketch* sums the keys' limbs, their checksums and a count, modulo `PRIME`. The same cell of
-//! the *sums* adds up their values, wrapping at 64 bits.
+//! the *sums* adds up their values, which must fit 64 bits.
 
 mod field;
 #[cfg(test)]
@@ -16,6 +16,8 @@ pub enum Error {
     /// An array's length does not fit the layout.
     Shape,
     LongKey,
+    /// The values in one cell add up to more than 64 bits hold.
+    Overflow,
 }
 
 #[derive(Clone, Copy)]
@@ -85,17 +87,25 @@ impl Entry {
         Ok(())
     }
 
-    /// Adds the key so many `times`, and `values` once. The sketch must hold residues.
-    fn add(&self, times: u64, values: &[i64], sketch: &mut [i64], sums: &mut [i64]) {
+    /// Adds the key so many `times`, and `combine`s `values` once. The sketch must hold residues.
+    fn add(
+        &self,
+        times: u64,
+        values: &[i64],
+        combine: impl Fn(i64, i64) -> Option<i64>,
+        sketch: &mut [i64],
+        sums: &mut [i64],
+    ) -> Result<(), Error> {
         for cell in &self.cells {
             let numbers = &mut sketch[cell * self.numbers.len()..];
             for (total, number) in numbers.iter_mut().zip(&self.numbers) {
                 *total = ((*total as u64).wrapping_add(times * number) % PRIME) as i64;
             }
             for (total, value) in sums[cell * values.len()..].iter_mut().zip(values) {
-                *total = total.wrapping_add(*value);
+                *total = combine(*total, *value).ok_or(Error::Overflow)?;
             }
         }
+        Ok(())
     }
 }
 
@@ -139,7 +149,7 @@ impl Layout {
             sums.fill(0);
             for (key, values) in keys.iter().zip(&mut values) {
                 entry.set(key.as_ref())?;
-                entry.add(1, values, sketch, sums);
+                entry.add(1, values, i64::checked_add, sketch, sums)?;
             }
         }
         Ok(())
@@ -166,10 +176,9 @@ impl Layout {
             if !entry.cells.contains(&cell) || !entry.cells.iter().all(is_held) {
                 continue;
             }
-            let values = &sums[cell * self.values..][..self.values];
-            found.values.extend_from_slice(values);
-            let negated: Vec<i64> = values.iter().map(|value| value.wrapping_neg()).collect();
-            entry.add(PRIME - count, &negated, sketch, sums);
+            let values = sums[cell * self.values..][..self.values].to_vec();
+            entry.add(PRIME - count, &values, i64::checked_sub, sketch, sums)?;
+            found.values.extend(values);
             pending.extend(&entry.cells);
             found.keys.push(key);
             found.counts.push(count as i64);

@@ -27,11 +27,11 @@ fn filled(layout: Layout, vocabulary: usize, seed: u64) -> (Vec<i64>, Vec<i64>, 
     let keys: Vec<_> = (0..5 * vocabulary)
         .map(|_| &known[below(vocabulary)])
         .collect();
-    let values: Vec<i64> = keys.iter().map(|_| random.next_u64() as i64).collect();
+    let values = Vec::from_iter(keys.iter().map(|_| random.next_u64() as i64 >> 12));
     let mut totals = Totals::new();
     for (&key, &value) in keys.iter().zip(&values) {
         let total = totals.entry(key.clone()).or_default();
-        *total = (total.0 + 1, total.1.wrapping_add(value));
+        *total = (total.0 + 1, total.1 + value);
     }
     let cells = 5 * layout.repetitions * layout.cells;
     let mut sketches = vec![7; cells * cell_width(layout.max_bytes)];
@@ -46,7 +46,7 @@ fn filled(layout: Layout, vocabulary: usize, seed: u64) -> (Vec<i64>, Vec<i64>, 
 
 fn added(tables: &[i64]) -> Vec<i64> {
     let length = tables.len() / 5;
-    let total = |at| (0..5).fold(0, |sum: i64, i| sum.wrapping_add(tables[i * length + at]));
+    let total = |at| (0..5).map(|i| tables[i * length + at]).sum::<i64>();
     (0..length).map(total).collect()
 }
 

@@ -23,6 +23,7 @@ from fedcore.tracing.values import Value
 from fedcore.types import CLIENTS, StructType, TensorType
 from fedcore.types.arrays import Array
 
+_DEFAULT_BYTES = 10
 _STRINGS, _COUNTS = TensorType(np.str_, [None]), TensorType(np.int64, [None])
 _DECODED = StructType.unnamed(_STRINGS, _COUNTS, _COUNTS, np.int64, np.int64)
 
@@ -50,7 +51,7 @@ class ServerOutput:
 
 def build_iblt_computation(
     *,
-    string_max_bytes: int = 10,
+    string_max_bytes: int | None = None,
     max_words_per_user: int | None = None,
     multi_contribution: bool = True,
     capacity: int = 1000,
@@ -66,7 +67,8 @@ def build_iblt_computation(
     """Builds a round in which the server counts strings from only the sum of clients' tables.
 
     Args:
-        string_max_bytes: A longer string is cut to this length.
+        string_max_bytes: If given, a longer string is cut to this length, and counted with all that
+            begin the same. Otherwise a string of more than 10 bytes is a ValueError.
         max_words_per_user: The most that one client adds to all the counts together.
         multi_contribution: If True, a client gives the strings of its first batches, with their
             repeats. If False, it gives its most frequent strings, once each.
@@ -91,7 +93,8 @@ def build_iblt_computation(
         >>> found.heavy_hitters.tolist(), found.heavy_hitters_counts.tolist()
         ([b'oak', b'elm'], [2, 1])
     """
-    table = Table.checked(capacity, string_max_bytes, repetitions, seed)
+    width = _DEFAULT_BYTES if string_max_bytes is None else string_max_bytes
+    table = Table.checked(capacity, width, repetitions, seed)
     limits = Contribution.checked(
         max_words_per_user, multi_contribution, batch_size, string_max_bytes
     )

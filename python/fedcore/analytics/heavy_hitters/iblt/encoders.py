@@ -30,7 +30,7 @@ class Contribution:
 
     max_words: int | None
     counts_repeats: bool
-    batch_size: int
+    max_batches: float
     max_bytes: int
 
     @classmethod
@@ -39,14 +39,15 @@ class Contribution:
         max_words_per_user: int | None,
         multi_contribution: bool,
         batch_size: int,
-        string_max_bytes: int,
+        string_max_bytes: int | None,
     ) -> "Contribution":
-        return cls(
-            reading.limit(max_words_per_user, "max_words_per_user"),
-            checks.flag(multi_contribution, "multi_contribution"),
-            checks.integer(batch_size, "batch_size", 1),
-            checks.integer(string_max_bytes, "string_max_bytes", 1, sys.maxsize),
-        )
+        words = reading.limit(max_words_per_user, "max_words_per_user")
+        counts_repeats = checks.flag(multi_contribution, "multi_contribution")
+        size, batches = checks.integer(batch_size, "batch_size", 1), np.inf
+        if words and counts_repeats:
+            batches = reading.whole_batches(words, size, "max_words_per_user")
+        cut = reading.limit(string_max_bytes, "string_max_bytes") or sys.maxsize
+        return cls(words, counts_repeats, batches, cut)
 
 
 class WordEncoder(Encoder):
@@ -58,8 +59,9 @@ class WordEncoder(Encoder):
     def __init__(self, table: Table, limits: Contribution) -> None:
         self.table, self.results, self._limits = table, table.types, limits
         self._first = self._top = sys.maxsize
+        self.most = limits.max_batches
         if limits.max_words and limits.counts_repeats:
-            self._first, self.most = limits.max_words, limits.max_words // limits.batch_size
+            self._first = limits.max_words
         elif limits.max_words:
             self._top = limits.max_words
 
@@ -98,8 +100,9 @@ class PairEncoder(Encoder):
 def _fitting(keys: Any, table: Table) -> Any:
     """The keys, or a ValueError if one is too long. To cut it could merge it with another."""
     longest = tf.reduce_max(tf.strings.length(keys))
-    expected = f"at most the {table.max_bytes} bytes of IbltFactory's string_max_bytes"
-    message = checks.message("key", expected, failures.SLOT)
+    expected = f"at most the table's {table.max_bytes} bytes"
+    advice = "Give a string_max_bytes that holds the longest."
+    message = checks.message("key", expected, failures.SLOT, advice)
     check = failures.require(longest <= table.max_bytes, ValueError, message, [longest])
     with tf.control_dependencies([check]):
         return tf.identity(keys)

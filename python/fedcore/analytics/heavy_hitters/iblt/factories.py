@@ -56,7 +56,8 @@ class IbltFactory(UnweightedAggregationFactory):
         seed: Chooses the hash functions.
         sketch_agg_factory: Sums the sketches of the keys, whose numbers are from 0 to `2**31 - 2`.
             It must be exact, or exact modulo `2**31 - 1`. The default is `SumFactory`.
-        value_tensor_agg_factory: Sums the tables of values; by default `SumFactory`.
+        value_tensor_agg_factory: Sums the tables of values; by default `SumFactory`. If it clips or
+            wraps a cell that several keys share, the round is a ValueError.
     """
 
     def __init__(
@@ -131,6 +132,7 @@ class ClippingIbltFactory(UnweightedAggregationFactory):
     """Counts strings with an `IbltFactory`, after limiting what each client contributes.
 
     Each client has a sequence of batches of strings. The limits are `build_iblt_computation`'s.
+    Without `string_max_bytes` no string is cut, and one that the table cannot hold is a ValueError.
     A string's values are `[count]`, or with `unique_counts`, `[count, number of clients]`.
     """
 
@@ -140,7 +142,7 @@ class ClippingIbltFactory(UnweightedAggregationFactory):
         max_words_per_user: int | None = None,
         multi_contribution: bool = True,
         batch_size: int = 1,
-        string_max_bytes: int = 10,
+        string_max_bytes: int | None = None,
         unique_counts: bool = False,
     ) -> None:
         checks.instance(inner_iblt_agg, IbltFactory, "inner_iblt_agg")

@@ -69,9 +69,16 @@ class Table:
 
     def peel(self, sketch: Array, sums: Array) -> Peeled:
         """The keys that can be found, in the order of their bytes."""
+        sketch, sums = sketch.copy(), sums.copy()
         found, counts, values, left = _core.iblt_peel(
-            self._dimensions, sketch.flatten(), sums.flatten()
+            self._dimensions, sketch.ravel(), sums.ravel()
         )
+        if sums[~sketch.any(-1)].any():
+            raise ValueError(
+                "value_tensor_agg_factory: expected an exact sum, found values left in cells "
+                "without keys. A cell adds up several keys' values, so widen the bounds or the "
+                "modulus; for negative values, a modular sum needs symmetric_range."
+            )
         keys = np.array(found, object)
         order = np.argsort(keys)
         values = values.reshape(-1, self.values)
