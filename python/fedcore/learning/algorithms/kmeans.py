@@ -54,7 +54,7 @@ def build_fed_kmeans(
 
     Returns:
         A process whose model weights are the centroids. `state.finalizer` counts each one's
-        points, from 1.
+        points, from 1. A centroid stays where it is while its count would not be above 0.
 
     Example:
         >>> process = tff.learning.algorithms.build_fed_kmeans(2, data_shape=(1,))
@@ -83,7 +83,7 @@ def build_fed_kmeans(
         first_centroids,
         distributor or build_broadcast_process(centroids_type),
         _work(centroids_type, SequenceType(TensorType(np.float32, shape))),
-        as_weighted_aggregator(factory).create(update_type, to_type(())),
+        as_weighted_aggregator(factory).create(update_type, TensorType(np.float32)),
         _finalizer(num_clusters, centroids_type, update_type),
     )
 
@@ -115,7 +115,8 @@ def _work(centroids_type: Type, data_type: Type) -> ClientWorkProcess:
     @computation(centroids_type, data_type)
     def assign_points(centroids: Any, dataset: Any) -> Any:
         totals, is_dropped = local.unless_finite(_totals(centroids, dataset), tf.constant(0), 1)
-        return ClientResult(tuple(totals), ()), tf.reduce_sum(totals[1]), is_dropped
+        vote = 1 - tf.cast(is_dropped, tf.float32)
+        return ClientResult(tuple(totals), vote), tf.reduce_sum(totals[1]), is_dropped
 
     at_clients = (FederatedType(kind, CLIENTS) for kind in (centroids_type, data_type))
 
@@ -138,10 +139,18 @@ def _finalizer(clusters: int, centroids_type: Type, update_type: Type) -> Finali
 
     @computation(*kinds)
     def move(counts: Any, centroids: Any, update: Any) -> Any:
-        sums, new_counts = update[0], counts + update[1]
+        # In float32, a count past 2**24 would not grow with its sum.
+        old, start, sums, added = (tf.cast(x, tf.float64) for x in (counts, centroids, *update))
         column = [clusters] + [1] * (centroids.shape.rank - 1)
-        totals = centroids * tf.reshape(counts, column) + sums
-        return new_counts, totals / tf.reshape(new_counts, column)
+        means = (start * tf.reshape(old, column) + sums) / tf.reshape(old + added, column)
+        moved = tf.cast(means, tf.float32)
+        # A count may start at 0, noise may take it below, and the mean of no clients is NaN.
+        is_finite = tf.reduce_all(tf.math.is_finite(tf.reshape(moved, [clusters, -1])), 1)
+        moves = is_finite & (old + added > 0)
+        return (
+            tf.where(moves, tf.cast(old + added, tf.float32), counts),
+            tf.where(tf.reshape(moves, column), moved, centroids),
+        )
 
     @federated_computation(*(FederatedType(kind, SERVER) for kind in kinds))
     def finalize(state: Value, centroids: Value, update: Value) -> MeasuredProcessOutput:
