@@ -98,3 +98,8 @@ def test_distributed_noise_adds_up_to_the_promised_variance():
     assert output.result[0] == pytest.approx(measured["l2_clip"], abs=5 * deviation)
     assert measured["client_bytes"] == 4096 * 14 / 8
     assert measured["uncompressed_client_bytes"] == value.nbytes
+
+
+def test_a_misspelt_option_is_refused():
+    with pytest.raises(TypeError, match="no argument quantisation_bits"):
+        quantized(quantisation_bits=4)

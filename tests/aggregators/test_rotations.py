@@ -61,3 +61,19 @@ def test_concatenation_sorts_a_mappings_tensors_and_keeps_a_tuples_order():
     assert output.measurements["seen"].tolist() == [6, 8, 2, 4]
     expected = collections.OrderedDict(y=np.int32([2, 4]), x=Pair(np.int32(6), np.int32([[8]])))
     assert_same(output.result, expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [tff.aggregators.HadamardTransformFactory, tff.aggregators.DiscreteFourierTransformFactory],
+)
+def test_a_rotated_sum_of_integers_is_exact_or_refused(make):
+    def total(values):
+        process = make().create(tff.TensorType(values.dtype, values.shape[1:]))
+        return process.next(process.initialize(), values).result
+
+    values = np.random.default_rng(0).integers(-(2**40), 2**40, (20, 100))
+    np.testing.assert_array_equal(total(values), values.sum(0))
+    for values in (np.int32([[2**30, 1]] * 2), np.int64([[2**60, 1]] * 2)):
+        with pytest.raises(OverflowError, match=f"Factory.*: expected {values.dtype} values"):
+            total(values)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,7 +65,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
             min_max: The lowest and the highest level for all clients. Elements are clipped to them.
             stochastic: Whether each client rounds at random, without bias, or to the nearest level.
             measure_bytes: As in the constructor.
-            **kwargs: Have no effect, as in TFF, and give a warning.
+            **kwargs: Are a TypeError, where TFF ignores them.
 
         Returns:
             The factory.
@@ -78,8 +77,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
             [0.0, 4.0, 4.0]
         """
         if kwargs:
-            message = f"quantize_above_threshold has no use for {', '.join(kwargs)}."
-            warnings.warn(message, stacklevel=2)
+            raise TypeError(f"quantize_above_threshold has no argument {', '.join(kwargs)}.")
         encoder_fn = functools.partial(
             _quantizer_if_large,
             threshold=checks.integer(threshold, "threshold", 0),

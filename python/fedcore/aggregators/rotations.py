@@ -16,6 +16,7 @@ from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
+from fedcore.tensorflow.failures import require
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
@@ -29,11 +30,14 @@ from fedcore.types import SERVER, TensorType, Type, nests, tensors
 
 # A Hadamard matrix of this order is applied as one product, which beats five passes of butterflies.
 _BLOCK = 32
+# Up to 2 to these powers, float64 brings a client's integers and their totals back exactly.
+_CLIENT_BITS, _TOTAL_BITS = 40, 48
 
 
 class Rotation(UnweightedAggregationFactory):
-    """Rotates each tensor as a float32 vector, aggregates, and rotates the result back.
+    """Rotates each tensor as a vector of floats, aggregates, and rotates the result back.
 
+    The vectors are float32, or for integers float64, which brings their sums back exactly.
     All clients of a round share the rotation. It follows from a seed in the state.
     """
 
@@ -52,7 +56,7 @@ class Rotation(UnweightedAggregationFactory):
         """The length of the vector that stands for a tensor of this size."""
 
     @abc.abstractmethod
-    def _draw(self, size: int, seed: Any) -> Any:
+    def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
         """The random part of one rotation."""
 
     @abc.abstractmethod
@@ -67,7 +71,9 @@ class Rotation(UnweightedAggregationFactory):
         if len({tensors.is_integer(leaf.dtype) for leaf in leaves}) > 1:
             raise checks.mismatch("value_type", "all integers or all floats", kind)
         sizes = [self._padded(value_types.size(leaf)) for leaf in leaves]
-        vectors = value_types.with_leaves(kind, [TensorType(np.float32, [n]) for n in sizes])
+        dtype = tf.float64 if any(tensors.is_integer(x.dtype) for x in leaves) else tf.float32
+        vectors = value_types.with_leaves(kind, [TensorType(dtype, [n]) for n in sizes])
+        places = [str(nests.Where(type(self).__name__, path)) for path, _ in nests.leaves(kind)]
         inner = self._inner.create(vectors)
 
         @computation
@@ -78,17 +84,19 @@ class Rotation(UnweightedAggregationFactory):
         @computation(first_seed.type_signature.result)
         def draw_rotations(seed: Any) -> Any:
             seeds = (tf.stack([seed[0], seed[1] + step]) for step in itertools.count())
-            drawn = [[self._draw(n, next(seeds)) for _ in range(self._repeats)] for n in sizes]
-            return drawn, next(seeds)
+            turns = range(self._repeats)
+            return [[self._draw(n, next(seeds), dtype) for _ in turns] for n in sizes], next(seeds)
 
         @computation
         def rotate(value: Any, drawn: Any) -> Any:
-            return nested.pack(kind, map(self._rotated, nested.flatten(value, kind), sizes, drawn))
+            pairs = zip(nested.flatten(value, kind), places, strict=True)
+            flat = (_as_floats(tensor, dtype, place) for tensor, place in pairs)
+            return nested.pack(kind, map(self._rotated, flat, sizes, drawn))
 
         @computation
         def rotate_back(total: Any, drawn: Any) -> Any:
             flat = nested.flatten(total, kind)
-            return nested.pack(kind, map(self._restored, flat, leaves, drawn))
+            return nested.pack(kind, map(self._restored, flat, leaves, drawn, places))
 
         @federated_computation
         def initialize() -> Value:
@@ -108,23 +116,41 @@ class Rotation(UnweightedAggregationFactory):
         return AggregationProcess(initialize, aggregate_rotated)
 
     def _rotated(self, tensor: Any, size: int, turns: Any) -> Any:
-        vector = tf.reshape(tf.cast(tensor, tf.float32), [-1])
+        vector = tf.reshape(tensor, [-1])
         vector = tf.pad(vector, [[0, size - vector.shape[0]]])
         for drawn in turns:
             vector = self._forward(vector, drawn)
         return vector
 
-    def _restored(self, vector: Any, leaf: TensorType, turns: Any) -> Any:
+    def _restored(self, vector: Any, leaf: TensorType, turns: Any, place: str) -> Any:
         for drawn in reversed(turns):
             vector = self._backward(vector, drawn)
         tensor = tf.reshape(vector[: value_types.size(leaf)], leaf.shape)
-        return tf.cast(tf.round(tensor) if tensors.is_integer(leaf.dtype) else tensor, leaf.dtype)
+        if tensors.is_integer(leaf.dtype):
+            tensor = _within(tf.round(tensor), leaf.dtype, _TOTAL_BITS, f"{place}, total")
+        return tf.cast(tensor, leaf.dtype)
+
+
+def _as_floats(tensor: Any, dtype: Any, place: str) -> Any:
+    floats = tf.cast(tensor, dtype)
+    if tensor.dtype in (tf.int64, tf.uint64):
+        return _within(floats, np.dtype(tensor.dtype.name), _CLIENT_BITS, place)
+    return floats
+
+
+def _within(floats: Any, dtype: tensors.DType, bits: int, place: str) -> Any:
+    """The floats, or an OverflowError unless they fit both an integer dtype and so many bits."""
+    low, high = max(np.iinfo(dtype).min, -(2**bits)), min(np.iinfo(dtype).max, 2**bits)
+    message = f"{place}: expected {dtype.name} values from {low} to {high}, found others."
+    fits = tf.reduce_all((floats >= low) & (floats <= high))
+    with tf.control_dependencies([require(fits, OverflowError, message)]):
+        return tf.identity(floats)
 
 
 class HadamardTransformFactory(Rotation):
     """Aggregates after random signs and a Walsh-Hadamard transform, and undoes both.
 
-    Each tensor becomes a float32 vector of the same L2 norm, padded to a power of two. The inner
+    Each tensor becomes a vector of the same L2 norm, padded to a power of two. The inner
     measurements are under `hd`.
 
     Args:
@@ -137,10 +163,11 @@ class HadamardTransformFactory(Rotation):
     def _padded(self, size: int) -> int:
         return 1 << max(size - 1, 0).bit_length()
 
-    def _draw(self, size: int, seed: Any) -> Any:
+    def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
         is_flipped = tf.random.stateless_uniform([size], seed) < 0.5
         # The signs carry the transform's scale, which saves a pass.
-        return tf.where(is_flipped, -(size**-0.5), size**-0.5)
+        scale = tf.constant(size**-0.5, dtype)
+        return tf.where(is_flipped, -scale, scale)
 
     def _forward(self, vector: Any, drawn: Any) -> Any:
         return _hadamard(vector * drawn)
@@ -153,7 +180,7 @@ def _hadamard(vector: Any) -> Any:
     """The product with Sylvester's matrix of 1 and -1, which is a Kronecker product of blocks."""
     size = remaining = vector.shape[0]
     while remaining > 1:
-        block = np.ones([1, 1], np.float32)
+        block = np.ones([1, 1], vector.dtype.as_numpy_dtype)
         while len(block) < min(remaining, _BLOCK):
             block = np.block([[block, block], [block, -block]])
         # Each product transforms the last axis and makes it the first, so all end in their places.
@@ -166,7 +193,7 @@ def _hadamard(vector: Any) -> Any:
 class DiscreteFourierTransformFactory(Rotation):
     """Aggregates after random phases and a discrete Fourier transform, and undoes both.
 
-    Each tensor becomes a float32 vector of the same L2 norm, padded to an even length, whose halves
+    Each tensor becomes a vector of the same L2 norm, padded to an even length, whose halves
     are real and imaginary parts. The inner measurements are under `dft`.
 
     Args:
@@ -179,8 +206,8 @@ class DiscreteFourierTransformFactory(Rotation):
     def _padded(self, size: int) -> int:
         return max(size + size % 2, 2)
 
-    def _draw(self, size: int, seed: Any) -> Any:
-        angles = tf.random.stateless_uniform([size // 2], seed, 0, 2 * math.pi)
+    def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
+        angles = tf.cast(tf.random.stateless_uniform([size // 2], seed, 0, 2 * math.pi), dtype)
         return tf.complex(tf.cos(angles), tf.sin(angles)) * (size // 2) ** -0.5
 
     def _forward(self, vector: Any, drawn: Any) -> Any:
