@@ -4,8 +4,11 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
 
 from fedcore.backends.ray import parcels
 from fedcore.backends.ray.dispatch import Dispatch
@@ -13,10 +16,13 @@ from fedcore.backends.ray.pools import Options, Pool
 from fedcore.backends.ray.shares import Division
 from fedcore.backends.ray.tensors import CannotTravelError
 from fedcore.backends.secure_rewrite import replace_secure_nodes
+from fedcore.runtime import passes
 from fedcore.runtime.context import Evaluator, ExecutionContext, refuse_secure_intrinsics
 from fedcore.runtime.plan.plans import Plan
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
+from fedcore.runtime.reducers.folding import Fold
+from fedcore.runtime.values.columns import host_array
 
 
 class Traffic(NamedTuple):
@@ -72,6 +78,7 @@ class RayContext(ExecutionContext):
         if not clients:
             return super().run_pass(plan, step, values, clients)
         try:
+            _check_zeros(step, values)
             results = self._run_shares(plan, step, values, clients)
             # A share's pieces are joined first, as its worker does, so that floats round the same
             # way whoever ran them.
@@ -98,3 +105,27 @@ class RayContext(ExecutionContext):
             pool = self._pool
             pool.gather()
             return Dispatch(pool, Division(step, plan.constants, values, clients, pool)).run()
+
+
+def _check_zeros(step: Pass, values: Mapping[Slot, Any]) -> None:
+    """Each piece of a cohort starts from `zero`, which must then not count once for each."""
+    for item, given in zip(step.reductions, passes.parameters(step, values), strict=True):
+        if isinstance(item.reducer, Fold) and not _merges_to_itself(item.reducer, given):
+            raise CannotTravelError("the `merge` of two `zero`s of its aggregation is not `zero`")
+
+
+def _merges_to_itself(fold: Fold, parameters: Sequence[Any]) -> bool:
+    zero = fold.start(parameters)
+    try:
+        merged = fold.merge(parameters, zero, zero)
+    except (tf.errors.OpError, ValueError):
+        return False
+    tensors = [pair for pair in zip(zero, merged, strict=True) if not _is_dataset(pair[0])]
+    return all(
+        np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+        for a, b in (map(host_array, pair) for pair in tensors)
+    )
+
+
+def _is_dataset(buffer: Any) -> bool:
+    return isinstance(buffer, tf.Tensor) and buffer.dtype == tf.variant
