@@ -127,3 +127,8 @@ def test_a_secure_sum(dtype, use_kernels):
         for values in ([high, 1], [high] * 3 + [0]):
             with pytest.raises(OverflowError, match=np.dtype(dtype).name):
                 total(np.array(values, dtype))
+
+
+def test_a_sequence_of_halves_does_not_stall():
+    total = federated(tff.sequence_sum, tff.SequenceType(np.float16))
+    assert total(tf.data.Dataset.from_tensor_slices(np.ones(4096, np.float16))) == 4096

@@ -1,29 +1,31 @@
 """Sums inside a graph that raise an OverflowError where `+` would wrap."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from fedcore.ir.secure import overflow_message
-from fedcore.runtime.reducers import integer_sum
+from fedcore.runtime.reducers import elementwise, integer_sum
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.failures import require
 from fedcore.types import TensorType, tensors
 
 
-def carried_types(kind: TensorType) -> list[TensorType]:
+def carried_types(kind: TensorType) -> Sequence[TensorType]:
     """The types to add values of `kind` up in, side by side."""
-    return integer_sum.carried_types(kind) if tensors.is_integer(kind.dtype) else [kind]
+    if tensors.is_integer(kind.dtype):
+        return integer_sum.carried_types(kind)
+    return elementwise.Sum(kind).carried_types
 
 
 def total(carried: Iterator[Any], kind: TensorType, caller: str, field: str) -> Any:
     """Takes the sums in the `carried_types`, and gives the one in `kind`."""
     parts = [next(carried) for _ in carried_types(kind)]
-    if not tensors.is_integer(kind.dtype):
-        return parts[0]
     result = tf.cast(parts[0], specs.tf_dtype(kind.dtype))
+    if not tensors.is_integer(kind.dtype):
+        return result
     distance = tf.abs(tf.cast(parts[-1], tf.float64) - tf.cast(result, tf.float64))
     fits = tf.reduce_all(distance < 2.0 ** (np.iinfo(kind.dtype).bits - 1))
     check = require(fits, OverflowError, overflow_message(caller, field, kind.dtype))
@@ -33,6 +35,8 @@ def total(carried: Iterator[Any], kind: TensorType, caller: str, field: str) -> 
 
 def add(first: Any, second: Any, caller: str, field: str) -> Any:
     """`first + second`, for tensors of one dtype."""
+    if not first.dtype.is_integer:
+        return first + second
     kind = TensorType(first.dtype, first.shape)
     dtypes = (specs.tf_dtype(wide.dtype) for wide in carried_types(kind))
     return total((tf.cast(first, x) + tf.cast(second, x) for x in dtypes), kind, caller, field)
