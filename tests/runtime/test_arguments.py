@@ -136,3 +136,18 @@ def test_dataset_fields_are_matched_by_name_whatever_tf_data_sorts(declared):
         lambda x: tff.federated_map(total_y, x), clients(tff.SequenceType((np.int32, np.int32)))
     )
     assert on_both_evaluators(unnamed, datasets[2:]) == [20]
+
+
+def test_integers_that_float64_would_round_are_refused():
+    same = tff.federated_computation(lambda x: x, tff.TensorType(np.float64, [None]))
+    assert same(np.int64([2**60, -3])).tolist() == [2**60, -3]
+    for given in (np.int64([-(2**53) - 1]), np.uint64([2**64 - 1]), [np.int64(2**53 + 1), 0.5]):
+        with pytest.raises(TypeError, match="cannot hold exactly"):
+            same(given)
+
+
+def test_a_number_past_the_range_of_bfloat16_is_refused():
+    same = tff.federated_computation(lambda x: x, tff.TensorType(tf.bfloat16, [2]))
+    assert same([np.inf, 2]).tolist() == [np.inf, 2]
+    with pytest.raises(TypeError, match="out of its range"):
+        same([1.0, 1e39])

@@ -85,10 +85,9 @@ def test_a_type_pickles_even_if_its_factory_does_not():
     assert pickle.loads(pickle.dumps(kind)) == kind
 
 
-def test_a_traced_attribute_is_named_when_it_is_lost():
-    with pytest.warns(UserWarning, match=r"Tagged loses its attributes \['tag'\]"):
-        made = local(lambda x: forms.Tagged({"a": x}, tag=x + 1), np.int32)
-    assert portrait(made(1)) == portrait(forms.Tagged({"a": 1}))
+def test_a_traced_attribute_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"A Tagged: .* attributes \['tag'\]"):
+        local(lambda x: forms.Tagged({"a": x}, tag=x + 1), np.int32)
 
 
 def test_other_sequences_keep_their_form():

@@ -48,6 +48,7 @@ def to_array(value: Any, kind: TensorType, where: Where) -> Array:
             raise where.mismatch(
                 kind, _describe(array), advice if array.dtype.kind in "biuf" else ""
             )
+        _refuse_rounded_integers(array, kind, where)
         array = array.astype(kind.dtype)
     if not tensors.shape_accepts(kind.shape, array.shape):
         raise where.mismatch(kind, TensorType(kind.dtype, array.shape))
@@ -87,6 +88,15 @@ def _widens(source: tensors.DType, target: tensors.DType) -> bool:
     return (source.kind == "b") == (target.kind == "b") and np.can_cast(source, target, "safe")
 
 
+def _refuse_rounded_integers(array: Array, kind: TensorType, where: Where) -> None:
+    """NumPy calls the cast of 64-bit integers to float64 safe, which holds only up to 2**53."""
+    if tensors.is_integer(array.dtype) and array.itemsize == 8:
+        for number in array[(array > 2**53) | (array < -(2**53))].tolist():
+            if float(number) != number:
+                advice = f"To round it, use .astype(np.{kind.dtype.name})."
+                raise where.mismatch(kind, f"{number}, which it cannot hold exactly", advice)
+
+
 def _describe(array: Array) -> object:
     try:
         return TensorType(array.dtype, array.shape)
@@ -116,6 +126,9 @@ def _from_objects(objects: Array, kind: TensorType, where: Where) -> Array:
             fits = takes_floats(kind)
         elif issubclass(item_class, np.generic):
             fits = _widens(np.dtype(item_class), kind.dtype)
+            if fits and takes_floats(kind) and issubclass(item_class, np.integer):
+                own = np.array([item for item in items if type(item) is item_class])
+                _refuse_rounded_integers(own, kind, where)
         elif hasattr(item_class, "__array__"):
             items = [_scalar(item, kind, where) for item in items]
             break
@@ -130,7 +143,11 @@ def _from_objects(objects: Array, kind: TensorType, where: Where) -> Array:
             if min(items) < limits.min or max(items) > limits.max:
                 raise OverflowError
         with np.errstate(over="raise"):
-            return np.array(items, kind.dtype).reshape(objects.shape)
+            array = np.array(items, kind.dtype)
+        # The cast to bfloat16 reports no overflow.
+        if kind.dtype.kind == "V" and (np.isinf(array) > np.isinf(np.array(items, float))).any():
+            raise OverflowError
+        return array.reshape(objects.shape)
     except (OverflowError, FloatingPointError):
         extreme = min(items) if kind.dtype.kind == "u" and min(items) < 0 else max(items, key=abs)
         raise where.mismatch(kind, f"{reprlib.repr(extreme)}, which is out of its range") from None

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -60,14 +59,12 @@ def container_of(value: object) -> Container:
     if type(value) in BUILT_IN or not _has_form(type(value)):
         return type(value)
     form = form_of(value, type(value))
-    kept = form.keeping(lambda attribute: not _is_traced(attribute))
-    if lost := [name for name in form.settings if name not in kept.settings]:
-        warnings.warn(
-            f"A {type(value).__name__} loses its attributes {lost} in a computation, since they "
-            "hold traced values. Make them items to keep them.",
-            stacklevel=2,
+    if traced := [name for name, attribute in form.settings.items() if _is_traced(attribute)]:
+        raise TypeError(
+            f"A {type(value).__name__}: expected traced values only among its items, found some in "
+            f"its attributes {traced}, which a computation cannot carry. Make them items."
         )
-    return kept
+    return form.keeping(lambda attribute: not _is_traced(attribute))
 
 
 def _has_form(kind: type) -> bool:
