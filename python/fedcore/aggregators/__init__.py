@@ -3,6 +3,7 @@
 from fedcore._lazy import explain_missing_names
 from fedcore.aggregators.compression import EncodedSumFactory
 from fedcore.aggregators.concatenation import concat_factory
+from fedcore.aggregators.declaring import declare_noise
 from fedcore.aggregators.factory import (
     AggregationFactory,
     UnweightedAggregationFactory,
@@ -42,6 +43,7 @@ __all__ = [
     "as_weighted_aggregator",
     "clipping_factory",
     "concat_factory",
+    "declare_noise",
     "federated_sample",
     "secure_quantized_sum",
     "zeroing_factory",

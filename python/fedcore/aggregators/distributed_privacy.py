@@ -1,4 +1,4 @@
-"""Distributed differential privacy: each client adds integer noise before a modular secure sum.
+"""Distributed differential privacy: integer noise in a modular secure sum.
 
 This is the Skellam mechanism of Agarwal, Kairouz and Liu (2021), with TFF's states.
 """
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from fedcore import checks
-from fedcore.aggregators import compression, privacy, quantizers, value_types
+from fedcore.aggregators import compression, nested, norms, privacy, quantizers, value_types
 from fedcore.aggregators.concatenation import concat_factory
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.noise import Noise, first_key
@@ -22,26 +22,30 @@ from fedcore.aggregators.rotations import DiscreteFourierTransformFactory, Hadam
 from fedcore.aggregators.secure import SecureSumFactory
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
-from fedcore.tensorflow.failures import require
+from fedcore.tensorflow.failures import SLOT, require
 from fedcore.tracing import intrinsics
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map
 from fedcore.tracing.operands import at_clients
-from fedcore.tracing.own_intrinsics import federated_private, federated_warn
+from fedcore.tracing.own_intrinsics import federated_once, federated_private
 from fedcore.tracing.values import Value
-from fedcore.types import CLIENTS, SERVER, Type, to_type
+from fedcore.types import CLIENTS, SERVER, Type, nests, to_type
 
 _ROTATIONS = {"hd": HadamardTransformFactory, "dft": DiscreteFourierTransformFactory}
 _FIRST_CLIP = 0.1
 _MAX_SCALE = 1e6
+# The rotation of anything larger could overflow.
+_MAX_ELEMENT = 1e30
 # The modulus spans this many standard deviations of the sum, so 1 element in 10,000 may wrap.
 _SPAN = 2 * statistics.NormalDist().inv_cdf(1 - 1e-4 / 2)
 # Room in the bound on the norm for the rounding of the clip.
 _CLIP_SLACK = 1e-5
 _CROWDED = (
-    "ddp_secure_aggregator got {} clients, more than twice expected_clients_per_round. Its modular "
-    "sum has no room for so many, and may have wrapped."
+    f"ddp_secure_aggregator: expected at most twice expected_clients_per_round, found {SLOT} "
+    "clients. Its modular sum has no room for so many."
 )
+# Declared multipliers are rounded down to this many steps of their logarithm, so that few differ.
+_STEPS_PER_LOG = 1000
 
 
 class SkellamState(NamedTuple):
@@ -125,9 +129,14 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
                 measured.update(compression.byte_counts(sent, kind))
             return measured
 
+        @computation(kind)
+        def finite_or_zero(value: Any) -> Any:
+            flat = nested.flatten(value, kind)
+            return nested.pack(kind, norms.zero(flat, _MAX_ELEMENT, math.inf)[0])
+
         @federated_computation(inner.state_type, at_clients(kind))
         def private_sum(state: Value, value: Value) -> MeasuredProcessOutput:
-            output = inner.next(state, value)
+            output = inner.next(state, federated_map(finite_or_zero, value))
             return MeasuredProcessOutput(
                 federated_map(follow_clip, output.state),
                 output.result,
@@ -139,11 +148,30 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
 
 
 @dataclasses.dataclass(frozen=True)
+class ExpectedCountFactory(UnweightedAggregationFactory):
+    """Gives a private mean its fixed divisor, and only measures the clients' true number."""
+
+    clients: int
+
+    def create(self, value_type: Type) -> AggregationProcess:
+        counter = SecureSumFactory(1, 0).create(value_type)
+        fixed = nests.leaf_types(to_type(value_type))[0].dtype.type(self.clients)
+
+        @federated_computation(*counter.next.type_signature.parameter)
+        def expected_count(state: Value, value: Value) -> MeasuredProcessOutput:
+            measurements = counter.next(state, value).measurements
+            count = intrinsics.federated_value(fixed, SERVER)
+            return MeasuredProcessOutput(state, count, measurements)
+
+        return AggregationProcess(counter.initialize, expected_count)
+
+
+@dataclasses.dataclass(frozen=True)
 class _NoisySum(UnweightedAggregationFactory):
     """Scales and rounds a clipped vector, adds noise, and sums. It measures the clients' number.
 
-    Clients have no identity from which to seed their shares of the noise. So with a `seed` the
-    server adds the shares' sum, which is Skellam noise too: the result is distributed alike.
+    The clients that came share the noise equally, so that its total tells nothing of their number.
+    A sum of shares of Skellam noise is Skellam noise too, so the simulation draws it at once.
     """
 
     noise_multiplier: float
@@ -180,29 +208,29 @@ class _NoisySum(UnweightedAggregationFactory):
             return OrderedDict(state, noise_key=first_key(self.seed, "sum")) if is_seeded else state
 
         @computation
-        def encode(vector: Any, scale: Any, stddev: Any, key: Any) -> Any:
-            is_finite = tf.math.is_finite(tf.reduce_sum(vector))
-            message = "ddp_secure_aggregator: expected finite values, found NaN or infinity."
-            with tf.control_dependencies([require(is_finite, ValueError, message)]):
-                scaled = vector * scale
+        def encode(vector: Any, scale: Any, key: Any) -> Any:
             if is_seeded:
-                return wrapped(_rounded_by_key(scaled, key))
-            rounded = tf.cast(quantizers.round_at_random(scaled), tf.int64)
-            return wrapped(rounded + Noise(key).skellam(vector.shape, stddev))
+                return wrapped(_rounded_by_key(vector * scale, key))
+            return wrapped(tf.cast(quantizers.round_at_random(vector * scale), tf.int64))
 
         def wrapped(integers: Any) -> Any:
             return tf.cast(tf.bitwise.bitwise_and(integers, modulus - 1), tf.int32)
 
         @computation
         def decode(state: Any, residues: Any, count: Any) -> Any:
-            if is_seeded:
-                noise = Noise(state["noise_key"])
-                share = state["inner_agg_process"].query_state.local_stddev
-                shares = noise.skellam(residues.shape, share * tf.sqrt(tf.cast(count, tf.float32)))
+            noise = Noise(state["noise_key"] if is_seeded else ())
+            fits = require(count <= 2 * self.clients, ValueError, _CROWDED, [count])
+            with tf.control_dependencies([fits]):
+                shares = noise.skellam(residues.shape, self._stddev(state))
                 residues = wrapped(tf.cast(residues, tf.int64) + shares)
+            if is_seeded:
                 state = OrderedDict(state, noise_key=noise.key)
             signed = tf.where(residues < modulus // 2, residues, residues - modulus)
             return state, tf.cast(signed, tf.float32) / state["scale_factor"]
+
+        @computation
+        def noise_multiplier(state: Any) -> Any:
+            return self._gaussian_multiplier(state, value_types.size(kind))
 
         @federated_computation
         def initialize() -> Value:
@@ -211,20 +239,33 @@ class _NoisySum(UnweightedAggregationFactory):
         @federated_computation(initialize.type_signature.result, at_clients(kind))
         def noisy_sum(state: Value, value: Value) -> MeasuredProcessOutput:
             key = state.noise_key if is_seeded else intrinsics.federated_value((), SERVER)
-            settings = state.scale_factor, state.inner_agg_process.query_state.local_stddev, key
-            value = federated_private(value) if self.noise_multiplier else value
-            sent = federated_map(encode, (value, *map(intrinsics.federated_broadcast, settings)))
+            settings = map(intrinsics.federated_broadcast, (state.scale_factor, key))
+            sent = federated_map(encode, (federated_once(value), *settings))
             residues = intrinsics.federated_secure_modular_sum(sent, modulus)
             one = intrinsics.federated_value(1, CLIENTS)
             count = intrinsics.federated_secure_sum_bitwidth(one, 1)
-            is_crowded = federated_map(
-                computation(lambda n: tf.cast(n > 2 * self.clients, tf.int32)), count
-            )
-            federated_warn(intrinsics.federated_broadcast(is_crowded), _CROWDED)
-            state, total = federated_map(decode, (state, residues, count))
-            return MeasuredProcessOutput(state, total, count)
+            noisy = federated_map(decode, (state, residues, count))
+            if self.noise_multiplier:
+                federated_private(noisy, federated_map(noise_multiplier, state), key, "skellam")
+            return MeasuredProcessOutput(noisy[0], noisy[1], count)
 
         return AggregationProcess(initialize, noisy_sum)
+
+    def _stddev(self, state: Any) -> Any:
+        """Of the sum's noise."""
+        share = state["inner_agg_process"].query_state.local_stddev
+        return tf.cast(share, tf.float64) * math.sqrt(self.clients)
+
+    def _gaussian_multiplier(self, state: Any, size: int) -> Any:
+        """That of a Gaussian mechanism whose Renyi divergences of whole orders are no smaller.
+
+        At order `a`, the paper's theorem 3.5 bounds them by
+        `a * l2**2 / (2 * variance) + ((2 * a - 1) * l2**2 + 6 * l1) / (4 * variance**2)`.
+        """
+        l2 = tf.cast(state["inner_agg_process"].query_state.l2_norm_bound, tf.float64)
+        l1, variance = l2 * math.sqrt(size), tf.square(self._stddev(state))
+        exact = tf.math.rsqrt(l2**2 / variance + (l2**2 + 3 * l1) / variance**2)
+        return tf.exp(tf.floor(tf.math.log(exact) * _STEPS_PER_LOG) / _STEPS_PER_LOG)
 
 
 def _rounded_by_key(vector: Any, key: Any) -> Any:

@@ -3,6 +3,7 @@
 The states have the fields that TFF's have, so code that reads or restores them carries over.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import tensorflow as tf
 from fedcore.aggregators.noise import Noise
 
 _FLOAT32 = np.finfo(np.float32)
+_ROUNDING = 4 * float(_FLOAT32.eps)
 
 
 class GaussianState(NamedTuple):
@@ -32,9 +34,19 @@ class QuantileState(NamedTuple):
 
 def noisy_average(total: Any, stddev: Any, denominator: Any, noise: Noise) -> Any:
     """`(total + noise) / denominator`, with new, independent Gaussian noise in every element."""
-    dtype = tf.float64 if total.dtype == tf.float64 else tf.float32
-    noisy = tf.cast(total, dtype) + noise.normal(tf.shape(total), dtype) * tf.cast(stddev, dtype)
-    return tf.cast(noisy / tf.cast(denominator, dtype), total.dtype)
+    noisy = total + noise.normal(tf.shape(total), total.dtype) * tf.cast(stddev, total.dtype)
+    return noisy / tf.cast(denominator, total.dtype)
+
+
+def joint_multiplier(states: Sequence[GaussianState], built_with: float) -> Any:
+    """The float64 multiplier of the one Gaussian mechanism that those of `states` amount to.
+
+    If that is `built_with` but for the states' rounding, it is given exactly.
+    """
+    ratios = [tf.cast(clip, tf.float64) / tf.cast(stddev, tf.float64) for clip, stddev in states]
+    found = tf.math.rsqrt(tf.add_n([tf.square(ratio) for ratio in ratios]))
+    exact = tf.constant(built_with, tf.float64)
+    return tf.where(tf.abs(found - exact) <= _ROUNDING * exact, exact, found)
 
 
 def quantile_state(

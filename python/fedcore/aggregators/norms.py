@@ -26,13 +26,27 @@ def clip(flat: Sequence[Any], limit: Any) -> tuple[list[Any], Any]:
         bound = tf.cast(limit, norm.dtype)
         # A NaN norm spoils every element, so that none gets past unclipped.
         factor = tf.where(norm <= bound, tf.ones([], norm.dtype), bound / norm)
-        results = []
-        for tensor in flat:
-            dtype = max(tensor.dtype, norm.dtype, key=lambda dtype: dtype.size)
-            results.append(tf.cast(tf.cast(tensor, dtype) * tf.cast(factor, dtype), tensor.dtype))
+        return [_scaled(tensor, factor, tf.multiply) for tensor in flat], tf.cast(norm, tf.float32)
+
+    return _given_l2_norm(flat, scaled)
+
+
+def clip_finite(flat: Sequence[Any], limit: Any) -> tuple[list[Any], Any]:
+    """As `clip`, in at least 32 bits. Tensors of which any is not finite count as zeros."""
+
+    def scaled(norm: Any) -> tuple[list[Any], Any]:
+        bound, is_finite = tf.cast(limit, norm.dtype), tf.math.is_finite(norm)
+        factor = tf.where(norm <= bound, tf.ones([], norm.dtype), bound / norm)
+        factor, norm = (tf.where(is_finite, x, tf.zeros([], x.dtype)) for x in (factor, norm))
+        results = [_scaled(nested.widened(x), factor, tf.math.multiply_no_nan) for x in flat]
         return results, tf.cast(norm, tf.float32)
 
     return _given_l2_norm(flat, scaled)
+
+
+def _scaled(tensor: Any, factor: Any, multiply: Callable[[Any, Any], Any]) -> Any:
+    dtype = max(tensor.dtype, factor.dtype, key=lambda dtype: dtype.size)
+    return tf.cast(multiply(tf.cast(tensor, dtype), tf.cast(factor, dtype)), tensor.dtype)
 
 
 def zero(flat: Sequence[Any], limit: Any, order: float) -> tuple[list[Any], Any]:

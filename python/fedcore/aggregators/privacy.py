@@ -1,17 +1,20 @@
 """Differentially private means: clip each client, add Gaussian noise to the sum, and divide."""
 
+import math
 import warnings
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from fedcore import checks
 from fedcore.aggregators import mechanisms, nested, norms, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
-from fedcore.aggregators.means import sum_or_default
+from fedcore.aggregators.means import SumFactory, sum_or_default
 from fedcore.aggregators.mechanisms import AverageState, GaussianState
 from fedcore.aggregators.noise import Noise, first_key
+from fedcore.aggregators.secure import SecureSumFactory
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
 from fedcore.tracing.federated import federated_computation
@@ -22,8 +25,8 @@ from fedcore.tracing.intrinsics import (
     federated_zip,
 )
 from fedcore.tracing.operands import at_clients
-from fedcore.tracing.own_intrinsics import federated_private
-from fedcore.types import SERVER
+from fedcore.tracing.own_intrinsics import federated_once, federated_private
+from fedcore.types import SERVER, nests
 
 EVENTS_MODULE = "dp_accounting.dp_event"
 
@@ -68,9 +71,9 @@ class AdaptiveClipState(NamedTuple):
 class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
     """The mean `(sum(clipped values) + noise) / clients_per_round`.
 
-    Each client's value is scaled down to an L2 norm of `clip`. The noise is Gaussian with standard
-    deviation `noise_multiplier * clip`. TFF's constructor takes a query object from TensorFlow
-    Privacy; this one takes the arguments of `gaussian_fixed`.
+    Each client's value is scaled down to an L2 norm of `clip`; one that is not finite counts as
+    zero. The noise is Gaussian with standard deviation `noise_multiplier * clip`. TFF's constructor
+    takes a query object from TensorFlow Privacy; this one takes the arguments of `gaussian_fixed`.
     """
 
     def __init__(
@@ -83,6 +86,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         seed: int | None = None,
     ) -> None:
         self._noise_multiplier = checks.nonnegative(noise_multiplier, "noise_multiplier")
+        self._joint_multiplier = self._noise_multiplier
         self._clients = checks.positive(clients_per_round, "clients_per_round")
         self._clip = checks.positive(clip, "clip")
         self._stddev = checks.nonnegative(self._noise_multiplier * clip, "noise_multiplier * clip")
@@ -169,6 +173,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             (count_stddev, clients),
         )
         return _AdaptiveClipFactory(
+            multiplier,
             multiplier_for_values(multiplier, count_stddev),
             clients,
             quantile,
@@ -183,7 +188,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
         @computation(kind, value_types.FLOAT32)
         def clip_record(value: Any, clip: Any) -> Any:
-            clipped, norm = norms.clip(nested.flatten(value, kind), clip)
+            clipped, norm = norms.clip_finite(nested.flatten(value, kind), clip)
             return self._record(nested.pack(kind, clipped), norm, clip)
 
         record_sum = self._sum_factory.create(clip_record.type_signature.result)
@@ -193,11 +198,13 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             (before, clients), noise = state, Noise(key)
             values, after, metrics = self._advance(before, total, noise)
             stddev = self._gaussian(before).stddev
-            mean = nested.map_tensors(
-                lambda tensor: mechanisms.noisy_average(tensor, stddev, clients, noise),
-                values,
-                kind,
-            )
+            sums = zip(nested.flatten(values, kind), nests.leaf_types(kind), strict=True)
+            # Only a noisy number may be rounded: one client could tip a sum over a wide step.
+            means = [
+                tf.cast(mechanisms.noisy_average(tensor, stddev, clients, noise), leaf.dtype)
+                for tensor, leaf in sums
+            ]
+            mean = nested.pack(kind, means)
             return mean, AverageState(after, clients), self._event(before), metrics, noise.key
 
         def joint_state(query: Any, of_sum: Any, event: Any, is_first: bool, key: Any) -> Any:
@@ -215,13 +222,12 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         @federated_computation(initialize.type_signature.result, at_clients(kind))
         def private_mean(state: Any, value: Any) -> MeasuredProcessOutput:
             clip = self._gaussian(state.query_state.numerator_state).l2_norm_clip
-            value = federated_private(value) if self._noise_multiplier else value
-            records = federated_map(clip_record, (value, federated_broadcast(clip)))
+            records = federated_map(clip_record, (federated_once(value), federated_broadcast(clip)))
             total = record_sum.next(state.agg_state, records)
             key = state.noise_key if is_seeded else federated_value((), SERVER)
-            mean, query, event, metrics, key = federated_map(
-                add_noise, (state.query_state, total.result, key)
-            )
+            noisy = federated_map(add_noise, (state.query_state, total.result, key))
+            self._declare(noisy, state.query_state.numerator_state, key)
+            mean, query, event, metrics, key = noisy
             return MeasuredProcessOutput(
                 joint_state(query, total.state, event, False, key),
                 mean,
@@ -229,6 +235,25 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             )
 
         return AggregationProcess(initialize, private_mean)
+
+    def _declare(self, noisy: Any, state: Any, key: Any) -> None:
+        if not self._noise_multiplier:
+            return
+        if type(self._sum_factory) not in (SumFactory, SecureSumFactory):
+            # One client may move another kind of aggregate by more than the clip: nothing is
+            # covered, and so nothing is spent.
+            federated_private(federated_value((), SERVER), federated_value(math.inf, SERVER))
+            return
+
+        @computation
+        def noise_multiplier(state: Any) -> Any:
+            return mechanisms.joint_multiplier(self._gaussians(state), self._joint_multiplier)
+
+        federated_private(noisy, federated_map(noise_multiplier, state), key)
+
+    def _gaussians(self, state: Any) -> list[GaussianState]:
+        """The clip and the noise of each part of a record."""
+        return [state]
 
     def _first_state(self) -> Any:
         return GaussianState(np.float32(self._clip), np.float32(self._stddev))
@@ -252,6 +277,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 class _AdaptiveClipFactory(DifferentiallyPrivateFactory):
     def __init__(
         self,
+        joint_multiplier: float,
         noise_multiplier: float,
         clients_per_round: float,
         quantile: mechanisms.QuantileState,
@@ -262,7 +288,12 @@ class _AdaptiveClipFactory(DifferentiallyPrivateFactory):
         super().__init__(
             noise_multiplier, clients_per_round, clip, record_aggregation_factory=factory, seed=seed
         )
+        self._joint_multiplier = joint_multiplier
         self._quantile = quantile
+
+    def _gaussians(self, state: Any) -> list[GaussianState]:
+        of_count = state.quantile_estimator_state.below_estimate_state.numerator_state
+        return [state.sum_state, of_count]
 
     def _first_state(self) -> Any:
         multiplier = np.float32(self._noise_multiplier)
@@ -283,8 +314,7 @@ class _AdaptiveClipFactory(DifferentiallyPrivateFactory):
         return values, after, OrderedDict(clip=clip)
 
     def _event(self, state: Any) -> Any:
-        of_count = state.quantile_estimator_state.below_estimate_state.numerator_state
-        events = [_gaussian_event(state.sum_state), _gaussian_event(of_count)]
+        events = list(map(_gaussian_event, self._gaussians(state)))
         return ComposedEvent(EVENTS_MODULE, "ComposedDpEvent", events)
 
 

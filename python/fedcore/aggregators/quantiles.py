@@ -18,7 +18,7 @@ from fedcore.tracing.intrinsics import (
     federated_zip,
 )
 from fedcore.tracing.operands import at_clients, at_server
-from fedcore.tracing.own_intrinsics import federated_private
+from fedcore.tracing.own_intrinsics import federated_once, federated_private
 from fedcore.types import SERVER
 
 
@@ -74,6 +74,11 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
             draws = Noise(key)
             return mechanisms.after_noisy_votes(state, total, draws), draws.key
 
+        @computation
+        def noise_multiplier(state: Any) -> Any:
+            gaussian = state.below_estimate_state.numerator_state
+            return mechanisms.joint_multiplier([gaussian], 2 * float(below_estimate_stddev or 0))
+
         vote_sum = factory.create(vote.type_signature.result)
 
         @federated_computation
@@ -87,11 +92,14 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
 
         @federated_computation(initialize.type_signature.result, at_clients(value_types.FLOAT32))
         def estimate_quantile(state: Any, value: Any) -> Any:
-            value = federated_private(value) if below_estimate_stddev else value
+            value = federated_once(value) if noise else value
             votes = federated_map(vote, (value, federated_broadcast(report(state))))
             total = vote_sum.next(state[1], votes)
             key = state[2] if keys else federated_value((), SERVER)
-            moved, key = federated_map(move_estimate, (state[0], total.result, key))
+            noisy = federated_map(move_estimate, (state[0], total.result, key))
+            if noise and noise[0]:
+                federated_private(noisy, federated_map(noise_multiplier, state[0]), key)
+            moved, key = noisy
             return federated_zip((moved, total.state, key) if keys else (moved, total.state))
 
         super().__init__(initialize, estimate_quantile, report)

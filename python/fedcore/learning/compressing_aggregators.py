@@ -5,7 +5,10 @@ from typing import Any
 
 from fedcore import aggregators
 from fedcore.aggregators import AggregationFactory, UnweightedAggregationFactory
-from fedcore.aggregators.distributed_privacy import DistributedPrivateSumFactory
+from fedcore.aggregators.distributed_privacy import (
+    DistributedPrivateSumFactory,
+    ExpectedCountFactory,
+)
 from fedcore.learning.model_aggregators import guarded, measured_mean
 
 
@@ -53,9 +56,10 @@ def ddp_secure_aggregator(
     Args:
         noise_multiplier: The sum's noise, as a multiple of the clip. It must be less than a tenth
             of `expected_clients_per_round`.
-        expected_clients_per_round: The number of shares of the noise. Fewer clients add less.
+        expected_clients_per_round: What the noisy sum is divided by. A round with more than twice
+            as many clients raises a ValueError.
         bits: The width of each element that a client sends, from 1 to 22.
-        zeroing: Whether to zero extreme updates first, at a norm that is learned without noise.
+        zeroing: As in `dp_aggregator`.
         rotation_type: `"hd"` for the Hadamard transform, or `"dft"` for Fourier's.
         measure_bytes: Whether to report `client_bytes` and `uncompressed_client_bytes`.
         seed: Makes the run repeat. Whoever knows it can subtract the noise.
@@ -66,5 +70,8 @@ def ddp_secure_aggregator(
     private = DistributedPrivateSumFactory(
         noise_multiplier, expected_clients_per_round, bits, rotation_type, measure_bytes, seed
     )
-    mean = aggregators.UnweightedMeanFactory(private, aggregators.SecureSumFactory(1, 0))
-    return guarded(mean, zeroing, clipping=False, is_secure=True)
+    count: UnweightedAggregationFactory = aggregators.SecureSumFactory(1, 0)
+    if noise_multiplier:
+        count = ExpectedCountFactory(expected_clients_per_round)
+    mean = aggregators.UnweightedMeanFactory(private, count)
+    return guarded(mean, zeroing, False, is_secure=True, is_private=noise_multiplier > 0)

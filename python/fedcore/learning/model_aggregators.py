@@ -11,7 +11,13 @@ from fedcore.aggregators import (
     WeightedAggregationFactory,
 )
 from fedcore.aggregators.wrapping import Factory
+from fedcore.templates import EstimationProcess
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import federated_value
+from fedcore.types import SERVER
 
+# Only an update that has diverged gets so far. The private clip bounds all others.
+_PRIVATE_ZEROING_NORM = 1e6
 _quantile = aggregators.PrivateQuantileEstimationProcess.no_noise
 
 
@@ -73,8 +79,8 @@ def dp_aggregator(
     Args:
         noise_multiplier: The noise of a round, as a multiple of the adaptive clip.
         clients_per_round: The expected size of a cohort.
-        zeroing: Whether to zero extreme updates. As in TFF, that norm is learned without noise, so
-            a strict guarantee needs `zeroing=False`.
+        zeroing: Whether to zero an update with an element beyond 1,000,000. Without noise, that
+            bound adapts, as `robust_aggregator`'s does.
         seed: Makes the noise repeat from run to run. Whoever knows it can subtract the noise.
 
     Returns:
@@ -82,7 +88,7 @@ def dp_aggregator(
     """
     private = aggregators.DifferentiallyPrivateFactory
     mean = private.gaussian_adaptive(noise_multiplier, clients_per_round, seed=seed)
-    return guarded(mean, zeroing, clipping=False, is_secure=False)
+    return guarded(mean, zeroing, False, is_secure=False, is_private=noise_multiplier > 0)
 
 
 def measured_mean(
@@ -99,13 +105,26 @@ def measured_mean(
     return mean
 
 
-def guarded(factory: Factory, zeroing: bool, clipping: bool, is_secure: bool) -> Factory:
-    """`factory` behind zeroing and clipping at adaptive norms."""
+def guarded(
+    factory: Factory, zeroing: bool, clipping: bool, is_secure: bool, is_private: bool = False
+) -> Factory:
+    """`factory` behind zeroing and clipping, at norms that adapt unless it is private."""
     counter = SecureSumFactory(1, 0) if is_secure else None
     if clipping:
         norm = _quantile(1.0, 0.8, 0.2, secure_estimation=is_secure)
         factory = aggregators.clipping_factory(norm, factory, counter)
     if zeroing:
         norm = _quantile(10.0, 0.98, math.log(10), 2.0, 1.0, secure_estimation=is_secure)
+        norm = _held_at(_PRIVATE_ZEROING_NORM, norm) if is_private else norm
         factory = aggregators.zeroing_factory(norm, factory, zeroed_count_sum_factory=counter)
     return factory
+
+
+def _held_at(norm: float, estimator: EstimationProcess) -> EstimationProcess:
+    """A process that learns nothing. Its state has the same shape with noise and without."""
+    state, norms = estimator.next.type_signature.parameter
+    return EstimationProcess(
+        estimator.initialize,
+        federated_computation(lambda state, norms: state, state, norms),
+        federated_computation(lambda state: federated_value(norm, SERVER), state),
+    )

@@ -7,7 +7,9 @@ from typing import Any, Literal, TypeAlias
 from fedcore import checks
 from fedcore._forking import refuse_after_fork
 from fedcore.ir import nodes, secure
+from fedcore.privacy import observing
 from fedcore.runtime import plain, repeats, workers
+from fedcore.runtime.calls import Call
 from fedcore.runtime.plan import plans
 from fedcore.runtime.plan.plans import Plan
 from fedcore.runtime.plan.scheduling import Pass
@@ -99,8 +101,7 @@ class ExecutionContext(SyncContext):
             )
         arguments = Arguments(arg, node.type.parameter, signature.where)
         plan = self.plan(node, arguments)
-        if plan.is_private:
-            repeats.warn_of_repeats(plan, arguments)
+        places = repeats.leave_out(plan, arguments) if plan.counts_clients_once else None
         clients = self._default_clients if arguments.clients is None else arguments.clients
         values = plan.bind(arguments, clients)
         for item, spent in zip(plan.order, plan.spent, strict=True):
@@ -118,7 +119,10 @@ class ExecutionContext(SyncContext):
             for slot in spent:
                 del values[slot]
         leaves = [values[slot] for slot in plan.outputs]
-        return Results(leaves, clients, (plan, arguments.datasets)).build(node.type.result)
+        owners = plan, arguments.datasets
+        result = Results(leaves, clients, owners, places).build(node.type.result)
+        observing.tell(Call(node.type, arg, result, plan, arguments, values))
+        return result
 
     def run_pass(
         self, plan: Plan, step: Pass, values: Mapping[Slot, Any], clients: range

@@ -1,45 +1,87 @@
-"""Notices a client that is given twice to a private round, which counts on each coming once."""
+"""Tells clients apart, so that one that is given twice to a private round counts once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from fedcore import _providers
 from fedcore.runtime.plan.plans import Plan
-from fedcore.runtime.plan.steps import Apply
+from fedcore.runtime.plan.steps import Apply, Slot
 from fedcore.runtime.values.arguments import Arguments
 from fedcore.runtime.values.columns import Cohort
 from fedcore.runtime.warning import warn_at_caller
-from fedcore.types import SequenceType, TensorType
+from fedcore.types import SequenceType, TensorType, tensors
 
 
-def warn_of_repeats(plan: Plan, arguments: Arguments) -> None:
-    for clients in _identities(plan, arguments):
-        if repeats := len(clients) - len(set(clients)):
-            warn_at_caller(
-                f"A private round was given the same client more than once ({repeats} of its "
-                f"{len(clients)} clients are repeats). That client counts for more than the "
-                "clipping norm, which breaks the privacy bound. Draw cohorts with "
-                "`poisson_selection_fn`, or give the data source `replace=False`."
-            )
-            return
-
-
-def _identities(plan: Plan, arguments: Arguments) -> Iterator[list[object]]:
-    """For each part of the argument that tells clients apart, what stands for each client."""
-    for cohort in arguments.cohorts:
-        yield cohort.identities() if isinstance(cohort, Cohort) else _of_datasets(cohort)
-    steps = (
-        step for item in plan.order if not isinstance(item, Apply) for step in item.block.steps
+def leave_out(plan: Plan, arguments: Arguments) -> list[int] | None:
+    """Keeps each client's first place. If any had more, gives each old place's new one."""
+    rosters = list(map(identities, arguments.cohorts))
+    if not rosters and (ids := _id_slots(plan)):
+        rosters = [found for slot, found in _scalars(plan, arguments) if slot in ids]
+    sizes = [len(set(roster)) for roster in rosters]
+    # A dataset that all clients are given beside their own is no client's.
+    rosters = [
+        roster
+        for roster, size in zip(rosters, sizes, strict=True)
+        if size < len(roster) and (size > 1 or max(sizes) == 1)
+    ]
+    if not rosters:
+        return None
+    kept: list[int] = []
+    places: list[int] = []
+    seen: dict[tuple[int, object], int] = {}
+    for client, names in enumerate(zip(*rosters, strict=True)):
+        keys = list(enumerate(names))
+        places.append(next((seen[key] for key in keys if key in seen), len(kept)))
+        if places[-1] == len(kept):
+            kept.append(client)
+            seen.update(dict.fromkeys(keys, places[-1]))
+    warn_at_caller(
+        f"A private round was given the same client more than once, and counts it once "
+        f"({len(places) - len(kept)} of its {len(places)} clients are repeats). For full cohorts, "
+        "use `poisson_selection_fn`, or give the data source `replace=False`."
     )
-    # A single string or integer from which a client's dataset is made is its id.
-    making = (s for s in steps if any(isinstance(slot.type, SequenceType) for slot in s.outputs))
-    sources = {slot for step in making for slot in step.inputs if slot.per_client}
+    arguments.keep_clients(kept)
+    return places
+
+
+def rosters_of(plan: Plan, arguments: Arguments) -> Iterator[Sequence[object]]:
+    """The `identities` of each part of the argument that could name the clients."""
+    yield from map(identities, arguments.cohorts)
+    yield from (found for _, found in _scalars(plan, arguments))
+
+
+def identities(cohort: Sequence[Any]) -> Sequence[object]:
+    """For each dataset or id of a cohort, something that is equal only for the same client."""
+    if isinstance(cohort, Cohort):
+        return cohort.identities()
+    dataset = tensors.tensorflow_class("data.Dataset") or ()
+    if any(issubclass(kind, dataset) for kind in set(map(type, cohort))):
+        return list(map(_providers.datasets().client_of, cohort))
+    return cohort
+
+
+def _scalars(plan: Plan, arguments: Arguments) -> Iterator[tuple[Slot, list[object]]]:
     for slot, column in zip(plan.parameters, arguments.leaves, strict=False):
-        kind = slot.type if slot in sources and slot else None
-        if isinstance(kind, TensorType) and kind.shape == () and kind.dtype.kind in "iuUO":
-            yield np.asarray(column.stacked()).tolist()
+        kind = slot.type if slot and slot.per_client else None
+        if slot and isinstance(kind, TensorType) and kind.shape == () and kind.dtype.kind in "iuUO":
+            items = np.asarray(column.stacked()).tolist()
+            yield slot, items if kind.dtype.kind in "iu" else list(map(_text, items))
 
 
-def _of_datasets(members: list[object]) -> list[object]:
-    return list(map(_providers.datasets().client_of, members))
+def _text(item: object) -> object:
+    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else item
+
+
+def _id_slots(plan: Plan) -> set[Slot]:
+    """A value from which alone a client's dataset is made is its id."""
+    passes = (item for item in plan.order if not isinstance(item, Apply))
+    origins = {slot: {slot} for slot in plan.parameters if slot and slot.per_client}
+    found = set()
+    for step in (step for item in passes for step in item.block.steps):
+        read = set().union(*(origins.get(slot, ()) for slot in step.inputs))
+        origins.update(dict.fromkeys(step.outputs, read))
+        if len(read) == 1 and any(isinstance(slot.type, SequenceType) for slot in step.outputs):
+            found |= read
+    return found

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedcore.tracing.operands import Operands, at_server
 from fedcore.tracing.values import Value
-from fedcore.types import CLIENTS, StructType
+from fedcore.types import CLIENTS, SERVER, StructType
 
 
 def federated_warn(flags: object, message: str) -> None:
@@ -17,11 +17,26 @@ def federated_warn(flags: object, message: str) -> None:
     call.emit(at_server(StructType([])), *operands)
 
 
-def federated_private(value: object) -> Value:
-    """`value`, whose privacy rests on each client coming once. A call with a repeat warns."""
-    call = Operands("federated_private")
+def federated_once(value: object) -> Value:
+    """`value`. In a call of the computation, a client that is given twice then counts once."""
+    call = Operands("federated_once")
     node = call.placed(value, "value", CLIENTS)
     return call.emit(node.type, node)
+
+
+def federated_private(
+    value: object, noise_multiplier: object, key: object = (), mechanism: str = "gaussian"
+) -> Value:
+    """`value`, which holds nothing of the clients but a sum with this much noise.
+
+    `key` is empty, or the stream and the position of seeded noise. As with `federated_once`, a
+    client counts once.
+    """
+    call = Operands("federated_private")
+    node = call.placed(value, "value", SERVER)
+    multiplier = call.placed(noise_multiplier, "noise_multiplier", SERVER)
+    seed = call.placed(key, "key", SERVER) if isinstance(key, Value) else call.unplaced(key, "key")
+    return call.emit(node.type, node, multiplier, seed, call.unplaced(mechanism, "mechanism"))
 
 
 def federated_trimmed_mean(value: object, votes: object, fraction: float) -> Value:

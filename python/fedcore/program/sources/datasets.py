@@ -11,6 +11,7 @@ from fedcore import checks, types
 from fedcore.program.sources import envelope, schemas
 from fedcore.program.sources.sampled import SampledIterator, SampledSource
 from fedcore.program.sources.sampler import Sampler
+from fedcore.runtime.values.columns import CLIENT_MARK
 from fedcore.tensorflow.data import dataset_graphs
 
 _KIND = "DatasetDataSourceIterator"
@@ -156,6 +157,8 @@ def _checked(datasets: Any) -> tuple[Any, ...]:
                 f"datasets[{index}], client {index}: expected the element type of "
                 f"`datasets[0]`, {expected}, found {dataset.element_spec}."
             )
+        # So that a private round knows the client again behind a `map` or a `batch`.
+        vars(dataset).setdefault(CLIENT_MARK, id(dataset))
     return clients
 
 

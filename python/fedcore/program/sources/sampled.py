@@ -74,5 +74,4 @@ class SampledSource(_Sampled, FederatedDataSource):
 
         See `FederatedDataSource.poisson_selection_fn`.
         """
-        indices = self._sampler.poisson_by_round(rate)
-        return lambda round_number: self._cohort(indices(round_number))
+        return self._sampler.poisson_by_round(rate, lambda indices, _: self._cohort(indices))

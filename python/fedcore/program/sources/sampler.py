@@ -1,20 +1,25 @@
 """Which clients each round gets. Every built-in source draws through `Sampler`."""
 
 import copy
+import functools
 import hashlib
 import secrets
 import threading
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcore import _core, checks
+from fedcore.privacy import observing
+from fedcore.privacy.observing import Draw, Place
 
 MAX_COHORT = 100_000_000
 ALGORITHM = "sha256-xoshiro256++"
+
+_Cohort = TypeVar("_Cohort", bound=Sequence[Any])
 
 # Shared, so that samplers hold no lock and can be copied.
 _COUNTING = threading.Lock()
@@ -63,16 +68,24 @@ class Sampler:
             k, checks.integer(round_number, "round_number", minimum=0)
         )
 
-    def poisson_by_round(self, rate: float) -> Callable[[int], NDArray[np.uint64]]:
-        """As `by_round`, where each index is there with the probability `rate`, in rising order."""
+    def poisson_by_round(
+        self, rate: float, cohort_of: Callable[[NDArray[np.uint64], int], _Cohort]
+    ) -> Callable[[int], _Cohort]:
+        """A function from a round's number to `cohort_of(indices, number)`.
+
+        Each index is there with the probability `rate`, in rising order.
+        """
         rate = checks.probability(rate, "rate")
         if (expected := rate * self.population) > MAX_COHORT:
             wanted = f"at most {MAX_COHORT:,} clients a round on average"
             raise checks.invalid("rate", wanted, f"{expected:,.0f}")
 
-        def draw(round_number: int) -> NDArray[np.uint64]:
-            key = self._key("poisson", checks.integer(round_number, "round_number", minimum=0))
-            return _core.draw_each(key, self.population, rate)
+        def draw(round_number: int) -> _Cohort:
+            number = checks.integer(round_number, "round_number", minimum=0)
+            indices = _core.draw_each(self._key("poisson", number), self.population, rate)
+            cohort = functools.partial(cohort_of, indices, number)
+            observing.tell(Draw(rate, Place.of("poisson", self.seed, number), cohort))
+            return cohort()
 
         return draw
 

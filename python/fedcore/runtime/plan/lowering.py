@@ -14,6 +14,7 @@ from fedcore.ir import nodes
 from fedcore.runtime import language
 from fedcore.runtime.host import NUMPY
 from fedcore.runtime.plan import formulas
+from fedcore.runtime.plan.exposure import Release
 from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, Step
 from fedcore.runtime.reducers import elementwise
 from fedcore.runtime.reducers.base import AnyReducer, Collect
@@ -61,7 +62,8 @@ class Lowering:
         self.constants: dict[Slot, Any] = {}
         # The outputs of steps that must run although nothing reads them.
         self.effects: list[Slot] = []
-        self.is_private = False
+        self.releases: list[Release] = []
+        self.counts_clients_once = False
         self._at_clients = False
         self._depth = 0
         # The language of the map that makes each slot at the clients.
@@ -267,10 +269,18 @@ def _warn(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     return []
 
 
+@_rule("federated_once")
+def _once(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    lowering.counts_clients_once = True
+    return leaves
+
+
 @_rule("federated_private")
 def _private(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
-    lowering.is_private = True
-    return leaves
+    values, (multiplier,), key, (mechanism,) = _operands(node, leaves)
+    name = lowering.constants[mechanism].item().decode()
+    lowering.releases.append(Release(values, multiplier, key[0] if key else None, name))
+    return _once(lowering, node, values)
 
 
 @_rule("federated_trimmed_mean")

@@ -9,7 +9,7 @@ from typing import Any
 from fedcore.ir import nodes
 from fedcore.runtime.host import NUMPY
 from fedcore.runtime.language import Buffer, CompiledPass
-from fedcore.runtime.plan import scheduling
+from fedcore.runtime.plan import exposure, scheduling
 from fedcore.runtime.plan.lowering import Lowering, flat_types
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Apply, Slot, Step
@@ -31,8 +31,10 @@ class Plan:
     shared_sequences: frozenset[int]
     # The slots that take a copy of one of those, with its position.
     copies: dict[Slot, int]
-    # Whether it promises privacy, for which no client may come twice.
-    is_private: bool
+    counts_clients_once: bool
+    releases: Sequence[exposure.Release]
+    # For each output, whether it tells of the clients without noise.
+    exposed: Sequence[bool]
 
     def bind(self, arguments: Arguments, clients: int) -> dict[Any, Any]:
         """The slots that have a value before the first step."""
@@ -66,9 +68,10 @@ def make_plan(
     outputs = lowering.fit(function(leaves), flat_types(node.type.result))
     shared = _shared_sequences(parameters, lowering.steps)
     steps, copies = _with_copies(lowering.steps, {parameters[index]: index for index in copied})
-    order = scheduling.schedule(steps, [*outputs, *lowering.effects])
+    settings = [slot for release in lowering.releases for slot in release.settings]
+    order = scheduling.schedule(steps, [*outputs, *settings, *lowering.effects])
 
-    spent, live = [], set(outputs)
+    spent, live = [], {*outputs, *settings}
     for item in reversed(order):
         spent.append([slot for slot in {*item.inputs, *item.outputs} if slot not in live])
         live.update(item.inputs)
@@ -82,7 +85,9 @@ def make_plan(
         compiled,
         shared,
         copies,
-        lowering.is_private,
+        lowering.counts_clients_once,
+        lowering.releases,
+        exposure.exposed(steps, lowering.releases, outputs),
     )
 
 

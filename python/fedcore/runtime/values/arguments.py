@@ -38,6 +38,8 @@ class Arguments:
         self.datasets: list[Any] = []
         # Those at the clients, as they were given.
         self.cohorts: list[columns.Cohort | list[object]] = []
+        # For each of those, the position of its leaf, and the place to name in an error.
+        self._cohort_leaves: list[tuple[int, Where]] = []
         self._counted = where
         # For each sequence that is not at the clients, by its position, a column of one.
         self._single_sequences: dict[int, Column] = {}
@@ -55,6 +57,31 @@ class Arguments:
         if single is None:
             return self.leaves[position]
         return single.item(0) if clients is None else single.repeated(clients)
+
+    def keep_clients(self, positions: list[int]) -> None:
+        """Leaves out all other clients."""
+        given: Iterable[tuple[Any, Any]] = zip(self.cohorts, self._cohort_leaves, strict=True)
+        self.cohorts, self._cohort_leaves, self.clients = [], [], len(positions)
+        cohorts = {index: (cohort, where) for cohort, (index, where) in given}
+        leaves, self.leaves = self.leaves, []
+        for index, leaf in enumerate(leaves):
+            if index in cohorts:
+                cohort, where = cohorts[index]
+                is_list = isinstance(cohort, list)
+                part = [cohort[at] for at in positions] if is_list else cohort[positions]
+                self._read_clients(part, leaf.kind, where)
+            elif isinstance(leaf, columns.ListedSequences):
+                part = [leaf.clients[at] for at in positions]
+                self.leaves.append(columns.ListedSequences(leaf.kind, part))
+            elif isinstance(leaf, Column):
+                self.leaves.append(columns.from_items(leaf.kind, list(map(leaf.item, positions))))
+            else:
+                self.leaves.append(leaf)
+
+    def _note_cohort(self, cohort: columns.Cohort | list[object], where: Where) -> None:
+        """Call it before the cohort's column joins the leaves."""
+        self.cohorts.append(cohort)
+        self._cohort_leaves.append((len(self.leaves), where))
 
     def _read(self, value: Any, kind: Type, where: Where) -> None:
         for item, leaf, place in nests.flatten(value, kind, where):
@@ -87,8 +114,8 @@ class Arguments:
         is_cohort = isinstance(value, columns.Cohort) and isinstance(member, SequenceType)
         if is_cohort and (column := value.column(member, where)) is not None:
             self._count(len(value), where)
+            self._note_cohort(value, where)
             self.leaves.append(column)
-            self.cohorts.append(value)
         elif arrays.is_array_like(value) and isinstance(member, TensorType) and np.ndim(value):
             self._count(len(value), where)
             self.leaves.append(self._stacked(value, member, where))
@@ -152,7 +179,8 @@ class Arguments:
         if not any(issubclass(found, dataset) for found in set(map(type, members))):
             return listed(range(len(members)))
         self.datasets.append(members)
-        self.cohorts += [members] * at_clients
+        if at_clients:
+            self._note_cohort(members, where)
         return _providers.datasets().read(members, kind, place, lambda at: listed([at]).item(0))
 
 

@@ -13,9 +13,15 @@ from fedcore.types import FederatedType, SequenceType, StructType, nests
 
 
 class Results:
-    """Builds results. Each array is the caller's own, and each dataset keeps `owners` alive."""
+    """Builds results. Each array is the caller's own, and each dataset keeps `owners` alive.
 
-    def __init__(self, leaves: Sequence[Any], clients: int, owners: object) -> None:
+    If repeated clients were left out, `places` has the one that stands for each that was given.
+    """
+
+    def __init__(
+        self, leaves: Sequence[Any], clients: int, owners: object, places: list[int] | None = None
+    ) -> None:
+        self._places = places
         self._leaves: Iterator[Any] = iter(leaves)
         self._clients = clients
         self._owners = owners
@@ -24,8 +30,10 @@ class Results:
         if isinstance(kind, StructType):
             return nests.result_builder(kind)([self.build(child) for child in kind])
         if isinstance(kind, FederatedType):
-            is_single = kind.all_equal or kind.placement.is_server()
-            return self.build(kind.member) if is_single else self._at_clients(kind.member)
+            if kind.all_equal or kind.placement.is_server():
+                return self.build(kind.member)
+            members = self._at_clients(kind.member)
+            return members if self._places is None else [members[at] for at in self._places]
         leaf = next(self._leaves)
         if isinstance(kind, SequenceType):
             return self._dataset(leaf, kind)

@@ -71,7 +71,7 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
         return self._column(kind, where) if self._changed is None else None
 
     def identities(self) -> list[object]:
-        return self._selection.clients.tolist()
+        return self._ids_of(self._selection.clients)
 
     def __len__(self) -> int:
         return len(self._selection.clients if self._changed is None else self._changed)

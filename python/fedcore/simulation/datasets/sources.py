@@ -212,8 +212,7 @@ class ClientDataSource(_Rounds, FederatedDataSource):
 
         See `FederatedDataSource.poisson_selection_fn`.
         """
-        clients = self._sampler.poisson_by_round(rate)
-        return lambda round_number: self._cohort(clients(round_number), round_number)
+        return self._sampler.poisson_by_round(rate, self._cohort)
 
     def cohort(self, client_ids: Any, *, round_number: int = 0) -> cohorts.SelectedClients:
         """Returns the cohort of these clients, in this order, batched as a drawn one is.

@@ -1,0 +1,57 @@
+"""Lets whoever keeps a run's account hear of the draws and the noise, where they happen."""
+
+import contextlib
+import contextvars
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+
+_listener = contextvars.ContextVar[Callable[[object], None] | None]("listener", default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A position in a seeded stream of random numbers. Its numbers protect only their first use."""
+
+    # A digest, since it is stored and the seed is a secret.
+    stream: str
+    position: int
+
+    @classmethod
+    def of(cls, purpose: str, seed: int, position: int) -> "Place":
+        digest = hashlib.sha256(f"fedcore-{purpose}-stream:{seed:x}".encode())
+        return cls(digest.hexdigest()[:16], position)
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A cohort that has each client with the probability `rate`."""
+
+    rate: float
+    place: Place
+    # Makes it again, whatever has been done to the one that was handed out.
+    cohort: Callable[[], Sequence[object]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """Noise on a sum, as a multiple of the most that one client can move that sum."""
+
+    multiplier: float
+    mechanism: str
+    # None for noise without a seed.
+    place: Place | None
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[object], None]) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def tell(event: object) -> None:
+    if (listener := _listener.get()) is not None:
+        listener(event)
