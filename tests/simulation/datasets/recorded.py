@@ -138,7 +138,6 @@ def sql(tff, folder):
         plain(whole.element_type_structure),
         whole.client_ids,
         [len(bytes(example.numpy())) for example in whole.create_tf_dataset_for_client("9")],
-        datasets.SqlClientData(path, "unknown").client_ids,
         contents(datasets.load_and_parse_sql_client_data(path, wanted, "train")),
     ]
 

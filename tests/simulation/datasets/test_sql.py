@@ -1,3 +1,6 @@
+import contextlib
+import lzma
+import pathlib
 import sqlite3
 
 import numpy as np
@@ -33,19 +36,72 @@ def test_ids_splits_and_paths_may_hold_any_character(tmp_path):
             data.create_tf_dataset_for_client(unknown)
 
 
-def test_numbers_keep_their_values_or_are_warned_of(tmp_path):
-    rows = {
-        "u": np.array([2**64 - 1], np.uint64),
-        "i": np.array([-128], np.int8),
-        "f": np.ones(1) / 3,
-    }
-    dataset, path = Dataset.from_tensor_slices(rows), tmp_path / "file"
-    with pytest.warns(UserWarning, match=r"the float64 fields \['f'\] are rounded") as caught:
-        save_to_sql_client_data([3], lambda client: dataset, path)
-    assert caught[0].filename == __file__
-    data = load_and_parse_sql_client_data(path, dataset.element_spec)
-    (found,) = data.create_tf_dataset_for_client("3").as_numpy_iterator()
-    assert found == {"u": 2**64 - 1, "i": -128, "f": float(np.float32(1 / 3))}
+NUMBERS = {
+    "u": np.array([2**64 - 1, 0], np.uint64),
+    "i": np.array([-128, 127], np.int8),
+    "f": np.array([[[1 / 3, 1e300]], [[5e-324, np.nan]]]),
+    "h": np.array([1 / 3, -0.0], np.float16),
+}
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    dataset = Dataset.from_tensor_slices(NUMBERS)
+    save_to_sql_client_data([0, 2], dataset.take, tmp_path / "file")
+    return tmp_path / "file", dataset.element_spec
+
+
+def test_numbers_keep_every_bit(numbers):
+    data = load_and_parse_sql_client_data(*numbers)
+    for create in data.create_tf_dataset_for_client, data.dataset_computation:
+        assert create("2").element_spec == numbers[1]
+        (found,) = create("2").batch(2).as_numpy_iterator()
+        assert {x: found[x].tobytes() for x in found} == {x: NUMBERS[x].tobytes() for x in NUMBERS}
+        assert not list(create("0"))
+
+
+def test_float64_is_also_stored_where_tff_reads_it(numbers):
+    first, _ = SqlClientData(numbers[0]).create_tf_dataset_for_client("2").as_numpy_iterator()
+    stored = tf.train.Example.FromString(first).features.feature["f"].float_list.value
+    assert list(stored) == [np.float32(1 / 3), np.inf]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("u", tf.int64), ("u", tf.int8), ("i", tf.uint64), ("f", tf.float32)]
+)
+def test_loading_neither_wraps_nor_overflows(numbers, name, dtype):
+    path, spec = numbers
+    data = load_and_parse_sql_client_data(path, {name: tf.TensorSpec(spec[name].shape, dtype)})
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=f"field {name}: .* {dtype.name} holds"
+    ):
+        data.create_tf_dataset_for_client("2")
+
+
+def test_a_later_layout_and_an_unknown_split_are_refused(numbers):
+    with pytest.raises(
+        ValueError, match=r"split_name: expected one of \['default_split'\].*'tran'"
+    ):
+        SqlClientData(numbers[0], "tran")
+    with contextlib.closing(sqlite3.connect(numbers[0])) as connection, connection:
+        connection.execute("UPDATE fedcore_format SET version = 2")
+    with pytest.raises(ValueError, match="expected version 1, found 2"):
+        SqlClientData(numbers[0])
+
+
+@pytest.mark.parametrize(("name", "third"), [("c9fb3b1", np.float32(1 / 3)), ("v1", 1 / 3)])
+def test_files_of_earlier_releases_open(tmp_path, name, third):
+    packed = pathlib.Path(__file__).with_name("fixtures") / f"clients_{name}.sqlite.lzma"
+    (path := tmp_path / "file").write_bytes(lzma.decompress(packed.read_bytes()))
+    spec = {"f": tf.TensorSpec([], tf.float64), "u": tf.TensorSpec([], tf.uint64)}
+    data = load_and_parse_sql_client_data(path, spec)
+    assert data.client_ids == (["al", "al "] if name == "c9fb3b1" else ["al", "bo"])
+    for client in data.client_ids:
+        found = list(data.create_tf_dataset_for_client(client).as_numpy_iterator())
+        assert found == [{"f": float(third), "u": 2**64 - 1}]
+    if name == "c9fb3b1":
+        with pytest.raises(ValueError, match="one spelling of each id"):
+            data.as_data_source()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import json
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,20 @@ TABLES = {
     "examples": {"split_name": "TEXT", "client_id": "TEXT", "serialized_example_proto": "BLOB"},
     "client_metadata": {"client_id": "TEXT", "split_name": "TEXT", "num_examples": "INTEGER"},
 }
+# A file without this table has TFF's layout. docs/formats.md has both.
+_NOTES = "fedcore_format"
+_VERSION = 1
 _BLOCK_ROWS = 1024
+
+
+def create_tables(connection: sqlite3.Connection) -> None:
+    for table, columns in {**TABLES, _NOTES: {"version": "INTEGER", "dtypes": "TEXT"}}.items():
+        declared = ", ".join(f"{name} {kind} NOT NULL" for name, kind in columns.items())
+        connection.execute(f"CREATE TABLE {table} ({declared})")
+
+
+def note_dtypes(connection: sqlite3.Connection, dtypes: dict[str, str]) -> None:
+    connection.execute(f"INSERT INTO {_NOTES} VALUES (?, ?)", (_VERSION, json.dumps(dtypes)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +48,19 @@ class Split:
             if not set(found).issuperset(wanted):
                 expected = f"a table `{table}` with the columns {list(wanted)}"
                 raise checks.invalid(self.path, expected, found or "no such table")
+
+    def saved_dtypes(self) -> dict[str, str]:
+        """The dtype that each field was saved from, if the file says."""
+        if not self._all("SELECT name FROM pragma_table_info(:table)", table=_NOTES):
+            return {}
+        versions = [version for (version,) in self._all(f"SELECT version FROM {_NOTES}")]
+        if versions != [_VERSION]:
+            found = ", ".join(map(str, versions)) or "none"
+            raise checks.invalid(self.path, f"version {_VERSION}", found, "Upgrade fedcore.")
+        return json.loads(self._all(f"SELECT dtypes FROM {_NOTES}")[0][0])
+
+    def split_names(self) -> list[str]:
+        return sorted(x for (x,) in self._all("SELECT DISTINCT split_name FROM client_metadata"))
 
     def client_ids(self) -> list[str]:
         found = self._all(f"SELECT DISTINCT client_id FROM client_metadata WHERE {self._chosen}")

@@ -26,7 +26,7 @@ class SqlClientData(ClientData):
 
     Raises:
         FileNotFoundError: If there is no such file.
-        ValueError: If it lacks a table or a column.
+        ValueError: If it lacks a table, a column or the split.
     """
 
     def __init__(
@@ -36,7 +36,11 @@ class SqlClientData(ClientData):
         self._rows = Split(checks.local_path(database_filepath, "database_filepath"), split_name)
         self._rows.check()
         self._ids = self._rows.client_ids()
+        if not self._ids and (names := self._rows.split_names()):
+            expected = f"one of {checks.brief(names)}, which {self._rows.path} has"
+            raise checks.invalid("split_name", expected, repr(split_name))
         self._known = frozenset(self._ids)
+        self._saved_dtypes = self._rows.saved_dtypes()
 
     @property
     def client_ids(self) -> list[Any]:
@@ -90,7 +94,7 @@ class _ParsedSqlClientData(SqlClientData):
         return self._fields
 
     def _decode(self, serialized: Any) -> Any:
-        return examples.parse(serialized, self._fields)
+        return examples.parse(serialized, self._fields, self._saved_dtypes)
 
 
 def load_and_parse_sql_client_data(

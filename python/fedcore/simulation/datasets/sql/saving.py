@@ -5,7 +5,6 @@ import errno
 import os
 import sqlite3
 import tempfile
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,13 +30,14 @@ def save_to_sql_client_data(
     Args:
         client_ids: The clients to write. Their ids are stored as text.
         dataset_fn: Any Python function from an id to a dataset. All clients' examples must be
-            the same flat mapping of integers, floats and strings. Floats are stored as float32.
+            the same flat mapping of integers, floats and strings. Each is stored exactly.
         database_filepath: A local path.
         allow_overwrite: Whether a file that is already there may be replaced.
         split_names_by_client_id: Each client's split. By default all are in `default_split`.
 
     Raises:
         FileExistsError: If the file is there and may not be replaced.
+        ValueError: For two spellings of one id.
         TypeError: For examples that cannot be stored, or that differ in type between clients.
     """
     path = checks.local_path(database_filepath, "database_filepath")
@@ -70,9 +70,7 @@ def _as_text(client_id: Any) -> str:
 
 
 def _write(connection: sqlite3.Connection, splits: dict[Any, str], dataset_fn: DatasetFn) -> None:
-    for table, columns in database.TABLES.items():
-        declared = ", ".join(f"{name} {kind} NOT NULL" for name, kind in columns.items())
-        connection.execute(f"CREATE TABLE {table} ({declared})")
+    database.create_tables(connection)
     fields = None
     for client_id, split in splits.items():
         where, name = Where(f"dataset_fn, client {client_id!r}"), _as_text(client_id)
@@ -81,7 +79,7 @@ def _write(connection: sqlite3.Connection, splits: dict[Any, str], dataset_fn: D
         examples.check_fields(spec, where)
         if fields is None:
             fields = dict(spec)
-            _warn_of_rounding(fields)
+            database.note_dtypes(connection, {x: fields[x].dtype.name for x in fields})
         if dict(spec) != fields:
             raise where.mismatch(f"the first client's examples, {fields}", dict(spec))
         if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
@@ -91,12 +89,3 @@ def _write(connection: sqlite3.Connection, splits: dict[Any, str], dataset_fn: D
         connection.execute("INSERT INTO client_metadata VALUES (?, ?, ?)", (name, split, count))
     # Without it, reading one client goes through the whole file.
     connection.execute("CREATE INDEX examples_by_client ON examples (client_id)")
-
-
-def _warn_of_rounding(fields: examples.Fields) -> None:
-    if wide := [name for name, spec in fields.items() if spec.dtype == tf.float64]:
-        warnings.warn(
-            f"dataset_fn: the float64 fields {wide} are rounded to float32, which is all that a "
-            "`tf.train.Example` holds. Cast them to silence this.",
-            stacklevel=4,
-        )

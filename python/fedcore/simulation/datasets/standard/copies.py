@@ -136,7 +136,7 @@ def _owners(split: Split, ids: list[str]) -> Array:
 
 def _parse(split: Split, serialized: Array, fields: examples.Fields) -> list[Array]:
     try:
-        parsed = examples.parse(specs.to_tensor(serialized), fields)
+        parsed = examples.parse(specs.to_tensor(serialized), fields, {})
     except tf.errors.InvalidArgumentError as error:
         subject, expected = f"{split.path}, split {split.name}", f"examples of {dict(fields)}"
         raise checks.invalid(subject, expected, "others", error.message) from None

@@ -25,8 +25,7 @@ class _StandardClientData(ArrayClientData):
 
 def as_arrays(path: Path, name: str, fields: examples.Fields) -> ClientData:
     split = Split(path, name)
-    split.check()
-    _check_has_clients(split, split.client_ids())
+    _check_has_clients(split)
     # Strings cannot be mapped.
     has_text = any(spec.dtype == tf.string for spec in fields.values())
     rows = copies.in_memory(split, fields) if has_text else copies.mapped(split, fields)
@@ -38,12 +37,12 @@ def as_arrays(path: Path, name: str, fields: examples.Fields) -> ClientData:
 
 
 def by_client(path: Path, name: str, fields: examples.Fields) -> ClientData:
-    data = reading.load_and_parse_sql_client_data(path, fields, name)
-    _check_has_clients(Split(path, name), data.client_ids)
-    return data
+    _check_has_clients(Split(path, name))
+    return reading.load_and_parse_sql_client_data(path, fields, name)
 
 
-def _check_has_clients(split: Split, ids: list[str]) -> None:
-    if not ids:
+def _check_has_clients(split: Split) -> None:
+    split.check()
+    if split.name not in split.split_names():
         advice = "Delete the file to have it downloaded again."
         raise checks.invalid(split.path, f"clients in the split {split.name!r}", "none", advice)
