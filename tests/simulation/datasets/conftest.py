@@ -47,7 +47,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server(offline, monkeypatch):
     """Publishes the files that TFF wrote, on loopback."""
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as made:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made:
         made.files = {path.name: path.read_bytes() for path in recorded.PACKED.iterdir()}
         made.files |= {f"{name}.tar.bz2": recorded.archive_of(name) for name in recorded.COUNTS}
         made.asked = []

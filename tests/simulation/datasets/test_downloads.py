@@ -1,15 +1,19 @@
+import concurrent.futures
 import hashlib
+import io
 import lzma
 import os
 import socket
+import subprocess
 import sys
 import threading
 import urllib.error
 
 import pytest
 
-from fedcore.simulation.datasets import shakespeare, stackoverflow
-from fedcore.simulation.datasets.standard import downloads, whole_files
+from fedcore.simulation.datasets import cifar100, emnist, shakespeare, stackoverflow
+from fedcore.simulation.datasets.standard import copies, downloads, whole_files
+from simulation.datasets import recorded
 
 PACKED = "shakespeare.sqlite.lzma"
 
@@ -89,6 +93,88 @@ def test_two_writers_of_a_file_both_finish(tmp_path, either_system):
             quicker.write(b"quicker")
         assert path.read_bytes() == b"quicker"
     assert [found.read_bytes() for found in tmp_path.iterdir()] == [b"slower"]
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_the_first_writer_may_keep_its_file(tmp_path, monkeypatch, has_links):
+    def refuse(*_):
+        raise PermissionError
+
+    if not has_links:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+        monkeypatch.setattr(os, "link", refuse)
+    with whole_files.writing(tmp_path / "file", keeps_first=True) as slower:
+        slower.write(b"slower")
+        with whole_files.writing(tmp_path / "file", keeps_first=True) as quicker:
+            quicker.write(b"quicker")
+    assert [found.read_bytes() for found in tmp_path.iterdir()] == [b"quicker"]
+
+
+LOADERS = [
+    emnist.load_data,
+    cifar100.load_data,
+    shakespeare.load_data,
+    stackoverflow.load_data,
+    stackoverflow.load_word_counts,
+    stackoverflow.load_tag_counts,
+]
+
+
+def loaded(load, folder):
+    found = load(cache_dir=folder)
+    return found if isinstance(found, dict) else list(map(recorded.contents, found))
+
+
+@pytest.fixture
+def digests(server, monkeypatch):
+    found = {x: hashlib.sha256(server.files[f"{x}.tar.bz2"]).hexdigest() for x in recorded.COUNTS}
+    monkeypatch.setattr(stackoverflow, "_ARCHIVE_SHA256", found)
+    return found
+
+
+def answer_in_pairs(server):
+    """No download ends before a second has begun."""
+    both, answer = threading.Barrier(2, timeout=120), server.answer
+    server.answer = lambda handler, content: (both.wait(), answer(handler, content))
+
+
+@pytest.mark.parametrize("load", LOADERS)
+def test_two_threads_download_at_once(server, digests, cache, tmp_path, load, either_system):
+    answer_in_pairs(server)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(loaded, [load] * 2, [tmp_path / "new"] * 2))
+    assert found == [loaded(load, cache)] * 2
+    assert not list(tmp_path.rglob("*.tmp"))
+
+
+def test_a_download_that_ends_while_another_reads_the_file(server, cache, tmp_path, monkeypatch):
+    parse, folder = copies._parse, tmp_path / "new"
+
+    def parse_after_a_late_download(split, *rest):
+        downloads._unpack(io.BytesIO(server.files[f"{split.path.name}.lzma"]), split.path)
+        return parse(split, *rest)
+
+    expected = loaded(emnist.load_data, cache)
+    monkeypatch.setattr(copies, "_parse", parse_after_a_late_download)
+    assert loaded(emnist.load_data, folder) == expected
+
+
+def test_two_processes_download_at_once(server, digests, cache, tmp_path):
+    answer_in_pairs(server)
+    program = (
+        "from simulation.datasets.test_downloads import *\n"
+        f"downloads.ADDRESS, stackoverflow._ARCHIVE_SHA256 = {downloads.ADDRESS!r}, {digests}\n"
+        f"print(ascii([loaded(load, {str(tmp_path / 'new')!r}) for load in LOADERS]))"
+    )
+
+    def run(_):
+        paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-c", program]
+        return subprocess.check_output(command, env=os.environ | paths, text=True, timeout=300)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(run, range(2)))
+    assert found == [f"{[loaded(load, cache) for load in LOADERS]!a}\n"] * 2
 
 
 def test_counts_are_checked_and_kept_in_keras_folder(server, tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def archive_folder(cache_dir: CacheDir) -> Path:
 
 
 def fetch_archive(path: Path, sha256: str) -> None:
-    with _fetching(path) as stream, whole_files.writing(path) as file:
+    with _fetching(path) as stream, whole_files.writing(path, keeps_first=True) as file:
         digest = hashlib.sha256()
         while piece := stream.read(_PIECE_BYTES):
             digest.update(piece)
@@ -74,7 +74,7 @@ def _folder(cache_dir: CacheDir, default: str) -> Path:
 
 
 def _unpack(stream: Any, path: Path) -> None:
-    with lzma.open(stream) as unpacked, whole_files.writing(path) as file:
+    with lzma.open(stream) as unpacked, whole_files.writing(path, keeps_first=True) as file:
         shutil.copyfileobj(unpacked, file, _PIECE_BYTES)
 
 
