@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import fedcore as tff
 from fedcore.simulation import baselines
-from fedcore.simulation.baselines import ClientSpec, token_metrics
+from fedcore.simulation.baselines import ClientSpec, resnets, token_metrics
 from simulation.baselines import recorded
 
 
@@ -88,16 +88,56 @@ def test_training_alone_crops_anywhere_and_mirrors_each_picture(monkeypatch):
     assert kinds(data.eval_preprocess_fn) == {4}
 
 
-def test_only_a_debug_seed_fixes_the_weights(monkeypatch):
+TASKS = ["cnn_dropout", "autoencoder", "resnet18", "characters", "words", "tags"]
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_only_a_debug_seed_fixes_the_weights_and_the_batches(name, monkeypatch):
+    skip_trial_model(monkeypatch)
+    monkeypatch.setitem(resnets._BLOCKS, 18, (1, 1))
+    options = {"distort_train_images": True} if name == "resnet18" else {}
+
+    def outcome(seed):
+        task = recorded.creator(tff, name)(
+            ClientSpec(4, 2),
+            ClientSpec(1, 2, shuffle_buffer_size=5),
+            use_synthetic_data=True,
+            debug_seed=seed,
+            **options,
+        )
+        clients = task.datasets.sample_train_clients(2, random_seed=0)
+        batches = [
+            b"".join(x.tobytes() for dataset in group for x, _ in dataset.as_numpy_iterator())
+            for group in (clients, [task.datasets.get_centralized_test_data()])
+        ]
+        return [
+            b"".join(x.numpy().tobytes() for x in task.model_fn().trainable_variables),
+            *batches,
+        ]
+
+    first, again, other, unseeded = map(outcome, (0, 0, 1, None))
+    assert first == again
+    for part in 0, 1:
+        assert len({first[part], other[part], unseeded[part]}) == 3
+
+
+def test_a_debug_seed_repeats_a_round_with_dropout_in_tensorflows_order(monkeypatch):
     skip_trial_model(monkeypatch)
 
-    def first_weights(seed):
-        create = recorded.creator(tff, "2nn")
-        task = create(ClientSpec(1, 1), use_synthetic_data=True, debug_seed=seed)
-        return task.model_fn().trainable_variables[0].numpy().tobytes()
+    def trained():
+        create = recorded.creator(tff, "cnn_dropout")
+        task = create(ClientSpec(2, 10), use_synthetic_data=True, debug_seed=5)
+        data = task.datasets
+        labels = [y for _, y in data.sample_train_clients(1, random_seed=0)[0].unbatch()]
+        assert labels == list(
+            tf.data.Dataset.range(10, output_type=tf.int32).shuffle(418, 5).repeat(2)
+        )
+        optimizer = tff.learning.optimizers.build_sgdm(0.1)
+        process = tff.learning.algorithms.build_weighted_fed_avg(task.model_fn, optimizer)
+        output = process.next(process.initialize(), data.sample_train_clients(2, random_seed=0))
+        return process.get_model_weights(output.state).trainable
 
-    assert first_weights(0) == first_weights(0)
-    assert len(set(map(first_weights, (0, 1, None, None)))) == 4
+    np.testing.assert_equal(trained(), trained())
 
 
 def test_token_metrics_weigh_tokens_or_rows():

@@ -26,6 +26,7 @@ __all__ = [
 DEFAULT_CROP_HEIGHT = 24
 DEFAULT_CROP_WIDTH = 24
 _SIDE = 32
+_DRAWS = 2**30
 
 
 class ResnetModel(enum.Enum):
@@ -47,6 +48,7 @@ def create_image_classification_task(
     distort_train_images: bool = False,
     cache_dir: CacheDir = None,
     use_synthetic_data: bool = False,
+    debug_seed: int | None = None,
 ) -> BaselineTask:
     """Returns the task of telling which of 100 classes a cropped, standardised picture shows.
 
@@ -60,22 +62,25 @@ def create_image_classification_task(
             of them. Otherwise it keeps the middle, as evaluation does.
         cache_dir: As for `datasets.cifar100.load_data`.
         use_synthetic_data: Whether both splits are `datasets.cifar100.get_synthetic()`.
+        debug_seed: Fixes all that is random in the model and in the preprocessing.
     """
     specs = client_spec.for_training_and_evaluation(train_client_spec, eval_client_spec, 500, 64)
     depth = int(building.chosen_model(model_id, ResnetModel).value.removeprefix("resnet"))
     height = checks.integer(crop_height, "crop_height", 1, _SIDE)
     width = checks.integer(crop_width, "crop_width", 1, _SIDE)
-    crops = _anywhere if distort_train_images else _middle, _middle
+    seed = building.checked_seed(debug_seed)
+    crops = functools.partial(_anywhere, seed) if distort_train_images else _middle, _middle
     for_training, for_evaluation = (
-        building.preprocessing(spec, functools.partial(_labelled, crop, height, width))
+        building.preprocessing(spec, functools.partial(_labelled, crop, height, width), seed)
         for spec, crop in zip(specs, crops, strict=True)
     )
     splits = (
         (cifar100.get_synthetic(),) * 2 if use_synthetic_data else cifar100.load_data(cache_dir)
     )
     return building.keras_task(
-        BaselineTaskDatasets(*splits, None, for_training, for_evaluation),
-        lambda: building.classifier(resnets.resnet(depth, (height, width, 3), 100)),
+        BaselineTaskDatasets(*splits, None, for_training, for_evaluation, debug_seed=seed),
+        lambda seeds: building.classifier(resnets.resnet(depth, (height, width, 3), 100, seeds)),
+        seed,
     )
 
 
@@ -89,12 +94,18 @@ def _middle(images: Any, height: int, width: int) -> Any:
     return images[:, top : top + height, left : left + width]
 
 
-def _anywhere(images: Any, height: int, width: int) -> Any:
+def _anywhere(seed: int | None, images: Any, height: int, width: int) -> Any:
     """Each image has a place of its own, and is mirrored by a coin of its own."""
-    each = [tf.shape(images)[0], 1]
-    rows = tf.random.uniform(each, 0, _SIDE - height + 1, tf.int32) + tf.range(height)
-    columns = tf.random.uniform(each, 0, _SIDE - width + 1, tf.int32) + tf.range(width)
-    columns = tf.where(tf.random.uniform(each) < 0.5, columns[:, ::-1], columns)
+    shape = [3, tf.shape(images)[0], 1]
+    if seed is None:
+        draws = tf.random.uniform(shape, 0, _DRAWS, tf.int32)
+    else:
+        # An op with a seed keeps a position, which depends on what else has run.
+        key = tf.bitcast(tf.fingerprint(tf.reshape(images, [1, -1]))[0], tf.int64)
+        draws = tf.random.stateless_uniform(shape, tf.stack([key, seed]), 0, _DRAWS, tf.int32)
+    rows = draws[0] % (_SIDE - height + 1) + tf.range(height)
+    columns = draws[1] % (_SIDE - width + 1) + tf.range(width)
+    columns = tf.where(draws[2] % 2 == 0, columns[:, ::-1], columns)
     return tf.gather(tf.gather(images, rows, axis=1, batch_dims=1), columns, axis=2, batch_dims=1)
 
 

@@ -51,10 +51,10 @@ def for_training_and_evaluation(
     return first, second
 
 
-def chosen_examples(spec: ClientSpec, dataset: Dataset) -> Dataset:
+def chosen_examples(spec: ClientSpec, dataset: Dataset, seed: int | None) -> Dataset:
     """Every step of `spec` but the batching."""
     if spec.shuffle_buffer_size != 1:
-        dataset = dataset.shuffle(spec.shuffle_buffer_size)
+        dataset = dataset.shuffle(spec.shuffle_buffer_size, seed)
     if spec.num_epochs > 1:
         dataset = dataset.repeat(spec.num_epochs)
     return dataset if spec.max_elements is None else dataset.take(spec.max_elements)

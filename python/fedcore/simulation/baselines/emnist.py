@@ -7,7 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore import checks
 from fedcore._lazy import explain_missing_names
 from fedcore.simulation.baselines import building, client_spec
 from fedcore.simulation.baselines.client_spec import ClientSpec
@@ -49,15 +48,23 @@ def create_character_recognition_task(
         only_digits: Whether there are 10 classes, and not 62.
         cache_dir: As for `datasets.emnist.load_data`.
         use_synthetic_data: Whether both splits are `datasets.emnist.get_synthetic()`.
-        debug_seed: Fixes the initial weights.
+        debug_seed: Fixes all that is random in the model and in the preprocessing.
     """
     kind = building.chosen_model(model_id, CharacterRecognitionModel)
-    seed = None if debug_seed is None else checks.integer(debug_seed, "debug_seed")
+    seed = building.checked_seed(debug_seed)
     datasets = _datasets(
-        train_client_spec, eval_client_spec, only_digits, cache_dir, use_synthetic_data, _labelled
+        train_client_spec,
+        eval_client_spec,
+        only_digits,
+        cache_dir,
+        use_synthetic_data,
+        _labelled,
+        seed,
     )
     return building.keras_task(
-        datasets, lambda: building.classifier(_recogniser(kind, 10 if only_digits else 62, seed))
+        datasets,
+        lambda seeds: building.classifier(_recogniser(kind, 10 if only_digits else 62, seeds)),
+        seed,
     )
 
 
@@ -67,15 +74,23 @@ def create_autoencoder_task(
     only_digits: bool = False,
     cache_dir: CacheDir = None,
     use_synthetic_data: bool = False,
+    debug_seed: int | None = None,
 ) -> BaselineTask:
     """Returns the task of reproducing an image, as a row of 784 pixels in which 1 is ink.
 
     The arguments are those of `create_character_recognition_task`.
     """
+    seed = building.checked_seed(debug_seed)
     datasets = _datasets(
-        train_client_spec, eval_client_spec, only_digits, cache_dir, use_synthetic_data, _ink_twice
+        train_client_spec,
+        eval_client_spec,
+        only_digits,
+        cache_dir,
+        use_synthetic_data,
+        _ink_twice,
+        seed,
     )
-    return building.keras_task(datasets, _autoencoder)
+    return building.keras_task(datasets, _autoencoder, seed)
 
 
 def _datasets(
@@ -85,13 +100,16 @@ def _datasets(
     cache_dir: CacheDir,
     is_synthetic: bool,
     to_model_batch: Callable[[Any], Any],
+    seed: int | None,
 ) -> BaselineTaskDatasets:
     specs = client_spec.for_training_and_evaluation(train, evaluation, 418, 64)
     splits = (
         (emnist.get_synthetic(),) * 2 if is_synthetic else emnist.load_data(only_digits, cache_dir)
     )
-    for_training, for_evaluation = (building.preprocessing(spec, to_model_batch) for spec in specs)
-    return BaselineTaskDatasets(*splits, None, for_training, for_evaluation)
+    for_training, for_evaluation = (
+        building.preprocessing(spec, to_model_batch, seed) for spec in specs
+    )
+    return BaselineTaskDatasets(*splits, None, for_training, for_evaluation, debug_seed=seed)
 
 
 def _labelled(batch: Any) -> Any:
@@ -103,23 +121,25 @@ def _ink_twice(batch: Any) -> Any:
     return ink, ink
 
 
-def _recogniser(kind: CharacterRecognitionModel, classes: int, seed: int | None) -> Any:
+def _recogniser(kind: CharacterRecognitionModel, classes: int, seeds: building.Seeds) -> Any:
     layers = tf.keras.layers
-    seeds = itertools.repeat(None) if seed is None else itertools.count(seed + 1)
 
     def weighted(layer: Any, *sizes: int, activation: str = "relu", **options: str) -> Any:
-        initializer = tf.keras.initializers.GlorotUniform(next(seeds))
+        initializer = building.glorot(seeds)
         return layer(*sizes, activation=activation, kernel_initializer=initializer, **options)
 
     if kind is CharacterRecognitionModel.CNN_DROPOUT:
+        # Apart, since the four kernels have the first four seeds, as in TFF.
+        seeds, later = itertools.tee(seeds)
+        dropout_seeds = itertools.islice(later, 4, None)
         hidden = [
             weighted(layers.Conv2D, 32, 3),
             weighted(layers.Conv2D, 64, 3),
             layers.MaxPooling2D(),
-            layers.Dropout(0.25),
+            layers.Dropout(0.25, seed=next(dropout_seeds)),
             layers.Flatten(),
             weighted(layers.Dense, 128),
-            layers.Dropout(0.5),
+            layers.Dropout(0.5, seed=next(dropout_seeds)),
         ]
     elif kind is CharacterRecognitionModel.CNN:
         hidden = [
@@ -136,10 +156,12 @@ def _recogniser(kind: CharacterRecognitionModel, classes: int, seed: int | None)
     return tf.keras.Sequential([tf.keras.Input((28, 28, 1)), *hidden, last])
 
 
-def _autoencoder() -> building.Parts:
+def _autoencoder(seeds: building.Seeds) -> building.Parts:
     keras = tf.keras
     layers = [
-        keras.layers.Dense(units, None if units == 30 else "sigmoid")
+        keras.layers.Dense(
+            units, None if units == 30 else "sigmoid", kernel_initializer=building.glorot(seeds)
+        )
         for units in (1000, 500, 250, 30, 250, 500, 1000, 784)
     ]
     metrics = [keras.metrics.MeanSquaredError(), keras.metrics.MeanAbsoluteError()]

@@ -33,6 +33,7 @@ def create_character_prediction_task(
     sequence_length: int = DEFAULT_SEQUENCE_LENGTH,
     cache_dir: CacheDir = None,
     use_synthetic_data: bool = False,
+    debug_seed: int | None = None,
 ) -> BaselineTask:
     """Returns the task of predicting each next character, by two LSTMs of 256 units.
 
@@ -45,20 +46,26 @@ def create_character_prediction_task(
         sequence_length: How many tokens the model reads at a time.
         cache_dir: As for `datasets.shakespeare.load_data`.
         use_synthetic_data: Whether both splits are `datasets.shakespeare.get_synthetic()`.
+        debug_seed: Fixes all that is random in the model and in the preprocessing.
     """
     specs = client_spec.for_training_and_evaluation(train_client_spec, eval_client_spec, 50, 32)
     length = checks.integer(sequence_length, "sequence_length", minimum=1)
-    for_training, for_evaluation = (functools.partial(_batches, spec, length) for spec in specs)
+    seed = building.checked_seed(debug_seed)
+    for_training, for_evaluation = (
+        functools.partial(_batches, spec, length, seed) for spec in specs
+    )
     if use_synthetic_data:
         train = test = shakespeare.get_synthetic()
     else:
         train, test = shakespeare.load_data(cache_dir)
-    datasets = BaselineTaskDatasets(train, test, None, for_training, for_evaluation)
-    return building.keras_task(datasets, functools.partial(_predictor, length))
+    datasets = BaselineTaskDatasets(
+        train, test, None, for_training, for_evaluation, debug_seed=seed
+    )
+    return building.keras_task(datasets, functools.partial(_predictor, length), seed)
 
 
-def _batches(spec: ClientSpec, length: int, dataset: Dataset) -> Dataset:
-    snippets = client_spec.chosen_examples(spec, dataset)
+def _batches(spec: ClientSpec, length: int, seed: int | None, dataset: Dataset) -> Dataset:
+    snippets = client_spec.chosen_examples(spec, dataset, seed)
     return snippets.map(functools.partial(_sequences, length)).unbatch().batch(spec.batch_size)
 
 
@@ -71,15 +78,15 @@ def _sequences(length: int, example: Any) -> Any:
     return rows[:, :-1], rows[:, 1:]
 
 
-def _predictor(length: int) -> building.Parts:
+def _predictor(length: int, seeds: building.Seeds) -> building.Parts:
     keras = tf.keras
     model = keras.Sequential(
         [
             keras.Input((length,), dtype="int64"),
-            keras.layers.Embedding(VOCAB_LENGTH, 8, mask_zero=True),
-            token_layers.lstm(256, "he_normal"),
-            token_layers.lstm(256, "he_normal"),
-            token_layers.Logits(VOCAB_LENGTH),
+            token_layers.embedding(VOCAB_LENGTH, 8, seeds),
+            token_layers.lstm(256, keras.initializers.HeNormal(next(seeds)), seeds),
+            token_layers.lstm(256, keras.initializers.HeNormal(next(seeds)), seeds),
+            token_layers.Logits(VOCAB_LENGTH, kernel_initializer=building.glorot(seeds)),
         ]
     )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -37,6 +37,7 @@ def create_word_prediction_task(
     num_out_of_vocab_buckets: int = 1,
     cache_dir: CacheDir = None,
     use_synthetic_data: bool = False,
+    debug_seed: int | None = None,
 ) -> BaselineTask:
     """Returns the task of predicting each next word of a sentence, by an LSTM of 670 units.
 
@@ -50,7 +51,9 @@ def create_word_prediction_task(
         num_out_of_vocab_buckets: How many tokens the other words are hashed to.
         cache_dir: As for `datasets.stackoverflow.load_data`. The counts stay in their default one.
         use_synthetic_data: Whether all splits are `datasets.stackoverflow.get_synthetic()`.
+        debug_seed: Fixes all that is random in the model and in the preprocessing.
     """
+    seed = building.checked_seed(debug_seed)
     specs = client_spec.for_training_and_evaluation(train_client_spec, eval_client_spec, 1000, 64)
     length = checks.integer(sequence_length, "sequence_length", minimum=1)
     buckets = checks.integer(num_out_of_vocab_buckets, "num_out_of_vocab_buckets", minimum=1)
@@ -58,8 +61,8 @@ def create_word_prediction_task(
     unknown = range(1 + len(words), 1 + len(words) + buckets)
     start, end = unknown.stop, unknown.stop + 1
     to_batch = functools.partial(_sentences, _table(words, buckets), length, start, end)
-    datasets = _datasets(specs, to_batch, cache_dir, use_synthetic_data)
-    return building.keras_task(datasets, functools.partial(_word_predictor, unknown, end))
+    datasets = _datasets(specs, to_batch, cache_dir, use_synthetic_data, seed)
+    return building.keras_task(datasets, functools.partial(_word_predictor, unknown, end), seed)
 
 
 def create_tag_prediction_task(
@@ -69,6 +72,7 @@ def create_tag_prediction_task(
     tag_vocab_size: int = DEFAULT_TAG_VOCAB_SIZE,
     cache_dir: CacheDir = None,
     use_synthetic_data: bool = False,
+    debug_seed: int | None = None,
 ) -> BaselineTask:
     """Returns the task of predicting tags from the words of a sentence and its question's title.
 
@@ -81,7 +85,9 @@ def create_tag_prediction_task(
         tag_vocab_size: How many of the commonest tags are predicted, at most.
         cache_dir: As for `datasets.stackoverflow.load_data`. The counts stay in their default one.
         use_synthetic_data: Whether all splits are `datasets.stackoverflow.get_synthetic()`.
+        debug_seed: Fixes all that is random in the model and in the preprocessing.
     """
+    seed = building.checked_seed(debug_seed)
     specs = client_spec.for_training_and_evaluation(train_client_spec, eval_client_spec, 1000, 100)
     most_words = checks.integer(word_vocab_size, "word_vocab_size", minimum=1)
     most_tags = checks.integer(tag_vocab_size, "tag_vocab_size", minimum=1)
@@ -92,8 +98,8 @@ def create_tag_prediction_task(
         tags = list(stackoverflow.load_tag_counts())[:most_tags]
     sizes = len(words), len(tags)
     to_batch = functools.partial(_bags, _table(words, 1), _table(tags, 1), *sizes)
-    datasets = _datasets(specs, to_batch, cache_dir, use_synthetic_data)
-    return building.keras_task(datasets, functools.partial(_tag_predictor, *sizes))
+    datasets = _datasets(specs, to_batch, cache_dir, use_synthetic_data, seed)
+    return building.keras_task(datasets, functools.partial(_tag_predictor, *sizes), seed)
 
 
 def _words(most: int, is_synthetic: bool) -> list[str]:
@@ -113,13 +119,18 @@ def _datasets(
     to_model_batch: Callable[[Any], Any],
     cache_dir: CacheDir,
     is_synthetic: bool,
+    seed: int | None,
 ) -> BaselineTaskDatasets:
     if is_synthetic:
         train = held_out = test = stackoverflow.get_synthetic()
     else:
         train, held_out, test = stackoverflow.load_data(cache_dir)
-    for_training, for_evaluation = (building.preprocessing(spec, to_model_batch) for spec in specs)
-    return BaselineTaskDatasets(train, test, held_out, for_training, for_evaluation)
+    for_training, for_evaluation = (
+        building.preprocessing(spec, to_model_batch, seed) for spec in specs
+    )
+    return BaselineTaskDatasets(
+        train, test, held_out, for_training, for_evaluation, debug_seed=seed
+    )
 
 
 def _sentences(table: Any, length: int, start: int, end: int, batch: Any) -> Any:
@@ -145,15 +156,15 @@ def _counts(texts: Any, table: Any, known: int) -> Any:
     return tf.ensure_shape(counts, [None, known])
 
 
-def _word_predictor(unknown: range, end: int) -> building.Parts:
+def _word_predictor(unknown: range, end: int, seeds: building.Seeds) -> building.Parts:
     keras = tf.keras
     model = keras.Sequential(
         [
             keras.Input((None,), dtype="int64"),
-            keras.layers.Embedding(end + 1, 96, mask_zero=True),
-            token_layers.lstm(670),
-            keras.layers.Dense(96),
-            token_layers.Logits(end + 1),
+            token_layers.embedding(end + 1, 96, seeds),
+            token_layers.lstm(670, building.glorot(seeds), seeds),
+            keras.layers.Dense(96, kernel_initializer=building.glorot(seeds)),
+            token_layers.Logits(end + 1, kernel_initializer=building.glorot(seeds)),
         ]
     )
     name = "accuracy_without_out_of_vocab"
@@ -166,9 +177,10 @@ def _word_predictor(unknown: range, end: int) -> building.Parts:
     return model, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics
 
 
-def _tag_predictor(words: int, tags: int) -> building.Parts:
+def _tag_predictor(words: int, tags: int, seeds: building.Seeds) -> building.Parts:
     keras = tf.keras
-    model = keras.Sequential([keras.Input((words,)), keras.layers.Dense(tags, "sigmoid")])
+    regressions = keras.layers.Dense(tags, "sigmoid", kernel_initializer=building.glorot(seeds))
+    model = keras.Sequential([keras.Input((words,)), regressions])
     metrics = [
         keras.metrics.Precision(name="precision"),
         keras.metrics.Recall(top_k=min(5, tags), name="recall_at_5"),

@@ -19,6 +19,7 @@ class BaselineTaskDatasets:
         validation_data: More examples like those of `test_data`, or None.
         train_preprocess_fn: From a dataset of training examples to the model's batches.
         eval_preprocess_fn: The same for the test and validation examples.
+        debug_seed: Fixes the order of the clients in `get_centralized_test_data`.
     """
 
     def __init__(
@@ -28,7 +29,12 @@ class BaselineTaskDatasets:
         validation_data: ClientData | Dataset | None = None,
         train_preprocess_fn: DatasetFn | None = None,
         eval_preprocess_fn: DatasetFn | None = None,
+        *,
+        debug_seed: int | None = None,
     ) -> None:
+        self._seed = (
+            None if debug_seed is None else checks.integer(debug_seed, "debug_seed") % 2**32
+        )
         _example_spec(train_data, "train_data")
         test_spec = _example_spec(test_data, "test_data")
         if validation_data is not None:
@@ -89,7 +95,8 @@ class BaselineTaskDatasets:
         Args:
             num_clients: How many to draw.
             replace: Whether a client may come more than once.
-            random_seed: Fixes the clients, as those that TFF draws. It does not fix the shuffling.
+            random_seed: Fixes the clients, as those that TFF draws. A task's `debug_seed` fixes
+                their shuffling.
         """
         checks.instance(self._train, ClientData, "train_data", "It has no clients to draw.")
         ids = self._train.client_ids
@@ -103,7 +110,7 @@ class BaselineTaskDatasets:
         """Returns all test examples as one preprocessed dataset. Clients come in a random order."""
         pooled = self._test
         if isinstance(pooled, ClientData):
-            pooled = pooled.create_tf_dataset_from_all_clients()
+            pooled = pooled.create_tf_dataset_from_all_clients(self._seed)
         return pooled if self._eval_preprocess_fn is None else self._eval_preprocess_fn(pooled)
 
     def summary(self, print_fn: Callable[[str], object] = print) -> None:
