@@ -1,6 +1,7 @@
 """Reads a CSV file of examples for train_from_csv.py, and names any cell that is of no use."""
 
 import argparse
+import difflib
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,23 @@ def refuse_cells(column: pd.Series, is_bad: pd.Series, expected: str, advice: st
         )
 
 
+def likely_cause(wanted: str, names: list[str]) -> str:
+    """Why no column has the name `wanted`, if that can be seen."""
+    for separator in ";\t|,":
+        if any(wanted in name.split(separator) and name != wanted for name in names):
+            return f"The separator is probably {separator!r}. "
+    others = {name.casefold(): name for name in names if wanted not in names}
+    close = difflib.get_close_matches(wanted.casefold(), others, 1)
+    return f"Did you mean {others[close[0]]!r}? " if close else ""
+
+
+def refuse_respelled(column: pd.Series, meanings: pd.Series, thing: str) -> None:
+    meanings = meanings.str.normalize("NFKC").str.strip(" \u200b\u200e\u200f\u2060\ufeff")
+    is_respelled = column != column.groupby(meanings, sort=False).transform("first")
+    advice = "Spell them alike, in Unicode form too."
+    refuse_cells(column, is_respelled, f"one spelling of each {thing}", advice)
+
+
 def read_examples(options: argparse.Namespace) -> tuple[pd.Series, pd.DataFrame, pd.Series]:
     """Each row's client, features and label."""
     cells = read_cells(options)
@@ -72,8 +90,9 @@ def read_examples(options: argparse.Namespace) -> tuple[pd.Series, pd.DataFrame,
     for name in roles + features:
         if names.count(name) != 1:
             raise InputError(
-                f"expected one column named {name!r}, found the columns {names}. Name them with "
-                f"--client-column, --label-column and --features. {READING_ADVICE}"
+                f"expected one column named {name!r}, found the columns {names}. "
+                f"{likely_cause(name, names)}Name them with --client-column, --label-column and "
+                f"--features. {READING_ADVICE}"
             )
     if not features or len({*roles, *features}) < len(roles + features):
         raise InputError("expected different columns for the client, the label and the features.")
@@ -94,8 +113,11 @@ def read_examples(options: argparse.Namespace) -> tuple[pd.Series, pd.DataFrame,
     # Labels such as Yes and yes, or 1 and 1.0, are most likely one class.
     as_numbers = pd.to_numeric(labels, errors="coerce")
     meanings = labels.str.casefold().where(as_numbers.isna(), as_numbers.astype(str))
-    is_respelled = labels != labels.groupby(meanings, sort=False).transform("first")
-    refuse_cells(labels, is_respelled, "one spelling of each class", "Spell them alike.")
+    refuse_respelled(labels, meanings, "class")
+    refuse_respelled(clients, clients, "client")
+    is_total = clients.str.fullmatch("(grand )?totals?:?", case=False) & ~clients.duplicated()
+    is_total &= clients.index == clients.index[-1]
+    refuse_cells(clients, is_total, "a client", "Remove the row of totals.")
     if clients.nunique() < 2:
         raise InputError(f"column {clients.name!r}: expected at least 2 clients, found 1.")
     return clients, pd.DataFrame(numbers, dtype=np.float32), labels

@@ -65,6 +65,10 @@ def test_files_as_people_save_them(tmp_path, content, options):
         (b"client,x,label\na,1,p\nb,1,p\n", "2 to 100 classes"),
         (b"client,x,label\na,1,Yes\nb,1,yes\n", "one spelling"),
         (b"client,x,label\na,1,1\nb,1,1.0\n", "one spelling"),
+        ("client,x,label\n\xe9,1,p\ne\u0301,1,q\n".encode(), "row 3, .* spelling of each client"),
+        (b"client,x,label\na,1,p\nb,1,q\nTotal,2,p\n", "row 4, .* row of totals"),
+        (b"client,x,Labels\na,1,p\n", "Did you mean 'Labels'"),
+        (b"client\tx\tlabel\na\t1\tp\n", r"separator is probably '\\t'"),
         (b"client,x,label\na,1,p\na,1,q\n", "at least 2 clients"),
     ],
 )
