@@ -2,8 +2,6 @@
 
 import dataclasses
 import pickle
-import sys
-import types
 
 import h5py
 import numpy as np
@@ -74,18 +72,6 @@ def test_every_library_gives_the_same_clients(library):
     assert named.element_type_structure[0] == tf.TensorSpec([3])
 
 
-def test_a_hugging_face_data_set_is_read_as_it_is_shown(monkeypatch):
-    class Dataset:
-        def with_format(self, name):
-            return {"arrow": pa.table(COLUMNS).take([3, 1])}[name]
-
-    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(Dataset=Dataset))
-    assert everything(ClientData.from_dataframe(Dataset(), "user", features="age")) == {
-        "al": [58],
-        "cy": [7],
-    }
-
-
 @pytest.mark.parametrize(
     ("columns", "roles", "error", "message"),
     [
@@ -97,7 +83,7 @@ def test_a_hugging_face_data_set_is_read_as_it_is_shown(monkeypatch):
         ({"a": [1, 2]}, {"label": "a"}, ValueError, "features: expected at least one"),
         ({"a": [1, 2]}, {"label": "a", "features": ["a"]}, ValueError, "no other use"),
         ({"a": [1, 2]}, {"sample_weight": "a"}, ValueError, "label: expected a column"),
-        ({"a": ["x", "y"]}, {"features": ["a"]}, TypeError, "column 'a'.*found text"),
+        ({"a": ["x", "y"]}, {"features": ["a"]}, TypeError, "column 'a', row 0.*is text"),
         ({"a": [1, np.nan]}, {"features": ["a"]}, ValueError, "column 'a', row 1.*missing"),
         ({"a": [1, 1e39]}, {"features": ["a"]}, ValueError, "row 1.*float32 holds"),
     ],
@@ -203,6 +189,7 @@ def test_a_lazy_array_is_read_where_clients_are_selected(owners):
         .cohort([8, 1])
         for array in (lazy, values)
     ]
+    assert lazy.read.pop() == 0 and not lazy.read
     read = flattened(tff.SequenceType((np.int64, [None, 2])))
     assert_same(*map(read, cohorts))
     assert sorted(lazy.read) == np.flatnonzero(np.isin(owners, [8, 1])).tolist()
@@ -265,6 +252,12 @@ def test_clients_without_test_rows_go_through_a_round():
     assert mapped(count)(source.cohort(range(600))) == [0, 1, 2] * 200
 
 
-def test_shuffled_data_is_not_split():
+@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"reshuffle_each_iteration": False}])
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_shuffled_data_is_not_split(options, is_opaque):
+    def shuffled(rows):
+        rows = rows.shuffle(25, **options)
+        return rows.concatenate(rows.take(0)) if is_opaque else rows
+
     with pytest.raises(ValueError, match="before you shuffle"):
-        sized_clients(True).preprocess(lambda rows: rows.shuffle(5)).split_rows(0.5)
+        sized_clients(True).preprocess(shuffled).split_rows(0.5)

@@ -144,3 +144,9 @@ def test_fractional_labels_are_dealt_as_integers_in_the_same_order(convert):
     labels = convert(np.array([-10.5, -2.25, 0.5, 2.0, 3.5, 10.5])[ranks])
     for deal in (shard_partition, functools.partial(dirichlet_partition, alpha=0.5)):
         assert deal(labels, 5, seed=1).tolist() == deal(ranks, 5, seed=1).tolist()
+
+
+def test_a_continuous_target_has_no_classes_to_skew():
+    target = np.random.default_rng(0).normal(size=100)
+    with pytest.raises(ValueError, match=r"labels: .* 100 distinct values in 100 rows.* bins"):
+        dirichlet_partition(target, 4, alpha=0.1, seed=0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcore.simulation.datasets import hugging_face
 from fedcore.types import arrays, tensors
 from fedcore.types.arrays import Array
 
@@ -20,6 +21,7 @@ class Origin:
     index: Any = None
     # For the items of uneven rows, end to end: where each row stops.
     ends: Array | None = None
+    needs_numbers: bool = False
 
     @classmethod
     def of(cls, name: str, column: Any) -> "Origin":
@@ -40,12 +42,23 @@ class Origin:
         if missing.any():
             rows = np.flatnonzero(missing.reshape(len(missing), -1).any(axis=1))
             count = f"{len(rows):,} of {len(missing):,} {'rows' if self.ends is None else 'items'}"
-            advice = f"Fill or drop what is missing ({count})."
+            advice = (
+                f"Fill or drop what is missing ({count}). From a file, the likely cause is an "
+                "empty cell, a short or empty line, or a word such as NA."
+            )
             raise ValueError(self.mismatch(int(rows[0]), expected, "a missing value", advice))
+
+
+def listed(column: Any, name: str) -> Any:
+    """A list for the holders of rows that NumPy cannot read. Anything else is returned as it is."""
+    if tensors.is_tensorflow(column, "RaggedTensor"):
+        return list(column.numpy())
+    return hugging_face.rows(column, name) if hugging_face.is_a(column, "Column") else column
 
 
 def as_rows(column: Any, origin: Origin, expected: str) -> Array:
     """`column` as an array, uncopied where it is one. A list's items stay Python objects."""
+    column = listed(column, origin.name)
     if isinstance(column, range):
         return np.arange(column.start, column.stop, column.step)
     if isinstance(column, list | tuple):
@@ -59,8 +72,17 @@ def as_rows(column: Any, origin: Origin, expected: str) -> Array:
     dtype = getattr(column, "dtype", np.dtype(object))
     if hasattr(column, "isna") and not isinstance(dtype, np.dtype) and dtype.kind != "f":
         origin.refuse_missing(np.asarray(column.isna()), expected)
+    if hasattr(column, "is_null"):  # Arrow's and Polars' too.
+        origin.refuse_missing(np.asarray(column.is_null()), expected)
     array = np.asarray(column.numpy() if tensors.is_tensorflow(column, "Tensor") else column)
     return array.astype(object) if array.dtype.kind == "T" else array
+
+
+def stored(rows: Array) -> Array:
+    """As TensorFlow takes them: contiguous, in the machine's byte order, with strings as bytes."""
+    if rows.dtype.kind == "U":
+        rows = np.char.encode(rows, "utf-8").reshape(rows.shape)
+    return np.ascontiguousarray(rows, tensors.storage_dtype(tensors.to_dtype(rows.dtype)))
 
 
 def is_missing(item: Any) -> bool:

@@ -13,7 +13,7 @@ from fedcore.program.sources import spellings
 from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import cells, frames, groups, sources, tables
 from fedcore.simulation.datasets.batching import Batching
-from fedcore.simulation.datasets.row_splits import RowSplit
+from fedcore.simulation.datasets.row_splits import RowSplit, check_repeatable
 from fedcore.tracing.computation import Computation, PolymorphicComputation
 from fedcore.types import TensorType, tensors
 from fedcore.types.arrays import Array, to_array
@@ -200,6 +200,7 @@ class ClientData(abc.ABC):
         return self._split_rows(RowSplit.checked(test_fraction, shuffle, seed))
 
     def _split_rows(self, split: RowSplit) -> tuple["ClientData", "ClientData"]:
+        check_repeatable(self.create_tf_dataset_for_client, self.client_ids)
         train, test = (functools.partial(split.of_dataset, is_test=side) for side in (False, True))
         return self.preprocess(train), self.preprocess(test)
 

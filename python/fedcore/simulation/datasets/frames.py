@@ -1,6 +1,8 @@
-"""Reads data frames: pandas' own, and those of any library that speaks Arrow."""
+"""Reads data frames: pandas' own, Hugging Face's, and those of any library that speaks Arrow."""
 
 import collections
+import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -8,12 +10,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fedcore import _extras, checks
-from fedcore.simulation.datasets import arrow_columns, cells, groups, tables
+from fedcore.simulation.datasets import arrow_columns, groups, headers, hugging_face, tables
 from fedcore.simulation.datasets.cells import Origin
-from fedcore.simulation.datasets.leaves import Leaf
+from fedcore.simulation.datasets.headers import Name
+from fedcore.simulation.datasets.leaves import Leaf, UnevenRows
 from fedcore.simulation.datasets.tables import Table
+from fedcore.types import tensors
 
-Name: TypeAlias = str | int
+# For each column's name, a function that gives it.
+_Readers: TypeAlias = dict[Any, Callable[[], object]]
+# How far down a header is looked for.
+_TOP_ROWS = 20
+_TOTALS = ("total", "total:", "totals", "grand total")
 
 
 class Roles(NamedTuple):
@@ -24,56 +32,113 @@ class Roles(NamedTuple):
     sample_weight: Name | None
 
 
-def split_frame(frame: Any, client_column: Name, roles: Roles) -> tuple[groups.Groups, Table]:
+@dataclasses.dataclass(frozen=True)
+class _Frame:
+    """Any library's frame."""
+
+    given: Any
+    columns: _Readers
+    # No part of an example, though one may hold the client ids: an index, above all.
+    aside: _Readers
+    top_lines: Callable[[], list[str]] = list
+
+    def origin(self, name: Name) -> Origin:
+        return Origin.of(f"column {name!r}", self.given)
+
+    def read(self, name: Name, needs_numbers: bool = False) -> Leaf:
+        origin = dataclasses.replace(self.origin(name), needs_numbers=needs_numbers)
+        return tables.read_leaf(self.columns[name](), len(self.given), origin)
+
+
+def split_frame(given: Any, client_column: Name, roles: Roles) -> tuple[groups.Groups, Table]:
     """A frame's clients, and the table of its examples."""
-    is_pandas = isinstance(frame, getattr(sys.modules.get("pandas"), "DataFrame", ()))
-    frame = frame if is_pandas else _as_arrow(frame)
-    names = _checked_names(frame.columns.tolist() if is_pandas else frame.column_names)
-
-    def read(name: Name) -> Leaf:
-        if not is_pandas:
-            return arrow_columns.read(frame[name], Origin(f"column {name!r}"))
-        return tables.read_leaf(frame[name], len(frame), Origin.of(f"column {name!r}", frame[name]))
-
-    if client_column in names:
-        ids = frame[client_column] if is_pandas else read(client_column)
-    elif is_pandas and client_column is not None and client_column in frame.index.names:
-        ids = frame.index.get_level_values(client_column)
-    else:
-        raise checks.invalid("client_column", f"one of {names}", repr(client_column))
-    owners = groups.group_rows(ids, Origin.of(f"column {client_column!r}", ids))
-    others = [name for name in names if name != client_column]
+    frame = _as_frame(given)
+    everything = {**frame.aside, **frame.columns}
+    if not isinstance(client_column, str | int | np.integer) or client_column not in everything:
+        raise headers.unknown("client_column", client_column, [*everything], frame.top_lines())
+    ids, origin = everything[client_column](), frame.origin(client_column)
+    if arrow_columns.is_needed(ids):
+        ids = arrow_columns.read(ids, origin)
+    owners = groups.group_rows(ids, origin)
+    _refuse_totals(owners, origin)
+    others = [name for name in frame.columns if name != client_column]
     if not others:
         raise checks.invalid("frame", f"a column besides {client_column!r}", "none")
-    if roles == (None, None, None):
-        return owners, Table.of(collections.OrderedDict((str(name), read(name)) for name in others))
-    return owners, Table.of(_examples(others, roles, read))
+    if all(role is None for role in roles):
+        return owners, Table.of(collections.OrderedDict((str(x), frame.read(x)) for x in others))
+    return owners, Table.of(_examples(frame, others, roles))
 
 
-def _as_arrow(frame: Any) -> Any:
-    hugging_face: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
-    if isinstance(frame, hugging_face):
-        # Its own `data` would ignore a `select`, `filter` or `shuffle`.
-        return frame.with_format("arrow")[:]
+def _refuse_totals(owners: groups.Groups, origin: Origin) -> None:
+    """A spreadsheet's last row would be a client with huge values."""
+    last = int(owners.counts.sum()) - 1
+    for word in (
+        case(x) for x in _TOTALS for case in (str.lower, str.capitalize, str.title, str.upper)
+    ):
+        position = owners.find(word)
+        if position is not None and owners.rows(np.array([position])).tolist() == [last]:
+            advice = "The last row probably adds up the others. Drop it, or rename the client."
+            raise ValueError(origin.mismatch(last, "a client's id", repr(word), advice))
+
+
+def _as_frame(frame: Any) -> _Frame:
+    if isinstance(frame, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        return _of_pandas(frame)
+    if hugging_face.is_a(frame, "Dataset"):
+        return _of_hugging_face(frame)
     if not hasattr(frame, "__arrow_c_stream__") or not hasattr(frame, "schema"):
         expected = "a pandas or Polars DataFrame, an Arrow table or a Hugging Face Dataset"
         advice = "Collect a lazy frame, or take one split of a DatasetDict, first."
         raise checks.mismatch("frame", expected, type(frame).__name__, advice)
-    return _extras.load("pyarrow", "arrow", "A frame that is not pandas'").table(frame)
+    table = _extras.load("pyarrow", "arrow", "A frame that is not pandas'").table(frame)
+    return _Frame(
+        table,
+        *_sorted_out(table, table.column_names, lambda name: table[name].null_count == len(table)),
+        lambda: [",".join(map(str, row.values())) for row in table[:_TOP_ROWS].to_pylist()],
+    )
 
 
-def _checked_names(names: list[Any]) -> list[Name]:
-    for name in names:
-        if not isinstance(name, str | int) or name == "":
-            expected = "columns named by integers or by strings that are not empty"
-            raise checks.mismatch("frame", expected, cells.describe(name), "Rename it.")
-    for name, count in collections.Counter(map(str, names)).items():
-        if count > 1:
-            raise checks.invalid("frame", f"one column named {name!r}", count)
-    return names
+def _of_pandas(frame: Any) -> _Frame:
+    def is_empty(name: Name) -> bool:
+        return bool(frame[name].isna().to_numpy().all())
+
+    names, index = frame.columns.tolist(), frame.index
+    columns, aside = _sorted_out(frame, names, is_empty)
+    # Where each line has more cells than the header, pandas takes the first for the index.
+    is_unnamed = len(frame) and names and not any(index.names)
+    if is_unnamed and not (index.dtype.kind in "iu" and index.is_unique) and is_empty(names[-1]):
+        advice = (
+            "The file's lines probably end in a separator that its header lacks, which moves each "
+            "column. Read it with `index_col=False`, or else drop this column."
+        )
+        raise checks.invalid(f"column {names[-1]!r}", "values", "none in any row", advice)
+    for name in filter(lambda name: name is not None, index.names):
+        aside[name] = functools.partial(index.get_level_values, name)
+    return _Frame(frame, columns, aside, lambda: frame.head(_TOP_ROWS).to_csv().splitlines()[1:])
 
 
-def _examples(names: list[Name], roles: Roles, read: Callable[[Name], Leaf]) -> object:
+def _of_hugging_face(dataset: Any) -> _Frame:
+    columns, stored = hugging_face.given_columns(dataset), hugging_face.stored_column
+    index = headers.index_columns(dataset, list(columns))
+    aside: _Readers = {x: functools.partial(stored, dataset, x) for x in dataset.column_names}
+    return _Frame(dataset, {name: x for name, x in columns.items() if name not in index}, aside)
+
+
+def _sorted_out(
+    frame: Any, names: list[Any], is_empty: Callable[[Name], bool]
+) -> tuple[_Readers, _Readers]:
+    """The columns of examples, and those of an index. One with no name or value is neither."""
+    index = headers.index_columns(frame, names)
+    kept = [x for x in names if x not in index and not (headers.is_blank(x) and is_empty(x))]
+    headers.check(kept)
+
+    def readers(chosen: list[Any]) -> _Readers:
+        return {name: functools.partial(frame.__getitem__, name) for name in chosen}
+
+    return readers(kept), readers(index)
+
+
+def _examples(frame: _Frame, names: list[Name], roles: Roles) -> object:
     """`x`, `(x, y)` or `(x, y, sample_weight)`."""
     if roles.label is None and roles.sample_weight is not None:
         raise checks.invalid("label", "a column, since `sample_weight` is given", None)
@@ -85,35 +150,61 @@ def _examples(names: list[Name], roles: Roles, read: Callable[[Name], Leaf]) -> 
     features = roles.features
     if features is None:
         features = [name for name in names if name not in roles[1:]]
-    listed = [features] if isinstance(features, str | int) else list(features)
+    is_one = isinstance(features, str | int)
+    listed: list[Any] = [features] if isinstance(features, str | int) else list(features)
+    _check_roles(frame, names, [*targets, *(("features", name) for name in listed)])
     if not listed:
         raise checks.invalid("features", "at least one column", "none")
-    taken: set[Name] = set()
-    for role, name in [*targets, *(("features", name) for name in listed)]:
-        if name not in names:
-            raise checks.invalid(role, f"one of {checks.brief(names)}", repr(name))
-        if name in taken:
-            raise checks.invalid(role, "a column that has no other use", repr(name))
-        taken.add(name)
-    is_one = isinstance(features, str | int)
-    fields = [read(listed[0]) if is_one else _as_vectors(listed, read)]
-    fields += [read(name) for _, name in targets]
+    fields = [_finite(frame, listed[0], may_be_text=True) if is_one else _as_vectors(frame, listed)]
+    fields += [_finite(frame, name) for _, name in targets]
+    if roles.label is not None and hugging_face.is_a(frame.given, "Dataset"):
+        is_class = hugging_face.is_a(frame.given.features.get(roles.label), "ClassLabel")
+        if is_class and isinstance(fields[1], np.ndarray):
+            frame.origin(roles.label).refuse_missing(fields[1] == -1, "a class other than -1")
     return tuple(fields) if targets else fields[0]
 
 
-def _as_vectors(names: list[Name], read: Callable[[Name], Leaf]) -> Leaf:
+def _check_roles(frame: _Frame, names: list[Name], uses: list[tuple[str, Name]]) -> None:
+    taken: set[Name] = set()
+    for role, name in uses:
+        is_known = name in list(frame.columns)
+        if not is_known and name in list(frame.aside):
+            advice = "It is an index, or the data set's format leaves it out. Make it a column."
+            raise checks.invalid(role, "a column of the examples", repr(name), advice)
+        if not is_known:
+            raise headers.unknown(role, name, names, ())
+        if name in taken or name not in names:
+            raise checks.invalid(role, "a column that has no other use", repr(name))
+        taken.add(name)
+
+
+def _finite(frame: _Frame, name: Name, may_be_text: bool = False) -> Leaf:
+    """A column without NaN or infinity, one of which would spoil its client's whole update."""
+    leaf, origin = frame.read(name, needs_numbers=not may_be_text), frame.origin(name)
+    values = leaf.values if isinstance(leaf, UnevenRows) else np.asarray(leaf)
+    if isinstance(leaf, UnevenRows):
+        origin = dataclasses.replace(origin, ends=leaf.offsets[1:])
+    if tensors.to_dtype(values.dtype) == tensors.STRING and not may_be_text:
+        raise checks.mismatch(origin.name, "numbers", "text", "Encode it as numbers.")
+    if tensors.is_floating(values.dtype) and not np.isfinite(values).all():
+        origin.refuse_missing(np.isnan(values), "a number")
+        place = tuple(np.argwhere(np.isinf(values))[0])
+        advice = "A division by zero is the likely cause. Correct or drop such rows."
+        raise ValueError(origin.mismatch(int(place[0]), "a finite number", values[place], advice))
+    return leaf
+
+
+def _as_vectors(frame: _Frame, names: list[Name]) -> Leaf:
     """The columns side by side, as one float32 vector for each row."""
     columns = []
     for name in names:
-        leaf, origin = read(name), Origin(f"column {name!r}")
+        leaf, origin = _finite(frame, name), frame.origin(name)
         if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biuf":
-            found = "rows of unequal lengths" if None in leaf.shape else "text"
-            advice = "Encode it as numbers, leave it out of `features`, or name it alone."
-            raise checks.mismatch(origin.name, "numbers of one shape", found, advice)
+            found = "rows of unequal lengths" if None in leaf.shape else leaf.dtype
+            advice = "Leave it out of `features`, or name it alone."
+            raise checks.mismatch(origin.name, "real numbers of one shape", found, advice)
         with np.errstate(over="ignore"):
             column = leaf.reshape(len(leaf), -1).astype(np.float32)
-        # One such value would make its client's whole update NaN.
-        origin.refuse_missing(np.isnan(column), "a number")
         for row in np.flatnonzero(np.isinf(column).any(axis=1))[:1].tolist():
             raise ValueError(origin.mismatch(row, "a number that float32 holds", str(leaf[row])))
         columns.append(column)

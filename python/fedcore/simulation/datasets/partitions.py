@@ -21,6 +21,8 @@ from fedcore.types import tensors
 from fedcore.types.arrays import Array
 
 _LABEL = "a number or a string"
+# So few labels may all differ and still be classes.
+_FEW_CLASSES = 20
 
 
 def iid_partition(num_rows: int, num_clients: int, *, seed: int) -> NDArray[np.int64]:
@@ -52,7 +54,7 @@ def dirichlet_partition(
     client that is left with nothing then takes one random row from those that have several.
 
     Args:
-        labels: A number, boolean or string for each row.
+        labels: Each row's class: a number, boolean or string.
         num_clients: At most the number of rows.
         alpha: The concentration for each client, above 0.
         seed: An integer of at least 0.
@@ -60,6 +62,10 @@ def dirichlet_partition(
     checks.number(alpha, "alpha", lambda x: 0 < x < math.inf, "a finite number above 0")
     classes, rows = _by_label(labels)
     clients = _checked_clients(num_clients, len(rows))
+    if len(classes) > _FEW_CLASSES and 2 * (classes.counts == 1).sum() > len(rows):
+        found = f"{len(classes):,} distinct values in {len(rows):,} rows"
+        advice = "`alpha` would skew nothing. Put a continuous target into bins, as with pd.qcut."
+        raise checks.invalid("labels", "classes that most rows share with another", found, advice)
     random = _random("dirichlet", seed)
     # Pólya's urn has exactly this distribution, and needs no table of labels by clients: a row
     # that follows n others of its label joins one of them with probability n / (n + clients alpha).

@@ -1,6 +1,8 @@
 """Splits each client's examples into those to train on and those to test on."""
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,39 @@ from fedcore.simulation.datasets.groups import Groups
 from fedcore.types.arrays import Array
 
 _ONE_SHUFFLE = Batching(None, 1, shuffle=True)
+# How much is read again to see that it does not change.
+_COMPARED_CLIENTS = 8
+_COMPARED_EXAMPLES = 32
+
+
+def check_repeatable(create: Callable[[Any], Any], client_ids: Iterable[Any]) -> None:
+    """Each side makes a client's dataset anew. In another order, they would share examples."""
+    left = _COMPARED_EXAMPLES
+    for client_id in itertools.islice(client_ids, _COMPARED_CLIENTS):
+        dataset = create(client_id)
+        first, *others = (_start_of(x) for x in (dataset, dataset, create(client_id)))
+        if any(other != first for other in others):
+            raise _changing()
+        if (left := left - len(first)) <= 0:
+            return
+
+
+def _start_of(dataset: Any) -> list[list[bytes]]:
+    import tensorflow as tf
+
+    return [
+        [
+            tf.io.serialize_tensor(leaf).numpy()
+            for leaf in tf.nest.flatten(example, expand_composites=True)
+            if leaf is not None and leaf.dtype != tf.variant
+        ]
+        for example in itertools.islice(dataset, _COMPARED_EXAMPLES)
+    ]
+
+
+def _changing() -> ValueError:
+    advice = "Split the data before you shuffle, repeat or randomly change it."
+    return checks.invalid("split_rows", "the same examples in each pass", "others", advice)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +86,7 @@ class RowSplit:
 
         pipeline = lazy.pipeline_of(dataset) if tf.executing_eagerly() else None
         if pipeline is not None and (pipeline.changes or pipeline.length == np.inf):
-            advice = "Split the data before you shuffle or repeat it."
-            raise checks.invalid("split_rows", "the same examples in each pass", "others", advice)
+            raise _changing()
         count = dataset.cardinality()
         if not tf.executing_eagerly() or count < 0:
             ends = tf.Assert(count != tf.data.INFINITE_CARDINALITY, ["split_rows: endless dataset"])

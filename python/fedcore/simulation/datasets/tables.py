@@ -11,9 +11,10 @@ import numpy as np
 
 from fedcore import structure
 from fedcore.runtime.values.layouts import take_rows
-from fedcore.simulation.datasets import cells, leaves
+from fedcore.simulation.datasets import arrow_columns, cells, headers, lazy_arrays, text_cells
 from fedcore.simulation.datasets.cells import Origin
-from fedcore.simulation.datasets.leaves import LazyRows, Leaf, UnevenRows
+from fedcore.simulation.datasets.lazy_arrays import LazyRows
+from fedcore.simulation.datasets.leaves import Leaf, UnevenRows
 from fedcore.types import SequenceType, TensorType, arrays, containers, core, tensors
 from fedcore.types.arrays import Array
 
@@ -52,7 +53,7 @@ class Table:
     def take(self, rows: Array) -> list[Array | UnevenRows]:
         """Copies of some rows of each leaf, with strings as bytes."""
         return [
-            leaves.stored(take_rows(np.asarray(x), rows))
+            cells.stored(take_rows(np.asarray(x), rows))
             if isinstance(x, np.ndarray)
             else x.take(rows)
             for x in self.leaves
@@ -94,11 +95,12 @@ def _read_nest(nest: Any, count: int, path: containers.Path) -> Any:
         nest = collections.OrderedDict((field, nest[field]) for field in nest.dtype.names)
     if tensors.is_tensorflow(nest, "SparseTensor"):
         raise TypeError(f"{name}: expected a dense array, found a SparseTensor.")
-    if tensors.is_tensorflow(nest, "RaggedTensor"):
-        nest = list(nest.numpy())
+    nest = cells.listed(nest, name)
+    if hasattr(type(nest), "columns") and arrays.is_array_like(nest):
+        return read_leaf(_as_matrix(nest, name), count, Origin.of(name, nest))
     # As in tf.data, a list holds rows and a tuple holds fields. Zarr's array is a dataclass.
     try:
-        is_leaf = isinstance(nest, list) or leaves.is_lazy(nest)
+        is_leaf = isinstance(nest, list) or lazy_arrays.is_lazy(nest)
         fields = None if is_leaf else containers.fields(nest)
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
@@ -116,9 +118,22 @@ def _read_nest(nest: Any, count: int, path: containers.Path) -> Any:
     return containers.builder(container, names)(children)
 
 
+def _as_matrix(frame: Any, name: str) -> Array:
+    """A frame's columns side by side, without an index that has become one of them."""
+    names = list(frame.column_names if hasattr(frame, "column_names") else frame.columns)
+    if index := headers.index_columns(frame, names):
+        names = [column for column in names if column not in index]
+        frame = frame[names] if hasattr(frame, "iloc") else frame.select(names)
+    # Once they are side by side, what is missing is NaN, and no column has a name.
+    for column in names:
+        origin = Origin.of(f"{name}, column {column!r}", frame)
+        read_leaf(frame[column], len(frame), origin)
+    return np.asarray(frame)
+
+
 def read_leaf(column: Any, count: int, origin: Origin) -> Leaf:
-    is_lazy = leaves.is_lazy(column) and _can_stay_on_disk(column, origin)
-    array: Any = LazyRows(column) if is_lazy else cells.as_rows(column, origin, "a value")
+    column = cells.listed(column, origin.name)
+    array = _as_leaf(column, origin)
     is_list = isinstance(column, list)
     if array.shape[0] != count:
         advice = " A list holds rows; put several arrays in a tuple or a dict." if is_list else ""
@@ -126,24 +141,35 @@ def read_leaf(column: Any, count: int, origin: Origin) -> Leaf:
             f"{origin.name}: expected {count:,} rows, one for each client id, "
             f"found {array.shape[0]:,}.{advice}"
         )
-    if array.dtype == object and not is_lazy:
-        return _from_objects(array, origin, narrow=is_list)
-    try:
-        tensors.to_dtype(array.dtype)
-    except TypeError:
-        raise TypeError(
-            f"{origin.name}: expected numbers, booleans or strings, found {array.dtype}. {_CONVERT}"
-        ) from None
     return array
 
 
-def _can_stay_on_disk(array: Any, origin: Origin) -> bool:
-    first = np.asarray(array[:1], object).ravel()[:1] if array.dtype == object else ()
-    if all(isinstance(item, str | bytes) for item in first):
-        return True
-    message = f"{origin.name} is loaded whole, since the shapes of its rows are not known before."
-    warnings.warn(message, stacklevel=2)
-    return False
+def _as_leaf(column: Any, origin: Origin) -> Leaf:
+    if arrow_columns.is_needed(column):
+        return arrow_columns.read(column, origin)
+    if lazy_arrays.is_lazy(column):
+        lazy = LazyRows(column, origin)
+        if lazy.sample.dtype != object or all(isinstance(x, str | bytes) for x in lazy.sample.flat):
+            _check_dtype(lazy.dtype, origin)
+            return lazy
+        message = f"{origin.name} is loaded whole, since its dtype and shape are not known before."
+        warnings.warn(message, stacklevel=2)
+    array = cells.as_rows(column, origin, "a value")
+    if array.dtype == object:
+        return _from_objects(array, origin, narrow=isinstance(column, list))
+    _check_dtype(array.dtype, origin)
+    if array.dtype.kind == "U" and array.ndim == 1 and len(array) and origin.ends is None:
+        text_cells.check(array, origin)
+    return array
+
+
+def _check_dtype(dtype: tensors.DType, origin: Origin) -> None:
+    try:
+        tensors.to_dtype(dtype)
+    except TypeError:
+        raise TypeError(
+            f"{origin.name}: expected numbers, booleans or strings, found {dtype}. {_CONVERT}"
+        ) from None
 
 
 def _from_objects(array: Array, origin: Origin, narrow: bool) -> Array | UnevenRows:
@@ -163,11 +189,15 @@ def _from_objects(array: Array, origin: Origin, narrow: bool) -> Array | UnevenR
         origin.refuse_missing(
             cells.where_true(cells.is_missing, items).reshape(array.shape), _VALUE
         )
+        if kinds == {"a number", "a string"} and text_cells.are_mostly_numbers(items):
+            raise text_cells.error(items, origin, width=per_row)
         first = _scalar_kind(type(items[0]))
         index = next(i for i, x in enumerate(items) if not first or _scalar_kind(type(x)) != first)
         expected = f"{first}, as in {origin.row(0)}" if first else _VALUE
         raise refuse(TypeError, index, expected, _CONVERT)
     if kinds == {"a string"}:
+        if array.ndim == 1 and isinstance(items[0], str):
+            text_cells.check(items, origin)
         try:
             encoded = [item.encode() if isinstance(item, str) else item for item in items]
         except UnicodeEncodeError as error:
@@ -199,14 +229,27 @@ def _scalar_kind(found: type) -> str | None:
 
 
 def _is_nested(found: type) -> bool:
-    has_array = hasattr(found, "__array__") and not issubclass(found, np.generic)
-    return has_array or issubclass(found, list | tuple)
+    return _is_array(found) or issubclass(found, list | tuple)
+
+
+def _is_array(found: type) -> bool:
+    """Pillow's images are among them."""
+    has_array = hasattr(found, "__array__") or hasattr(found, "__array_interface__")
+    return has_array and not issubclass(found, np.generic)
+
+
+def _has_gaps(row: Any) -> bool:
+    """Whether it has missing items that NumPy would fill."""
+    return bool(
+        np.asarray(row.is_null()).any() if hasattr(row, "is_null") else np.ma.is_masked(row)
+    )
 
 
 def _stack_rows(items: list[Any], origin: Origin, narrow: bool) -> Array | UnevenRows:
     """One leaf from rows that are lists or arrays themselves, and may differ in length."""
     origin.refuse_missing(cells.where_true(cells.is_missing, items), "an array")
-    rows = [np.asarray(x, None if arrays.is_array_like(x) else object) for x in items]
+    origin.refuse_missing(cells.where_true(_has_gaps, items), "a value")
+    rows = [np.asarray(x, None if _is_array(type(x)) else object) for x in items]
     # An empty list says nothing of the dtype or of the other sizes.
     filled = {index: row for index, row in enumerate(rows) if row.shape != (0,)} or {0: rows[0]}
     first, model = next(iter(filled.items()))
