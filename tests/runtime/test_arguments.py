@@ -151,3 +151,11 @@ def test_a_number_past_the_range_of_bfloat16_is_refused():
     assert same([np.inf, 2]).tolist() == [np.inf, 2]
     with pytest.raises(TypeError, match="out of its range"):
         same([1.0, 1e39])
+
+
+def test_mappings_for_a_type_without_names_must_agree_on_their_order():
+    kind = tff.FederatedType((np.int32, np.int32), tff.CLIENTS)
+    total = tff.federated_computation(lambda x: tff.federated_sum(x), kind)
+    assert tuple(total([{"w": 1, "b": 20}] * 2)) == (2, 40)
+    with pytest.raises(TypeError, match=r"client 1: expected the keys \['w', 'b'\]"):
+        total([{"w": 1, "b": 20}, {"b": 20, "w": 1}])

@@ -251,8 +251,22 @@ def _transpose(members: list[Any], kind: StructType, where: Where) -> list[list[
                 return [[member[name] for member in members] for name in names]
         elif classes <= {tuple, list}:
             return [[member[index] for member in members] for index in range(len(names))]
+    if not any(names):
+        _check_one_order(members, where)
     rows = [nests.split(item, kind, where.at_client(i)) for i, item in enumerate(members)]
     return [[row[index] for row in rows] for index in range(len(names))]
+
+
+def _check_one_order(members: list[Any], where: Where) -> None:
+    """A type without names takes a mapping's fields as they come, which must not swap any."""
+    first = None
+    for client, member in enumerate(members):
+        if isinstance(member, Mapping):
+            keys = list(member)
+            first = first or keys
+            if keys != first:
+                advice = "The type has no names to match them by."
+                raise where.at_client(client).mismatch(f"the keys {first}, in order", keys, advice)
 
 
 def _length(member: Any) -> int | None:
