@@ -74,6 +74,6 @@ def test_a_rotated_sum_of_integers_is_exact_or_refused(make):
 
     values = np.random.default_rng(0).integers(-(2**40), 2**40, (20, 100))
     np.testing.assert_array_equal(total(values), values.sum(0))
-    for values in (np.int32([[2**30, 1]] * 2), np.int64([[2**60, 1]] * 2)):
+    for values in (np.int32([[2**30, 1]] * 2), np.int64([[2**60, 1], [-(2**60), 1]])):
         with pytest.raises(OverflowError, match=f"Factory.*: expected {values.dtype} values"):
             total(values)

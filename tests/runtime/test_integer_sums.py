@@ -91,6 +91,11 @@ def test_in_lockstep(dtype):
     total = summing(kind, federated(tff.sequence_sum, kind))
     assert "in lockstep" in tff.explain(total, cohort(np.zeros((COUNT, 2), dtype)))
     check(lambda values: total(cohort(values)), dtype)
+    rows = np.zeros((2 * COUNT, 2), dtype)
+    rows[:2] = np.iinfo(dtype).max
+    data = tff.simulation.datasets.ClientData.from_arrays(rows, np.arange(2 * COUNT) // 2)
+    with pytest.raises(OverflowError, match="sequence_sum"):
+        total(data.as_data_source(replace=False, seed=0).iterator().select(COUNT))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

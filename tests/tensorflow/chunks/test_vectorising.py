@@ -194,3 +194,15 @@ def test_an_axis_out_of_range_does_not_mean_the_clients():
     np.testing.assert_equal(comp(-1, [[1.0] * 3] * 2), [[1, 2, 3]] * 2)
     with pytest.raises(tf.errors.InvalidArgumentError, match="client 0, "):
         comp(-2, [[1.0] * 3] * 2)
+
+
+def test_a_check_fails_though_no_result_reads_it():
+    @tff.tensorflow.computation(np.int32)
+    def checked(x):
+        ops.Assert(condition=x < 5, data=["too large"])
+        return x + 1
+
+    comp = mapped(checked)
+    assert "vectorised" in tff.explain(comp)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"client 1, .*too large"):
+        comp([1, 9])

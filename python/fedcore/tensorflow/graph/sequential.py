@@ -37,6 +37,10 @@ def _may_wait(node: Any, graph: Graph) -> bool:
 def adapt(graph: Graph) -> Graph:
     """Keeps loops as single kernels, and turns each branch, which would wait, into two loops."""
     library = {name: _returning_at_once(item) for name, item in graph.definitions.items()}
+    if any(node.op in ("Assert", "CheckNumerics") for node in graph.nodes()):
+        # In the main function, TensorFlow's optimiser drops a check that no result waits for.
+        main = graph.main.signature.name
+        library[main] = graphs.copy_of(graph.main, main)
     branches = [(item, node) for item in library.values() for node in item.node_def]
     wrappers = []
     for definition, node in branches:
