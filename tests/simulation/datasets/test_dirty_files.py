@@ -81,6 +81,22 @@ def test_a_gap_is_refused_in_every_role(library, roles, cell):
         read(library, CLEAN.replace("2.5", cell), **roles)
 
 
+def test_a_missing_label_among_arrays():
+    frame = pd.read_csv(io.StringIO(CLEAN.replace("3,1", "3,")))
+    x, y = frame[["x", "w"]], frame["y"]
+    for arrays, subject in [((x, y), r"\[1\]"), ({"x": x, "y": frame[["y"]].to_numpy()}, r"\.y")]:
+        with pytest.raises(ValueError, match=f"arrays{subject}, row 2: expected a label"):
+            ClientData.from_arrays(arrays, frame["user"])
+    masked = ClientData.from_arrays((x, frame[["w", "y"]]), frame["user"])
+    np.testing.assert_equal(everything(masked)["al"][1][1], [3, np.nan])
+
+
+@pytest.mark.parametrize("library", READERS)
+def test_a_second_column_of_the_label_is_no_feature(library):
+    with pytest.raises(ValueError, match="one column named 'y'"):
+        read(library, "user,x,y,y\nal,1,2,2\n", label="y")
+
+
 def test_a_dirty_cell_by_other_routes():
     frame = pd.read_csv(io.StringIO(with_cell("?"))).set_axis(list("pqrs"))
     with pytest.raises(ValueError, match=r"column 'x', row 2 \(index 'r'\): .* as bytes"):

@@ -134,6 +134,17 @@ def scaled(change):
     return array
 
 
+@pytest.mark.parametrize("dtype", ["U2", object, *["T"] * hasattr(np.dtypes, "StringDType")])
+def test_a_lazy_array_of_strings(dtype):
+    assert rows_of(Counted(np.array(["a", "bc"], dtype)), 2) == [b"a", b"bc"]
+
+
+@pytest.mark.parametrize("dtype", [pl.String, pl.Categorical, pl.Enum(["b", "a"])])
+def test_ids_of_polars(dtype):
+    data = ClientData.from_arrays([1, 2], pl.Series(["b", "a"], dtype=dtype))
+    assert everything(data) == {"a": [2], "b": [1]}
+
+
 def test_a_lazy_array_has_the_dtype_that_it_gives():
     data = ClientData.from_arrays(scaled(lambda rows: rows / 4), [0] * 4)
     assert data.element_type_structure.dtype == np.float64
@@ -264,6 +275,10 @@ def test_a_formats_columns_and_a_selection_of_rows(hugging_face, kind):
     number = np.float32 if kind in ("numpy", "tensorflow") else float
     assert examples_of(data) == [{"x": number(0.4), "y": 1}, {"x": number(0.1), "y": 0}]
     assert rows_of(data["y"]) == [1, 0]
+    with pytest.raises(ValueError, match=r"column 'x', row 1: .* a missing value"):
+        examples_of(
+            hugging_face.Dataset.from_dict({"user": [0, 0], "x": [1, None]}).with_format(kind)
+        )
 
 
 def test_hugging_faces_own_kinds_of_column(hugging_face):

@@ -150,6 +150,8 @@ def _examples(frame: _Frame, names: list[Name], roles: Roles) -> object:
     features = roles.features
     if features is None:
         features = [name for name in names if name not in roles[1:]]
+        for _, name in targets:
+            headers.refuse_repeats(name, features)
     is_one = isinstance(features, str | int)
     listed: list[Any] = [features] if isinstance(features, str | int) else list(features)
     _check_roles(frame, names, [*targets, *(("features", name) for name in listed)])

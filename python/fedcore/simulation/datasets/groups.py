@@ -83,8 +83,9 @@ def group_rows(column: Any, origin: Origin, allow_bool: bool = False) -> Groups:
         )
     if not len(values):
         raise ValueError(f"{origin.name}: expected at least one row, found none.")
-    categories = getattr(getattr(column, "dtype", None), "categories", None)
-    if categories is not None and set(map(type, names := categories.tolist())) == {str}:
+    # pandas' are an index. Polars' come with no codes.
+    categories: Any = getattr(getattr(column, "dtype", None), "categories", None)
+    if hasattr(categories, "get_loc") and set(map(type, names := categories.tolist())) == {str}:
         # Each name is then read once, and not once for each row.
         values = _fixed_width(names, np.array(names, object))[
             getattr(column, "array", column).codes

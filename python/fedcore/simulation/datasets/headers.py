@@ -44,6 +44,13 @@ def index_columns(frame: Any, names: Sequence[Any]) -> list[Any]:
     ]
 
 
+def refuse_repeats(name: Name, features: list[Name]) -> None:
+    """A reader renames the second column of a name, which would give the model its answer."""
+    for repeat in {f"{name}.1", f"{name}_duplicated_0"}.intersection(features):
+        advice = "The file probably has that header twice. Drop one, or list the `features`."
+        raise checks.invalid("frame", f"one column named {name!r}", f"{repeat!r} too", advice)
+
+
 def unknown(role: str, wanted: object, names: list[Name], first_rows: Iterable[str]) -> ValueError:
     """The error for a column that is not among `names`."""
     listed = str(names) if len(names) <= _MOST_LISTED else checks.brief(names)

@@ -68,8 +68,11 @@ def _formatted(dataset: Any, name: str) -> object:
     feature = dataset.features[name]
     while hasattr(feature, "feature"):
         feature = feature.feature
-    if dataset.format["type"] in _AS_STORED and not hasattr(feature, "decode_example"):
-        return stored_column(dataset, name)
+    if not hasattr(feature, "decode_example"):
+        stored = stored_column(dataset, name)
+        # Arrow's nulls are refused, where another format would make them NaN.
+        if dataset.format["type"] in _AS_STORED or stored.null_count:
+            return stored
     return _unnarrowed(dataset[name][:])
 
 

@@ -71,7 +71,7 @@ class LazyRows:
         if np.ma.is_masked(read):
             refuse(np.ma.getmaskarray(read), "a value", "a missing value")
         if self.dtype.hasobject:
-            encoded = np.frompyfunc(_encoded, 1, 1)(given)
+            encoded = np.frompyfunc(_encoded, 1, 1)(given.astype(object))
             refuse(np.equal(encoded, np.array(None)), "a string")
             return encoded
         if given.dtype == self.dtype:

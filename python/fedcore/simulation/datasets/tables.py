@@ -85,7 +85,20 @@ class Table:
 
 def read_arrays(nest: Any, count: int) -> Table:
     """The table of a user's nest of arrays, each of which must have `count` rows."""
-    return Table.of(_read_nest(nest, count, ("arrays",)))
+    read = _read_nest(nest, count, ("arrays",))
+    # A model takes the second of a pair, or `y`, for the label.
+    if isinstance(nest, tuple) and len(nest) in (2, 3):
+        _check_labels(read[1], Origin.of("arrays[1]", nest[1]))
+    elif isinstance(nest, dict) and {"x", "y"} <= nest.keys():
+        _check_labels(read["y"], Origin.of("arrays.y", nest["y"]))
+    return Table.of(read)
+
+
+def _check_labels(labels: object, origin: Origin) -> None:
+    """Among several values for a row, NaN may be a mask. As the only one, it is a missing label."""
+    is_one_a_row = isinstance(labels, np.ndarray) and labels.size == len(labels)
+    if is_one_a_row and tensors.is_floating((values := cast(Array, labels)).dtype):
+        origin.refuse_missing(np.isnan(values), "a label")
 
 
 def _read_nest(nest: Any, count: int, path: containers.Path) -> Any:
