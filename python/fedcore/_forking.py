@@ -8,9 +8,16 @@ _is_forked = False
 
 def _note_fork() -> None:
     global _is_forked
-    # Importing TensorFlow starts no threads; its first op does.
-    eager = sys.modules.get("tensorflow.python.eager.context")
-    _is_forked = bool(eager and eager.context_safe() and eager.context_safe()._initialized)
+    _is_forked = "tensorflow" in sys.modules and _may_have_started()
+
+
+def _may_have_started() -> bool:
+    """Importing TensorFlow starts no threads; its first op does."""
+    try:
+        context = sys.modules["tensorflow.python.eager.context"].context_safe()
+        return context is not None and bool(context._initialized)
+    except (KeyError, AttributeError):
+        return True
 
 
 if hasattr(os, "register_at_fork"):

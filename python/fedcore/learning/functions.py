@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import tensorflow as tf
 
 from fedcore import structure
+from fedcore.tensorflow.internals import graphs
+from fedcore.tensorflow.internals.assumptions import assumption
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -24,11 +26,17 @@ class InlinedFunction(type(tf.function(lambda: None))):  # type: ignore[misc]
     """
 
     def __init__(self, python_function: Callable[..., Any], name: str = "", **options: Any) -> None:
+        _subclassed_functions.require()
         super().__init__(python_function, name or python_function.__name__, **options)
         functools.update_wrapper(self, python_function, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.python_function(*args, **kwargs)
+
+
+@assumption("the constructor of a tf.function")
+def _subclassed_functions() -> bool:
+    return InlinedFunction(lambda x: -x, "probe", autograph=False)(2) == -2
 
 
 def traceable(function: Callable[..., Any], needs_graph: bool) -> Callable[..., Any]:
@@ -96,8 +104,7 @@ def is_in_function_within(outer: Any) -> bool:
     """Whether a `tf.function` is being traced inside the graph `outer`."""
     graph = tf.compat.v1.get_default_graph()
     while graph is not outer and hasattr(graph, "outer_graph"):
-        # Loops and branches have graphs of other classes.
-        if type(graph).__name__ == "FuncGraph":
+        if graphs.is_function_graph(graph):
             return True
         graph = graph.outer_graph
     return False

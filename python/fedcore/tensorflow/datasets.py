@@ -14,6 +14,7 @@ from fedcore.runtime.values.layouts import PackedSequences
 from fedcore.tensorflow import private, specs, sums
 from fedcore.tensorflow.chunks import feeds
 from fedcore.tensorflow.data import packing, records, sequences
+from fedcore.tensorflow.internals.datasets import listed_inputs
 from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.types import SequenceType, Type, containers, nests
@@ -54,6 +55,7 @@ def to_dataset(buffer: Buffer, kind: SequenceType) -> object:
 
 
 def client_of(dataset: object) -> object:
+    listed_inputs.require()
     source = dataset
     while isinstance(source, tf.data.Dataset):
         if (client := vars(source).get(columns.CLIENT_MARK)) is not None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import private_keras
+from fedcore.tensorflow.internals import keras_models
 
 KERAS_2_ROUTE = (
     "If this code was written for Keras 2, run `pip install tf_keras` and set the environment "
@@ -53,7 +53,7 @@ def classes(path: str) -> tuple[type, ...]:
 
 
 def is_keras_2(value: object) -> bool:
-    return any(kind.__module__.startswith("tf_keras.") for kind in type(value).__mro__)
+    return keras_models.library_of(value) == "tf_keras"
 
 
 def is_model(value: object) -> bool:
@@ -70,9 +70,7 @@ def is_loss(value: object) -> bool:
 
 def value_of(weight: Any) -> Any:
     """The `tf.Variable` behind a weight. In a stateless scope, Keras 3 gives what stands for it."""
-    return (
-        private_keras.without_casting(weight) if isinstance(weight, tf.Variable) else weight.value
-    )
+    return keras_models.without_casting(weight) if isinstance(weight, tf.Variable) else weight.value
 
 
 def path_of(weight: Any) -> str:

@@ -13,7 +13,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from fedcore.tensorflow import keras_versions, private_keras
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals import graphs, patches
+from fedcore.tensorflow.internals.assumptions import assumption
 
 
 class _Thread(threading.local):
@@ -21,7 +23,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_wrapping = threading.Lock()
 
 
 class StatelessScope(keras.StatelessScope):
@@ -30,13 +31,14 @@ class StatelessScope(keras.StatelessScope):
     def __init__(
         self, pairs: Iterable[tuple[Any, Any]] = (), *, for_keras_2: bool = False, **options: bool
     ) -> None:
+        keras_scopes.require()
         pairs = list(pairs)
         super().__init__([pair for pair in pairs if isinstance(pair[0], keras.Variable)], **options)
         self._for_keras_2 = for_keras_2
         for variable, value in pairs:
             if not isinstance(variable, keras.Variable):
                 variable = keras_versions.value_of(variable)
-                self.state_mapping[id(variable)] = _fitted(value, variable)
+                super().add_update((variable, _fitted(value, variable)))
 
     def __enter__(self) -> "StatelessScope":
         self._exits = contextlib.ExitStack()
@@ -47,9 +49,8 @@ class StatelessScope(keras.StatelessScope):
                     "A Keras 2 model or metric is a pure function only inside a tf.function. Turn "
                     "tf.config.run_functions_eagerly off."
                 )
-            with _wrapping:
-                _wrap_variables()
-            self._exits.enter_context(private_keras.autograph_enabled())
+            wrapped_variables.require()
+            self._exits.enter_context(graphs.autograph_enabled())
             self._exits.callback(setattr, _thread, "scope", _thread.scope)
             _thread.scope = self
         return super().__enter__()
@@ -57,6 +58,27 @@ class StatelessScope(keras.StatelessScope):
     def __exit__(self, *error: object) -> None:
         self._exits.close()
         super().__exit__(*error)
+
+
+@assumption("how Keras's variables and layers consult a StatelessScope")
+def keras_scopes() -> bool:
+    asked: list[Any] = []
+
+    class Watching(StatelessScope):
+        def get_current_value(self, variable: Any) -> Any:
+            asked.append(variable)
+            return super().get_current_value(variable)
+
+        def add_update(self, update: Any) -> None:
+            super().add_update((update[0], 10 * update[1]))
+
+    variable, layer = keras.Variable(1, dtype="int64"), keras.layers.Identity()
+    with Watching([(variable, 2)], collect_losses=True, initialize_variables=False):
+        variable.assign(3 + variable.value)
+        inside = int(variable.value)
+        layer.add_loss(tf.constant(1.0))
+        losses = len(layer.losses)
+    return bool(asked) and (inside, losses, int(variable.value), layer.losses) == (50, 1, 1, [])
 
 
 def _fitted(value: Any, variable: Any) -> Any:
@@ -104,14 +126,32 @@ def _assigning(combine: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
     return wrap
 
 
-@functools.cache
-def _wrap_variables() -> None:
-    """Any other use of a variable reaches the real one, which its graph then shows."""
-    private_keras.wrap_variable_methods(
-        read=_reading(lambda value, *_, **__: value),
-        sparse_read=_reading(lambda value, indices, name=None: tf.gather(value, indices)),
-        gather_nd=_reading(lambda value, indices, name=None: tf.gather_nd(value, indices)),
-        assign=_assigning(lambda _, value: value),
-        assign_add=_assigning(tf.add),
-        assign_sub=_assigning(tf.subtract),
-    )
+# Any other use of a variable reaches the real one, which its graph then shows.
+_WRAPPERS = {
+    # It is behind every whole read.
+    "_read_variable_op": _reading(lambda value, *_, **__: value),
+    "sparse_read": _reading(lambda value, indices, name=None: tf.gather(value, indices)),
+    "gather_nd": _reading(lambda value, indices, name=None: tf.gather_nd(value, indices)),
+    "assign": _assigning(lambda _, value: value),
+    "assign_add": _assigning(tf.add),
+    "assign_sub": _assigning(tf.subtract),
+}
+
+
+@assumption("the methods that read and assign a tf.Variable")
+def wrapped_variables() -> bool:
+    """Wraps them too, since nothing else may use a wrapper that has not been tried."""
+    variable = tf.Variable([0])
+    for name, wrap in _WRAPPERS.items():
+        owner = next(kind for kind in type(variable).__mro__ if name in vars(kind))
+        patches.wrap_once(owner, name, wrap)
+
+    def use() -> Any:
+        with StatelessScope([(variable, [1])], for_keras_2=True, initialize_variables=False):
+            variable.assign(variable * 5)
+            variable.assign_add([3])
+            variable.assign_sub([1])
+            return tf.gather(variable, 0) + tf.gather_nd(variable, [0])
+
+    traced = tf.function(use, autograph=False).get_concrete_function()
+    return not traced.captured_inputs and int(traced()) == 14

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from fedcore.tensorflow import private
+from fedcore.tensorflow.internals import graphs
 
 MAX_READS = 1000
 """How many separate `next` ops one iterator may have in a traced function."""
@@ -27,4 +27,6 @@ def guard(name: str) -> contextlib.AbstractContextManager[None]:
                 "warning when it cannot. `dataset.reduce` needs no conversion."
             )
 
-    return private.watching_traced_ops(count)
+    if not graphs.op_callbacks.holds():
+        return contextlib.nullcontext()
+    return graphs.watching_traced_ops(count)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import fedcore as tff
 from fedcore.tensorflow import private
+from fedcore.tensorflow.internals import running
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,7 @@ def test_clients_of_any_batch_size(settings):
 
 @pytest.mark.parametrize("is_enabled", [False, True])
 def test_it_follows_the_setting_of_tensorflow(is_enabled, monkeypatch):
-    monkeypatch.setattr(private._pywrap_util_port, "IsMklEnabled", lambda: is_enabled)
+    monkeypatch.setattr(running._port, "IsMklEnabled", lambda: is_enabled)
+    monkeypatch.setattr(running.onednn_convolutions, "_verdicts", {})
     private.use_onednn_kernel(node := tf.compat.v1.NodeDef(op="Conv2D"))
     assert (node.op != "Conv2D") == is_enabled

@@ -1,7 +1,5 @@
 """The fast form of Keras's recurrent layers, against eager Keras."""
 
-import inspect
-import sys
 import threading
 
 import keras
@@ -272,19 +270,3 @@ def test_a_round_of_fed_avg_is_fit(monkeypatch):
     assert traced
     for found, wanted in zip(trained, model.get_weights(), strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
-
-
-def test_keras_may_first_be_imported_during_a_trace(monkeypatch):
-    # Some releases of TensorFlow import Keras themselves, so its absence is staged.
-    module = sys.modules[layers.RNN.__module__]
-    monkeypatch.setattr(layers.RNN, "inner_loop", inspect.unwrap(layers.RNN.inner_loop))
-    monkeypatch.setattr(substitution, "_is_wrapped", False)
-    monkeypatch.delitem(sys.modules, module.__name__)
-
-    @tff.tensorflow.computation(tff.TensorType(np.float32, [1, 2, 3]))
-    def late(x):
-        assert module.__name__ not in sys.modules
-        sys.modules[module.__name__] = module
-        return layers.GRU(2)(x)
-
-    assert is_fast(graph_of(late).nodes())

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
 
-from fedcore.tensorflow import private
+from fedcore.tensorflow.internals import graphs
 
 Tensors: TypeAlias = Sequence[Any]
 
@@ -38,12 +38,18 @@ class Rule(Protocol):
 
 def is_exact(node: Any) -> bool:
     """Whether a NodeDef's custom gradient is one of these."""
-    return private.custom_gradient_name(node).startswith(_PREFIX)
+    return graphs.custom_gradient_name(node).startswith(_PREFIX)
+
+
+def can_be_attached() -> bool:
+    return graphs.tape_records.holds() and graphs.marked_gradients.holds()
 
 
 def apply(rule: Rule, inputs: Tensors) -> Tensors:
-    """The rule's results, in a graph. They can be differentiated to any order."""
-    with private.not_recording():
+    """The rule's results. They can be differentiated to any order."""
+    if tf.executing_eagerly():
+        return rule.forward(inputs)[0]
+    with graphs.not_recording():
         results, kept = rule.forward(inputs)
     gradient = functools.partial(_first_order, rule)
     return _attach(rule.name, gradient, inputs, results, kept)
@@ -52,7 +58,7 @@ def apply(rule: Rule, inputs: Tensors) -> Tensors:
 def _first_order(
     rule: Rule, inputs: Tensors, results: Tensors, kept: Tensors, slopes: Tensors
 ) -> Tensors:
-    with private.not_recording():
+    with graphs.not_recording():
         gradients = rule.backward(inputs, results, kept, slopes)
     gradient = functools.partial(_second_order, rule, len(inputs))
     return _attach(f"{rule.name}_backward", gradient, [*inputs, *slopes], gradients, [])
@@ -99,9 +105,9 @@ def _attach(name: str, gradient: Any, inputs: Tensors, results: Tensors, kept: T
             tf.RegisterGradient(name)(of_op)
             _registered.add(name)
     graph = tf.compat.v1.get_default_graph()
-    with private.not_recording(), graph.gradient_override_map({"IdentityN": name}):
+    with graphs.not_recording(), graph.gradient_override_map({"IdentityN": name}):
         copies = tf.identity_n([*results, *kept, *inputs])[:count]
-    private.record_on_tapes(
+    graphs.record_on_tapes(
         name, copies, inputs, lambda *slopes: of_inputs(copies[0].op, inputs, slopes)
     )
     return copies

@@ -91,7 +91,9 @@ def _scan(
     known_length = sequences[0].shape[0]
     length = tf.shape(sequences[0])[0] if known_length is None else known_length
     sources = [
-        tf.TensorArray(whole.dtype, length, element_shape=whole.shape[1:]).unstack(whole)
+        tf.TensorArray(
+            whole.dtype, length, clear_after_read=False, element_shape=whole.shape[1:]
+        ).unstack(whole)
         for whole in sequences
     ]
     # Only the shapes of this step are used, so it never runs.

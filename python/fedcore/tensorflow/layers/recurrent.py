@@ -1,12 +1,14 @@
 """Keras's LSTM and GRU, with the products that need no earlier step taken out of the time loop."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from fedcore.tensorflow import placement, private
-from fedcore.tensorflow.layers import cells, recurrence
+from fedcore.tensorflow import placement
+from fedcore.tensorflow.internals.assumptions import assumption
+from fedcore.tensorflow.layers import cells, comparison, gradients, recurrence
 from fedcore.tensorflow.layers.gradients import Tensors
 
 
@@ -18,8 +20,65 @@ class Order(NamedTuple):
     return_sequences: bool
 
 
-def covers(layer: Any, sequences: Any, states: Any, mask: Any, training: Any) -> bool:
-    """Whether `time_loop` gives what this call of the layer's own would."""
+_Settings = tuple[tuple[str, Any], ...]
+# These only name a layer, size it, or fill its weights.
+_OWN_TO_A_LAYER = ("name", "units", "seed", "stateful", "trainable")
+
+
+def covered(own: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...] | None:
+    """The arguments for `time_loop`, if that gives what this call of Keras's `own` loop would."""
+    try:
+        call = layer, sequences, _, mask, training = _arguments(*args, **kwargs)
+        if not _has_fast_form(*call):
+            return None
+        cell = layer.cell
+        settings = _settings(cell.get_config(), activation=_activation_name(cell))
+        order = _settings(keras.layers.RNN.get_config(layer))
+    except (TypeError, AttributeError, NotImplementedError):
+        return None  # This Keras has other arguments or attributes.
+    is_training = not tf.is_tensor(training) and bool(training)
+    kind: Any = type(cell)
+    form = (kind, settings, order, sequences.dtype.name, mask is not None, is_training)
+    return call if gradients.can_be_attached() and same_as_keras.holds(own, *form) else None
+
+
+def _arguments(
+    layer: Any, /, sequences: Any, initial_state: Any, mask: Any, training: Any = False
+) -> tuple[Any, Any, Any, Any, Any]:
+    return layer, sequences, initial_state, mask, training
+
+
+def _settings(config: dict[str, Any], **others: Any) -> _Settings:
+    """All that may change the arithmetic, including options that a later Keras adds."""
+    plain = {k: v for k, v in config.items() if isinstance(v, bool | int | float | str | None)}
+    return tuple(item for item in {**plain, **others}.items() if item[0] not in _OWN_TO_A_LAYER)
+
+
+@assumption("the arithmetic of Keras's LSTM and GRU")
+def same_as_keras(
+    own: Callable[..., Any],
+    kind: Any,
+    settings: _Settings,
+    order: _Settings,
+    dtype: str,
+    is_masked: bool,
+    training: bool,
+) -> bool:
+    # The default initializers would draw from Python's generator.
+    fills = dict.fromkeys(("kernel_initializer", "recurrent_initializer"), "zeros")
+    options = {**dict(settings), **fills, "recurrent_activation": "sigmoid", "dtype": dtype}
+    cell = kind(comparison.UNITS, seed=1, **options)
+    layer = keras.layers.RNN(cell, **{**dict(order), "dtype": dtype})
+    layer.build((comparison.BATCH, comparison.TIME, comparison.FEATURES))
+    example = comparison.Example(dtype, len(layer.state_size), is_masked)
+    for weight in cell.weights:
+        weight.assign(example.drawn(weight.shape))
+    call = (layer, example.sequences, example.states, example.mask, training)
+    sources = [example.sequences, *example.states, *(weight.value for weight in cell.weights)]
+    return comparison.agree(lambda: own(*call), lambda: time_loop(*call), sources)
+
+
+def _has_fast_form(layer: Any, sequences: Any, states: Any, mask: Any, training: Any) -> bool:
     cell = layer.cell
     if type(cell) not in (keras.layers.LSTMCell, keras.layers.GRUCell) or "call" in vars(cell):
         return False
@@ -62,7 +121,8 @@ def time_loop(
 ) -> tuple[Any, Any, Tensors]:
     """The last output, all outputs and the last states."""
     if 0 < layer.cell.dropout < 1 and training:
-        sequences *= private.keras_dropout_mask(layer.cell, sequences[:, 0])[:, tf.newaxis]
+        # The layer has drawn one mask for all steps of this call.
+        sequences *= layer.cell.get_dropout_mask(sequences[:, 0])[:, tf.newaxis]
     cell, bias, weights = _read(layer.cell)
     order = Order(layer.go_backwards, layer.zero_output_for_mask, layer.return_sequences)
     return run(cell, layer.cell.kernel, bias, weights, order, sequences, states, mask)

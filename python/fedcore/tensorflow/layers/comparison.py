@@ -1,0 +1,37 @@
+"""Holds a fast loop equal to Keras's own, on a small example."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+BATCH, TIME, FEATURES, UNITS = 3, 3, 2, 2
+
+
+class Example:
+    """Inputs for a layer. The last row is large, to show any clipping."""
+
+    def __init__(self, dtype: str, states: int, is_masked: bool) -> None:
+        self._dtype, self._rng = dtype, np.random.default_rng(0)
+        sizes = np.array([[1], [1], [100]])
+        self.sequences = self.drawn([BATCH, TIME, FEATURES])
+        self.states = [self.drawn([BATCH, UNITS], sizes) for _ in range(states)]
+        rows = np.array([[1, 0, 1], [0, 1, 0], [1, 1, 1]], bool)
+        self.mask = tf.constant(rows) if is_masked else None
+
+    def drawn(self, shape: Sequence[int], size: Any = 1) -> Any:
+        return tf.constant(size * self._rng.uniform(-1, 1, shape), self._dtype)
+
+
+def agree(own: Callable[[], Any], fast: Callable[[], Any], sources: Sequence[Any]) -> bool:
+    """Whether both give the same tensors, with the same gradients for `sources`."""
+    pairs = zip(_outcome(own, sources), _outcome(fast, sources), strict=True)
+    return all(a.shape == b.shape and np.allclose(a, b, 1e-3, 1e-4) for a, b in pairs)
+
+
+def _outcome(loop: Callable[[], Any], sources: Sequence[Any]) -> list[Any]:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(sources)
+        results = tf.nest.flatten(loop())
+    return [*results, *tape.gradient(results, sources)]
