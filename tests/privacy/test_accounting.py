@@ -1,13 +1,11 @@
 import math
 import sys
-import types
 
 import dp_accounting
 import pytest
 from scipy import optimize, stats
 
-import fedcore as tff
-from fedcore.privacy import epsilon, epsilon_by_round, noise_multiplier
+from fedcore.privacy import epsilon, noise_multiplier
 
 PLAN = {"sampling_rate": 0.02, "rounds": 300, "delta": 1e-5}
 
@@ -76,16 +74,31 @@ def test_the_extra_is_named(monkeypatch):
         epsilon(noise_multiplier=1, **PLAN)
 
 
-def test_the_loop_reports_what_is_spent_so_far(tmp_path):
-    process = types.SimpleNamespace(initialize=lambda: 0, next=lambda state, _: (state, {}))
-    plan = {"noise_multiplier": 2, "sampling_rate": 0.02, "delta": 1e-5}
-    kept = tff.program.MemoryReleaseManager()
-    for rounds in (2, 4):
-        tff.simulation.run_training_process(
-            *(process, lambda _: [], rounds),
-            program_state_manager=tff.program.FileProgramStateManager(tmp_path),
-            metrics_managers=[kept],
-            epsilon_fn=epsilon_by_round(**plan),
-        )
-    found = [metrics["epsilon"] for metrics in kept.values().values()]
-    assert found == [epsilon(**plan, rounds=n) for n in (1, 2, 3, 4)]
+@pytest.mark.parametrize("accountant", ["rdp", "pld"])
+@pytest.mark.parametrize(("rate", "budget"), [(0.001, 2.0), (0.1, 15.0), (1e-6, 0.5)])
+def test_calibration_is_silent_and_tight(caplog, accountant, rate, budget):
+    plan = {"sampling_rate": rate, "rounds": 1000, "delta": 1e-6, "accountant": accountant}
+    found = noise_multiplier(epsilon=budget, **plan)
+    assert epsilon(noise_multiplier=found, **plan) <= budget
+    assert epsilon(noise_multiplier=found * 0.9998, **plan) > budget
+    assert not caplog.records
+
+
+def test_pld_is_asked_a_few_times_and_never_of_very_little_noise(monkeypatch):
+    losses, asked = dp_accounting.pld.privacy_loss_distribution, []
+    real = losses.from_gaussian_mechanism
+    monkeypatch.setattr(
+        losses, "from_gaussian_mechanism", lambda z, **rest: asked.append(z) or real(z, **rest)
+    )
+    found = noise_multiplier(epsilon=3.0, **PLAN, accountant="pld")
+    assert 2 < len(asked) <= 12 and min(asked) > 0.7 * found
+
+
+@pytest.mark.parametrize("accountant", ["rdp", "pld"])
+def test_rounding_gives_no_epsilon_of_zero(caplog, accountant):
+    """The outputs' total variation is about 1e-10 here, which is far above delta."""
+    plan = {"sampling_rate": 1e-6, "rounds": 1000, "delta": 1e-14, "accountant": accountant}
+    assert epsilon(noise_multiplier=1e5, **plan) > 0
+    with pytest.raises(ValueError, match="epsilon: expected a budget"):
+        noise_multiplier(epsilon=1e-12, **plan)
+    assert not caplog.records

@@ -1,21 +1,31 @@
 """The privacy of rounds that each add Gaussian noise to the sum of a Poisson sample of clients."""
 
+import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
 
-from fedcore import _extras, checks
-
-Accountant: TypeAlias = Literal["rdp", "pld"]
+from fedcore import checks
+from fedcore.privacy import bounds, observing
+from fedcore.privacy.bounds import Accountant
 
 _MAX_ROUNDS = 10**9
-# PLD's time and memory grow with epsilon, and past this a bound promises nothing anyway.
-_MAX_PLD_EPSILON = 100
-_MAX_ROUND_EPSILON = 50
-_MULTIPLIERS = (0.01, 1e6)
-_MULTIPLIER_TOLERANCE = 1e-4
+_LEAST_MULTIPLIER, _MAX_MULTIPLIER = 0.01, 1e6
+_MULTIPLIER_TOLERANCE = 3e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """The epsilon of so many rounds of one kind. The training loop holds a run to it."""
+
+    kind: bounds.Round
+    delta: float
+    accountant: Accountant
+
+    def __call__(self, rounds: int) -> float:
+        observing.tell(self)
+        rounds = checks.integer(rounds, "rounds", 0, _MAX_ROUNDS)
+        return bounds.epsilon_of({self.kind: rounds}, self.delta, self.accountant)
 
 
 def epsilon(
@@ -38,7 +48,7 @@ def epsilon(
         rounds: The number of rounds.
         delta: The probability with which the bound may fail. Keep it below 1 / population.
         accountant: "rdp" is quick. "pld" is tighter and takes up to seconds; where epsilon is
-            above 100, or above 50 for one round, it gives RDP's bound.
+            above 100, or above 50 for one round, or delta is lost in its rounding, it gives RDP's.
 
     Example:
         >>> plan = {"sampling_rate": 0.01, "rounds": 1000, "delta": 1e-5}
@@ -59,52 +69,13 @@ def epsilon_by_round(
 ) -> Callable[[int], float]:
     """Returns `epsilon` as a function of the rounds, for `run_training_process(epsilon_fn=...)`.
 
-    The arguments are those of `epsilon`.
+    The arguments are those of `epsilon`. The loop refuses a run that has other settings.
     """
     multiplier = checks.nonnegative(noise_multiplier, "noise_multiplier")
     rate = checks.probability(sampling_rate, "sampling_rate")
-    delta = checks.number(delta, "delta", lambda x: 0 < x < 1, "a number between 0 and 1")
-    if accountant not in ("rdp", "pld"):
-        raise checks.invalid("accountant", "'rdp' or 'pld'", checks.brief(accountant))
-    library = _extras.load("dp_accounting", "privacy", "fedcore.privacy")
-
-    @functools.cache
-    def divergences() -> Any:
-        event = library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(multiplier))
-        logger = logging.getLogger("absl")
-        logger.addFilter(_is_of_use)
-        try:
-            return library.rdp.RdpAccountant().compose(event)
-        finally:
-            logger.removeFilter(_is_of_use)
-
-    @functools.cache
-    def losses() -> Any:
-        distributions = library.pld.privacy_loss_distribution
-        return distributions.from_gaussian_mechanism(multiplier, sampling_prob=rate)
-
-    def by_rdp(rounds: int) -> float:
-        one = divergences()
-        return float(library.rdp.compute_epsilon(one.orders, one.rdp * rounds, delta)[0])
-
-    def spent(rounds: int) -> float:
-        rounds = checks.integer(rounds, "rounds", 0, _MAX_ROUNDS)
-        if not rounds or not rate:
-            return 0.0
-        if not multiplier:
-            return math.inf
-        bound = by_rdp(rounds)
-        if accountant == "rdp" or bound > _MAX_PLD_EPSILON or by_rdp(1) > _MAX_ROUND_EPSILON:
-            return bound
-        # PLD rounds up in every round, and gives up on a tiny delta. Both bounds hold.
-        return min(bound, float(losses().self_compose(rounds).get_epsilon_for_delta(delta)))
-
-    return spent
-
-
-def _is_of_use(record: logging.LogRecord) -> bool:
-    """The accountant logs each order that it leaves out. The bound holds without them."""
-    return "Excluding this order" not in record.getMessage()
+    delta = bounds.checked_delta(delta)
+    bounds.check_accountant(accountant)
+    return Claim(bounds.Round(multiplier, rate), delta, accountant)
 
 
 def noise_multiplier(
@@ -133,20 +104,40 @@ def noise_multiplier(
         1.0
     """
     budget = checks.positive(epsilon, "epsilon")
+    bounds.check_accountant(accountant)
 
-    def is_enough(multiplier: float) -> bool:
+    @functools.cache
+    def excess(log_multiplier: float, accountant: Accountant) -> float:
         spent = epsilon_by_round(
-            noise_multiplier=multiplier,
+            noise_multiplier=math.exp(log_multiplier),
             sampling_rate=sampling_rate,
             delta=delta,
             accountant=accountant,
-        )
-        return spent(rounds) <= budget
+        )(rounds)
+        return 1 - 2 * budget / (spent + budget)
 
-    low, high = _MULTIPLIERS
-    if not is_enough(high):
-        raise checks.invalid("epsilon", f"a budget that a multiplier of {high:,.0f} meets", budget)
-    while high > low * (1 + _MULTIPLIER_TOLERANCE):
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if is_enough(middle) else (middle, high)
-    return high
+    # RDP's answer is quick and close, and spares PLD the little noise at which it is slow.
+    found = _least_root(functools.partial(excess, accountant="rdp"), 0.0)
+    if accountant == "pld":
+        found = _least_root(functools.partial(excess, accountant="pld"), found)
+    if excess(found, accountant=accountant) > 0:
+        expected = f"a budget that a multiplier of {_MAX_MULTIPLIER:,.0f} meets"
+        raise checks.invalid("epsilon", expected, budget)
+    return math.exp(found)
+
+
+def _least_root(excess: Callable[[float], float], start: float) -> float:
+    """The least logarithm of a multiplier at which `excess` is not positive, or else the most."""
+    least, most = math.log(_LEAST_MULTIPLIER), math.log(_MAX_MULTIPLIER)
+    low, high, stride = start, start, 0.1
+    while excess(high) > 0:
+        if high == most:
+            return most
+        low, high, stride = high, min(high + stride, most), 2 * stride
+    while excess(low) <= 0:
+        if low == least:
+            return least
+        low, high, stride = max(low - stride, least), low, 2 * stride
+    solve = bounds.library("scipy.optimize").brentq
+    root = float(solve(excess, low, high, xtol=_MULTIPLIER_TOLERANCE))
+    return next(x for x in (root, root + 2 * _MULTIPLIER_TOLERANCE, high) if excess(x) <= 0)
