@@ -1,6 +1,7 @@
 import collections
 import datetime
 import logging
+import shutil
 import time
 from asyncio import run
 
@@ -155,7 +156,7 @@ def test_an_event_file_cut_at_any_byte_is_continued(tmp_path):
     whole, expected = path.read_bytes(), events(tmp_path)
     for size in range(start, len(whole) + 1):
         for old in tmp_path.iterdir():
-            old.unlink()
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
         path.write_bytes(whole[:size])
         run(program.TensorBoardReleaseManager(tmp_path).release({"a": 2, "b": 2}, 2))
         assert events(tmp_path) == expected

@@ -11,7 +11,7 @@ from typing import Any
 
 from fedcore import checks
 from fedcore.program import durable, references, values
-from fedcore.program.release import csv_cells
+from fedcore.program.release import csv_cells, earlier_runs
 from fedcore.program.release.managers import ReleaseManager
 
 # Version 1 has no such column, so its files hold nothing but the user's.
@@ -35,11 +35,12 @@ class CSVSaveMode(enum.Enum):
     WRITE = "write"
 
 
-class CSVFileReleaseManager(ReleaseManager[Any, int]):
+class CSVFileReleaseManager(ReleaseManager[Any, int], earlier_runs.RunAware):
     """Writes each value as a row, with a column for each leaf, named like `train/loss`.
 
     A release first removes the rows of its own and later keys, so a resumed run doubles none. An
-    existing file is continued, without a last row that lacks cells, as after a kill.
+    existing file is continued, without a last row that lacks cells, as after a kill. Another run's
+    rows are never lost: the file as it was is kept beside it, as `{file_path}.earlier-1`.
 
     Args:
         file_path: The file, which is made if need be, with its folder.
@@ -63,6 +64,7 @@ class CSVFileReleaseManager(ReleaseManager[Any, int]):
         self._save_mode = save_mode
         self._key_column = csv_cells.column_name(key_fieldname)
         self._stamp: tuple[int, ...] | None = None
+        self._last_key: int | None = None
         self._open()
 
     async def release(self, value: Any, key: int) -> None:
@@ -87,6 +89,9 @@ class CSVFileReleaseManager(ReleaseManager[Any, int]):
             row[column] = csv_cells.cell(leaf)
         if self._stamp != self._current_stamp():
             self._open()
+        self._keep_earlier_rows(key)
+        if key in self._own_keys[:1] and key in self._keys:
+            row = self._row(key) | row
         # Should a write fail, the next release reads the file afresh.
         self._stamp = None
         kept = bisect.bisect_left(self._keys, key)
@@ -100,6 +105,24 @@ class CSVFileReleaseManager(ReleaseManager[Any, int]):
         self._keys.append(key)
         self._ends.append(self._ends[-1] + len(record))
         self._stamp = self._current_stamp()
+        self._last_key, self._is_new_run, self._own_keys = key, False, range(0)
+
+    def _keep_earlier_rows(self, key: int) -> None:
+        if not self._keys:
+            return
+        last = self._keys[-1]
+        if self._is_new_run:
+            earlier_runs.move(self._path, earlier_runs.beside(self._path))
+            self._open()
+        elif key <= last and last not in self._own_keys and not key == last == self._last_key:
+            earlier_runs.copy(self._path, earlier_runs.beside(self._path))
+
+    def _row(self, key: int) -> dict[str, str]:
+        index = self._keys.index(key)
+        with open(self._path, "rb") as file:
+            file.seek(self._ends[index])
+            record = file.read(self._ends[index + 1] - file.tell()).lstrip(csv_cells.END)
+        return dict(zip(self._columns, map(bytes.decode, csv_cells.split(record)), strict=True))
 
     def _open(self) -> None:
         self._columns: list[str] = []

@@ -3,10 +3,11 @@
 import abc
 import collections
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from fedcore.program import references, values
+from fedcore.program.release.earlier_runs import RunAware
 from fedcore.program.values import JsonData
 
 ReleasableValue: TypeAlias = references.MaterializableValue | None
@@ -45,7 +46,7 @@ class ResumableReleaseManager(ReleaseManager[ReleasableStructure, Key]):
         """
 
 
-class MemoryReleaseManager(ReleaseManager[Any, Hashable]):
+class MemoryReleaseManager(ReleaseManager[Any, Hashable], RunAware):
     """Keeps the latest value of each key in memory."""
 
     def __init__(self) -> None:
@@ -56,6 +57,8 @@ class MemoryReleaseManager(ReleaseManager[Any, Hashable]):
         if not isinstance(key, Hashable):
             raise TypeError(f"key: expected a hashable value, found {type(key).__name__}.")
         async with references.in_turn(self, value) as known:
+            if key in self._own_keys[:1] and isinstance(old := self._values.get(key), Mapping):
+                known = collections.OrderedDict({**old, **known})
             self._values[key] = values.copy_containers(known)
 
     def remove_all(self) -> None:

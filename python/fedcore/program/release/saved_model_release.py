@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from fedcore import checks
 from fedcore.program import durable, references, saved_models
+from fedcore.program.release import earlier_runs
 from fedcore.program.release.managers import Key, ReleasableStructure, ReleaseManager
 from fedcore.tensorflow import transform_result
 from fedcore.types import arrays
@@ -23,8 +24,9 @@ class ReleasedValueNotFoundError(LookupError):
 
 
 class SavedModelFileReleaseManager(ReleaseManager[ReleasableStructure, Key]):
-    """Writes each value to the folder `{root_dir}/{prefix}{key}`, in place of an earlier one.
+    """Writes each value to the folder `{root_dir}/{prefix}{key}`.
 
+    One that another manager wrote there is kept beside it, with the ending `.earlier-1`.
     `tf.saved_model.load(folder)()` gives the value too, as tensors.
 
     Args:
@@ -36,6 +38,7 @@ class SavedModelFileReleaseManager(ReleaseManager[ReleasableStructure, Key]):
         self._root = checks.local_path(root_dir, "root_dir")
         checks.instance(prefix, str, "prefix")
         self._prefix = prefix
+        self._written: set[Path] = set()
         durable.make_folder(self._root)
 
     async def release(self, value: ReleasableStructure, key: Key) -> None:
@@ -44,7 +47,11 @@ class SavedModelFileReleaseManager(ReleaseManager[ReleasableStructure, Key]):
         async with references.in_turn(self, value) as known:
             leaves: list[tuple[Any, Where]] = []
             outline = saved_models.take_apart(known, leaves, Where("value"))
-            await asyncio.to_thread(_write, folder, outline, [_stored(*leaf) for leaf in leaves])
+            stored = [_stored(*leaf) for leaf in leaves]
+            if folder not in self._written and (folder / saved_models.GRAPH_FILE).exists():
+                earlier_runs.move(folder, earlier_runs.beside(folder))
+            self._written.add(folder)
+            await asyncio.to_thread(_write, folder, outline, stored)
 
     async def get_value(self, key: Key) -> ReleasableStructure:
         """Returns what was released under `key`, in NumPy values. Text comes back as bytes.

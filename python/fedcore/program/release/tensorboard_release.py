@@ -1,6 +1,7 @@
 """Metrics for TensorBoard."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,17 @@ import numpy as np
 
 from fedcore import _extras, checks
 from fedcore.program import durable, references, values
+from fedcore.program.release import earlier_runs
 from fedcore.program.release.managers import ResumableReleaseManager
 
 
-class TensorBoardReleaseManager(ResumableReleaseManager[Any, int]):
+class TensorBoardReleaseManager(ResumableReleaseManager[Any, int], earlier_runs.RunAware):
     """Writes numbers as scalars and arrays as histograms, tagged like `train/loss`.
 
     Other leaves are left out. The first value of a tag replaces what earlier managers wrote to
     `summary_dir` for that tag from the same step on, so a resumed run doubles nothing, also in a
-    TensorBoard that is already running.
+    TensorBoard that is already running. Another run's values are never lost: their files are kept
+    whole in a folder such as `earlier-1`, which TensorBoard shows as a run of its own.
 
     Raises:
         ImportError: If the `tensorboard` extra is not installed.
@@ -29,6 +32,8 @@ class TensorBoardReleaseManager(ResumableReleaseManager[Any, int]):
         self._file: Path | None = None
         # By file, the last step of each tag that this run has not yet written.
         self._earlier: dict[Path, dict[str, int]] = {}
+        # Where each file of another run is kept.
+        self._kept: dict[Path, Path] = {}
 
     async def release(self, value: Any, key: int) -> None:
         """Writes `value` at the step `key`, and returns once it is on the disk."""
@@ -47,7 +52,7 @@ class TensorBoardReleaseManager(ResumableReleaseManager[Any, int]):
         }
         event_files = _event_files()
         if self._file is None or not self._file.exists():
-            self._earlier = event_files.index(self._folder)
+            self._earlier, self._kept = event_files.index(self._folder), {}
             self._file = event_files.create(self._folder)
         repeated = {
             path: tags
@@ -57,11 +62,25 @@ class TensorBoardReleaseManager(ResumableReleaseManager[Any, int]):
         # First, so that neither a refused value nor a kill removes what a reader is not told of.
         records = event_files.encode(arrays, step, set().union(*repeated.values()))
         durable.write_from(self._file, self._file.stat().st_size, records)
-        for path, tags in repeated.items():
-            event_files.remove_from_step(path, tags, step)
-        for steps in self._earlier.values():
+        for path, steps in self._earlier.items():
+            if self._is_new_run and not steps.keys().isdisjoint(arrays):
+                self._keep(path, earlier_runs.move)
+            elif path in repeated and path.exists():
+                if any(steps[tag] not in self._own_keys for tag in repeated[path]):
+                    self._keep(path, earlier_runs.copy)
+                event_files.remove_from_step(path, repeated[path], step)
             for tag in arrays:
                 steps.pop(tag, None)
+
+    def _keep(self, path: Path, put: Callable[[Path, Path], None]) -> None:
+        if path not in self._kept and path.exists():
+            folder = next(iter(self._kept.values()), earlier_runs.unused(self._folder / "earlier"))
+            put(path, folder / path.name)
+            self._kept[path] = folder
+
+    def _start_run(self, saved: int | None, rounds_per_save: int) -> None:
+        super()._start_run(saved, rounds_per_save)
+        self._file = None
 
     def resume(self, releases: int, progress: values.JsonData) -> None:
         """Starts a new file at the next release, which replaces the steps from there on."""

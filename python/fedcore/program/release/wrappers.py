@@ -8,6 +8,7 @@ from typing import Any
 
 from fedcore import checks, structure
 from fedcore.program import values
+from fedcore.program.release.earlier_runs import RunAware
 from fedcore.program.release.managers import (
     Key,
     ReleasableStructure,
@@ -192,6 +193,15 @@ def resume_all(managers: Iterable[object], releases: int, saved: JsonData) -> No
     resumable = _resumable(managers)
     for manager, progress in zip(resumable, _matched(resumable, saved), strict=True):
         manager.resume(releases, progress)
+
+
+def start_run(managers: Iterable[object], saved: int | None, rounds_per_save: int = 1) -> None:
+    """Tells the managers the round after which a run goes on, or None if it is a new one."""
+    for manager in managers:
+        if isinstance(manager, _Wrapper):
+            start_run(manager._managers, saved, rounds_per_save)
+        elif isinstance(manager, RunAware):
+            manager._start_run(saved, rounds_per_save)
 
 
 def restore_counts(managers: Iterable[object], saved: JsonData) -> None:
