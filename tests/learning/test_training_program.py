@@ -1,12 +1,16 @@
 """`train_model` and `EvaluationManager` where TFF gives no result to compare with."""
 
 import asyncio
+import json
+import math
 import time
+import types
 
 import numpy as np
 import pytest
 
 import fedcore as tff
+from fedcore.learning.programs import evaluation, noted_metrics
 from program import recorded
 from program.recorded import Setup
 
@@ -47,11 +51,16 @@ def test_a_run_cut_between_an_evaluations_start_and_the_checkpoint_carries_on(tm
     assert not list(tmp_path.glob("evaluation_*/*"))
 
 
-def test_a_resumed_evaluation_counts_no_cohort_twice(tmp_path):
+@pytest.mark.parametrize("is_over", [False, True])
+def test_a_resumed_evaluation_counts_no_cohort_twice_and_keeps_its_end(
+    tmp_path, monkeypatch, is_over
+):
     run(recorded.evaluate_for_several_rounds(tff, tmp_path))
     setup = Setup(tff, tmp_path)
+    times = iter([math.inf] if is_over else [0, math.inf])
+    monkeypatch.setattr(evaluation, "time", types.SimpleNamespace(time=lambda: next(times)))
     name = "evaluation_of_train_round_00007"
-    rounds = max(asyncio.run(setup.states(name).get_versions())) + 1
+    rounds = max(asyncio.run(setup.states(name).get_versions())) + (not is_over)
 
     async def program():
         await setup.evaluations.resume_from_previous_state()
@@ -61,7 +70,30 @@ def test_a_resumed_evaluation_counts_no_cohort_twice(tmp_path):
 
     run(program())
     assert totals(setup) == [(7, 3 * sum(range(rounds + 1)), 5)]
-    assert list(setup.released[name].values()) == [7 + rounds - 1]
+    assert list(setup.released[name].values()) == [7 + rounds - 1] * (not is_over)
+
+
+def test_a_run_that_stopped_at_what_is_now_its_last_round_finishes_it_once(tmp_path):
+    with pytest.raises(OSError, match="cut"):
+        run(Setup(tff, tmp_path).train(4, 3, program_state_manager=Failing(tmp_path / "training")))
+    shortened, again = Setup(tff, tmp_path), Setup(tff, tmp_path)
+    run(shortened.train(1, 3))
+    run(again.train(1, 3))
+    assert [key for key, *_ in totals(shortened)] == [1] and not totals(again)
+    assert list(shortened.released["models"].values()) == ["training_checkpoint_round_1"]
+
+
+def test_a_resume_with_another_first_state_is_refused(tmp_path):
+    run(Setup(tff, tmp_path).train(1, 1, initial_train_state=(np.int32(5), np.int32(0))))
+    with pytest.raises(ValueError, match="0: expected 5, found 50"):
+        run(Setup(tff, tmp_path).train(2, 1, initial_train_state=(np.int32(50), np.int32(0))))
+
+
+def test_noted_metrics_come_back_exactly():
+    metrics = {"a": (np.float32(0.1), None), "b": {"c": np.arange(4).reshape(2, 2), "d": b"\xff\0"}}
+    back = noted_metrics.restored(json.loads(json.dumps(noted_metrics.noted(metrics))))
+    np.testing.assert_equal(back, metrics)
+    assert back["a"][0].dtype == np.float32
 
 
 def test_totals_come_in_the_order_of_the_training_rounds(tmp_path):

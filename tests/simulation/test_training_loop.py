@@ -62,18 +62,20 @@ class Calling(program.ReleaseManager[program.ReleasableStructure, int]):
         self.function(key)
 
 
-def test_rounds_keys_and_versions_are_tffs():
+def test_rounds_keys_and_versions():
     memory, states = program.MemoryReleaseManager(), OwnStates()
     state = run_training_process(
         ADDING, cohort_of, 3, *evaluation(2).values(), states, 2, iter([memory])
     )
-    assert state == 9 and states.states == {0: 0, 2: 5}
+    assert state == 9 and states.states == {0: 0, 2: 5, 3: 9}
     trained = ["train", "training_time_in_seconds", "round_number"]
     evaluated = ["evaluation/seen", "evaluation/evaluation_time_in_seconds"]
     keys = {key: list(value) for key, value in memory.values().items()}
-    assert keys == {0: evaluated, 1: trained, 2: trained + evaluated, 3: trained}
+    assert keys == {0: evaluated, 1: trained, 2: trained + evaluated, 3: trained + evaluated}
     assert memory.values()[2]["evaluation/seen"] == 7 and memory.values()[3]["round_number"] == 3
-    assert run_training_process(ADDING, cohort_of, 1, program_state_manager=states) == 5
+    assert run_training_process(ADDING, cohort_of, 2, program_state_manager=states) == 5
+    with pytest.raises(ValueError, match=r"total_rounds: expected at least 3, .* \[0, 2, 3\]"):
+        run_training_process(ADDING, cohort_of, 1, program_state_manager=states)
 
 
 @pytest.mark.parametrize("in_a_loop", [False, True])
@@ -307,11 +309,11 @@ def test_bad_arguments(name, value, error):
         run_training_process(**{**good, name: value})
 
 
-def test_what_would_be_lost_gives_a_warning():
-    with pytest.warns(UserWarning, match="Nothing is evaluated"):
+def test_what_would_be_lost_is_refused():
+    with pytest.raises(TypeError, match="evaluation_selection_fn"):
         run_training_process(ADDING, cohort_of, 1, evaluation_fn=max)
     process = types.SimpleNamespace(initialize=int, next=lambda *_: (0, {"round_number": 0}))
-    with pytest.warns(UserWarning, match="round_number"):
+    with pytest.raises(ValueError, match="round_number"):
         run_training_process(process, cohort_of, 1)
 
 

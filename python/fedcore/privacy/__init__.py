@@ -5,6 +5,7 @@ This needs the extra `privacy`, which is Google's `dp-accounting`. It loads no T
 
 from fedcore._lazy import explain_missing_names
 from fedcore.privacy.accounting import epsilon, epsilon_by_round, noise_multiplier
+from fedcore.privacy.sampling import declare_sampling
 
-__all__ = ["epsilon", "epsilon_by_round", "noise_multiplier"]
+__all__ = ["declare_sampling", "epsilon", "epsilon_by_round", "noise_multiplier"]
 explain_missing_names(__name__)

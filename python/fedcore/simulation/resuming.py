@@ -1,49 +1,70 @@
 """Saves a run, and finds where an earlier one stopped."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from fedcore import checks
 from fedcore.program import (
     FileProgramStateManager,
     ProgramStateManager,
     ResumableStateManager,
     values,
 )
+from fedcore.program.checkpoints import settings
 from fedcore.program.release import wrappers
+from fedcore.program.values import JsonData
 from fedcore.types import FederatedType, StructType, TensorType, nests
 
 _PROGRESS = "release_progress"
 
 
-async def save(
-    manager: ProgramStateManager[Any], state: Any, round_number: int, metrics_managers: list[Any]
-) -> None:
-    if isinstance(manager, ResumableStateManager):
-        manager.set_notes({_PROGRESS: wrappers.progress_of(metrics_managers)})
-    await manager.save(state, round_number)
+class Checkpoints:
+    """The checkpoints of a run of `process`, which starts from `first`."""
 
+    def __init__(
+        self, manager: ProgramStateManager[Any], process: Any, first: Any, outputs: list[Any]
+    ) -> None:
+        self._manager = manager
+        self._process = process
+        self._outputs = outputs
+        self._settings = settings.of(first)
+        # Those of the checkpoint that was loaded.
+        self.notes: Mapping[str, JsonData] = {}
+        self.has_later_rounds = False
 
-async def load(
-    manager: ProgramStateManager[Any],
-    initial_state: Any,
-    state_type: Any,
-    metrics_managers: list[Any],
-    releases_round_zero: bool,
-) -> tuple[Any, int]:
-    """What `load_latest` gives. The metrics managers are put where they then stood."""
-    is_file = isinstance(manager, FileProgramStateManager)
-    structure = _with_open_sizes(initial_state, state_type) if is_file else initial_state
-    state, version = await manager.load_latest(structure)
-    if is_file and state is not None:
-        state = _in_containers_of(initial_state, state)
-    notes = (
-        manager.get_notes()
-        if isinstance(manager, ResumableStateManager) and state is not None
-        else {}
-    )
-    releases = 0 if state is None else version + releases_round_zero
-    wrappers.resume_all(metrics_managers, releases, notes.get(_PROGRESS))
-    wrappers.restore_counts(metrics_managers, notes.get("release_counts"))
-    return state, version
+    async def save(self, state: Any, round_number: int, **notes: JsonData) -> None:
+        if isinstance(self._manager, ResumableStateManager):
+            own = {_PROGRESS: wrappers.progress_of(self._outputs), settings.NOTE: self._settings}
+            self._manager.set_notes({**own, **notes})
+        await self._manager.save(state, round_number)
+
+    async def load(self, first: Any, last_round: int, releases_round_zero: bool) -> tuple[Any, int]:
+        """The newest state up to `last_round`, or None. The metrics managers are put there too."""
+        manager = self._manager
+        is_file = isinstance(manager, FileProgramStateManager)
+        kind = getattr(self._process, "state_type", None)
+        structure = _with_open_sizes(first, kind) if is_file else first
+        state, version = await manager.load_latest(structure)
+        if state is not None and version > last_round:
+            if last_round not in (versions := await manager.get_versions() or []):
+                expected = f"at least {version}, or a round that is saved, {versions}"
+                advice = "The checkpoints' run has gone further."
+                raise checks.invalid("total_rounds", expected, last_round, advice)
+            state, version = await manager.load(last_round, structure), last_round
+            self.has_later_rounds = True
+        if state is not None:
+            state = _in_containers_of(first, state) if is_file else state
+            self.notes = manager.get_notes() if isinstance(manager, ResumableStateManager) else {}
+            oldest = await settings.first_saved(manager, structure, self.notes)
+            before = await settings.recorded(self.notes, oldest, state, self._process)
+            await settings.refuse_changes(before, state, first, self._initialize)
+        releases = 0 if state is None else version + releases_round_zero
+        wrappers.resume_all(self._outputs, releases, self.notes.get(_PROGRESS))
+        wrappers.restore_counts(self._outputs, self.notes.get("release_counts"))
+        return state, version
+
+    async def _initialize(self) -> Any:
+        return self._process.initialize()
 
 
 def _with_open_sizes(state: Any, kind: Any) -> Any:

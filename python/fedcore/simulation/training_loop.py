@@ -3,14 +3,18 @@
 import collections
 import logging
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from fedcore import checks, structure
+from fedcore.privacy import observing
+from fedcore.privacy.bounds import Accountant
 from fedcore.program import ProgramStateManager, ReleaseManager, values
 from fedcore.program.release import wrappers
-from fedcore.simulation import event_loops, progress, resuming
+from fedcore.simulation import event_loops, progress
+from fedcore.simulation.accounting import Account
+from fedcore.simulation.observed_round import ObservedRound
+from fedcore.simulation.resuming import Checkpoints
 from fedcore.templates import IterativeProcess
 
 ROUND_NUMBER_KEY = "round_number"
@@ -35,10 +39,13 @@ def run_training_process(
     metrics_managers: Iterable[ReleaseManager[Any, int]] | None = None,
     *,
     epsilon_fn: Callable[[int], float] | None = None,
+    delta: float | None = None,
+    accountant: Accountant = "rdp",
 ) -> Any:
     """Runs the rounds 1 to `total_rounds`, or those after the newest checkpoint.
 
-    Round 0 is the initial state, which is evaluated and saved but not trained.
+    Round 0 is the initial state, which is evaluated and saved but not trained. The last round is
+    always evaluated and saved.
 
     Args:
         training_process: Its `next(state, cohort)` returns the new state and named metrics.
@@ -51,11 +58,18 @@ def run_training_process(
         program_state_manager: Where the state is saved, with the round's number as its version.
         rounds_per_saving_program_state: Rounds whose number is a multiple of this are saved.
         metrics_managers: Each gets every round's metrics, with the round's number as the key.
-        epsilon_fn: From a number of rounds to the privacy that they spend, such as
-            `privacy.epsilon_by_round(...)`. Each round reports it as `epsilon`.
+        epsilon_fn: What you expect of `epsilon`, such as `privacy.epsilon_by_round(...)`, which
+            also gives `delta` and `accountant`. A run that differs from it is refused.
+        delta: With it, each round reports as `epsilon` the privacy that the run has spent, from
+            the noise and the cohorts that its rounds really had.
+        accountant: "rdp" or "pld", as for `privacy.epsilon`.
 
     Returns:
         The last state.
+
+    Raises:
+        ValueError: If the checkpoint's run was built with other hyperparameters, or if an epsilon
+            is asked of a run that has none.
 
     Example:
         >>> start = tff.tensorflow.computation(lambda: 0)
@@ -77,43 +91,54 @@ def run_training_process(
         )
     checks.function(training_selection_fn, "training_selection_fn")
     evaluate = _evaluator(evaluation_fn, evaluation_selection_fn, rounds_per_evaluation)
-    if epsilon_fn is not None:
-        checks.function(epsilon_fn, "epsilon_fn")
+    account = Account(epsilon_fn, delta, accountant)
     managers = _listed(metrics_managers)
 
     with event_loops.private_loop() as wait:
 
-        def finish(round_number: int, state: Any, metrics: _Metrics) -> None:
-            if evaluate is not None and round_number % rounds_per_evaluation == 0:
-                _add(metrics, evaluate(state, round_number))
+        def finish(round_number: int, state: Any, metrics: _Metrics, saves: bool = True) -> None:
+            is_last, is_evaluated = round_number == total_rounds, False
+            if evaluate is not None and (is_last or round_number % rounds_per_evaluation == 0):
+                _add(metrics, evaluate(state, round_number), "training_process.next")
+                is_evaluated = True
             # Metrics come first: a round that is saved is never run again.
             if managers and metrics:
                 wait(wrappers.release_to_all(managers, metrics, round_number))
-            if program_state_manager is not None and round_number % saves_every == 0:
-                wait(resuming.save(program_state_manager, state, round_number, managers))
+            if saves and checkpoints and (is_last or round_number % saves_every == 0):
+                notes = {"privacy": account.record.stored(), "is_evaluated": is_evaluated}
+                wait(checkpoints.save(state, round_number, **notes))
 
-        state, saved, done = training_process.initialize(), None, 0
+        state, saved, done, checkpoints = training_process.initialize(), None, 0, None
         if program_state_manager is not None:
-            kind = getattr(training_process, "state_type", None)
-            saved, done = wait(
-                resuming.load(program_state_manager, state, kind, managers, evaluate is not None)
-            )
-        if saved is None:
+            checkpoints = Checkpoints(program_state_manager, training_process, state, managers)
+            saved, done = wait(checkpoints.load(state, total_rounds, evaluate is not None))
+        wrappers.start_run(managers, None if saved is None else done, saves_every)
+        if checkpoints is None or saved is None:
             done = 0
             finish(0, state, collections.OrderedDict())
         else:
             _LOGGER.info("Resuming after round %d", done)
             state, saved = saved, None
+            account.resume(checkpoints.notes.get("privacy"), done, state)
+            # A run that was to go further may have stopped at what is now its last round.
+            if evaluate is not None and done == total_rounds and not checkpoints.has_later_rounds:
+                was_due = done % rounds_per_evaluation == 0
+                if not checkpoints.notes.get("is_evaluated", was_due):
+                    finish(done, state, collections.OrderedDict(), saves=False)
 
         with progress.progress_bar(done, total_rounds) as advance:
             for round_number in range(done + 1, total_rounds + 1):
-                start = time.perf_counter()
-                cohort = training_selection_fn(round_number)
-                state, metrics = _state_and_metrics(training_process.next(state, cohort))
+                start, watched = time.perf_counter(), ObservedRound(state)
+                with observing.listening(watched):
+                    cohort = training_selection_fn(round_number)
+                    state, metrics = _state_and_metrics(training_process.next(state, cohort))
                 seconds = time.perf_counter() - start
-                _add(metrics, {TRAINING_TIME_KEY: seconds, ROUND_NUMBER_KEY: round_number})
-                if epsilon_fn is not None:
-                    _add(metrics, {"epsilon": epsilon_fn(round_number)})
+                account.add(watched, cohort, state)
+                del watched  # It holds the state before.
+                own = {TRAINING_TIME_KEY: seconds, ROUND_NUMBER_KEY: round_number}
+                if account.is_reported:
+                    own["epsilon"] = account.epsilon(round_number)
+                _add(metrics, own, "training_process.next")
                 finish(round_number, state, metrics.copy())
                 advance(cohort, seconds, metrics)
                 del cohort  # Or two cohorts would be in memory at once.
@@ -123,13 +148,7 @@ def run_training_process(
 def _evaluator(
     evaluation_fn: Any, selection_fn: Any, rounds_per_evaluation: int
 ) -> Callable[[Any, int], dict[str, Any]] | None:
-    if evaluation_fn is None or selection_fn is None:
-        if evaluation_fn is not selection_fn:
-            warnings.warn(
-                "Nothing is evaluated: that needs both `evaluation_fn` and "
-                "`evaluation_selection_fn`.",
-                stacklevel=3,
-            )
+    if evaluation_fn is None:
         return None
     checks.function(evaluation_fn, "evaluation_fn")
     checks.function(selection_fn, "evaluation_selection_fn")
@@ -138,7 +157,7 @@ def _evaluator(
     def evaluate(state: Any, round_number: int) -> dict[str, Any]:
         start = time.perf_counter()
         metrics = _named("evaluation_fn", evaluation_fn(state, selection_fn(round_number)))
-        _add(metrics, {EVALUATION_TIME_KEY: time.perf_counter() - start})
+        _add(metrics, {EVALUATION_TIME_KEY: time.perf_counter() - start}, "evaluation_fn")
         return {EVALUATION_METRICS_PREFIX + name: value for name, value in metrics.items()}
 
     return evaluate
@@ -177,11 +196,8 @@ def _named(source: str, metrics: Any) -> _Metrics:
     return collections.OrderedDict(items)
 
 
-def _add(metrics: _Metrics, own: dict[str, Any]) -> None:
+def _add(metrics: _Metrics, own: dict[str, Any], source: str) -> None:
     if taken := [name for name in own if name in metrics]:
-        warnings.warn(
-            f"The training loop replaces the metrics {taken} with its own. Rename them to keep "
-            "them.",
-            stacklevel=3,
-        )
+        expected = "metrics with other names than the training loop's own"
+        raise checks.invalid(f"{source}, result", expected, taken, "Rename them.")
     metrics.update(own)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedcore import checks
+from fedcore.learning.programs import noted_metrics
 from fedcore.learning.programs import state as checkpoints
 from fedcore.learning.programs.rewrapping import extract_and_rewrap_metrics
 from fedcore.learning.templates.processes import LearningProcess
@@ -70,6 +71,8 @@ class EvaluationManager:
         self._duration = duration
         self._own_states = create_state_manager_fn("eval_manager")
         self._next_version = 0
+        # The last training round whose evaluation has started; None if that was not noted.
+        self._latest: int | None = 0
         # Both by training round.
         self._starts: dict[int, int] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -103,6 +106,8 @@ class EvaluationManager:
         await self._cancel(*self._tasks)
         saved, version = await self._own_states.load_latest(_UNFINISHED)
         self._next_version = version + 1
+        noted = 0 if saved is None else checkpoints.notes_of(self._own_states).get("latest")
+        self._latest = noted if isinstance(noted, int) else None
         rounds, starts = ((), ()) if saved is None else saved
         self._starts = dict(zip(map(int, rounds), map(int, starts), strict=True))
         for train_round in self._starts:
@@ -126,8 +131,9 @@ class EvaluationManager:
         process, metrics_manager = self._create_process(_name(train_round))
         state = process.set_model_weights(process.initialize(), model_weights)
         await states.remove_all()
+        checkpoints.note(states, {})
         await states.save(await materialize_value(state), 0)
-        self._starts[train_round] = start
+        self._starts[train_round], self._latest = start, train_round
         await self._save()
         self._launch(train_round, states, process, metrics_manager)
 
@@ -162,6 +168,7 @@ class EvaluationManager:
     async def _save(self) -> None:
         version, self._next_version = self._next_version, self._next_version + 1
         rounds, starts = list(self._starts), list(self._starts.values())
+        checkpoints.note(self._own_states, {"latest": self._latest})
         await self._own_states.save(
             (np.array(rounds, np.int32), np.array(starts, np.int64)), version
         )
@@ -194,6 +201,8 @@ class EvaluationManager:
         state, done = await states.load_latest(await checkpoints.structure_of(process.initialize()))
         if state is None:
             raise checks.invalid(_name(train_round), "the state that it saved", "none")
+        if done and time.time() >= end and "metrics" in (notes := checkpoints.notes_of(states)):
+            return noted_metrics.restored(notes["metrics"])
         cohorts = self._data_source.iterator()
         for _ in range(done):  # Or a seeded source would have the same clients counted twice.
             cohorts.select(self._cohort_size)
@@ -203,10 +212,17 @@ class EvaluationManager:
             output = await materialize_value(process.next(state, cohort))
             await _release(manager, output.metrics, "current_round_metrics", train_round + done)
             state, done = output.state, done + 1
+            checkpoints.note(states, {"metrics": noted_metrics.noted(output.metrics)})
             await states.save(state, done)
             if time.time() >= end:
                 return output.metrics
             await asyncio.sleep(0)  # In a synchronous context nothing above gives way.
+
+
+def has_skipped(manager: EvaluationManager, train_round: int) -> bool:
+    """Whether it is known that this round, the latest of training, has had no evaluation."""
+    latest = getattr(manager, "_latest", None)
+    return isinstance(latest, int) and latest != train_round
 
 
 @contextlib.asynccontextmanager

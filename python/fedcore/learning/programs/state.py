@@ -30,14 +30,24 @@ class ProgramState(NamedTuple):
         return self._replace(next_evaluation_timestamp_seconds=timestamp)
 
 
+def note(manager: ProgramStateManager[Any], notes: Mapping[str, values.JsonData]) -> None:
+    if isinstance(manager, ResumableStateManager):
+        manager.set_notes(notes)
+
+
+def notes_of(manager: ProgramStateManager[Any]) -> Mapping[str, Any]:
+    return manager.get_notes() if isinstance(manager, ResumableStateManager) else {}
+
+
 async def save(
     manager: ProgramStateManager[Any],
     checkpoint: ProgramState,
     outputs: Mapping[str, ReleaseManager[Any, Any] | None],
+    notes: Mapping[str, values.JsonData],
 ) -> None:
     """Saves the progress of the release managers too, each under its name in `outputs`."""
-    if isinstance(manager, ResumableStateManager):
-        manager.set_notes({name: wrappers.progress_of([each]) for name, each in outputs.items()})
+    progress = {name: wrappers.progress_of([each]) for name, each in outputs.items()}
+    note(manager, {**progress, **notes})
     iterator = checkpoint.data_iterator
     may_keep_it = not isinstance(manager, FileProgramStateManager)
     if may_keep_it and iterator is not None and values.is_serializable(iterator):

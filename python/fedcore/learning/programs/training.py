@@ -2,12 +2,12 @@
 
 import datetime
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fedcore import checks
 from fedcore.learning.programs import state as checkpoints
-from fedcore.learning.programs.evaluation import EvaluationManager, stopped_on_failure
+from fedcore.learning.programs.evaluation import EvaluationManager, has_skipped, stopped_on_failure
 from fedcore.learning.programs.rewrapping import extract_and_rewrap_metrics
 from fedcore.learning.programs.state import ProgramState
 from fedcore.learning.templates.processes import LearningProcess, LearningProcessOutput
@@ -15,13 +15,14 @@ from fedcore.program import (
     FederatedDataSource,
     ProgramStateManager,
     ReleaseManager,
-    ResumableStateManager,
     check_in_federated_context,
     materialize_value,
 )
+from fedcore.program.checkpoints import settings
 from fedcore.program.release import wrappers
 
 _ROUNDS_PER_MODEL = 10
+_IS_RELEASED = "is_released"
 
 
 async def train_model(
@@ -75,14 +76,29 @@ async def train_model(
         "models": model_output_manager,
     }
 
+    async def first_state() -> Any:
+        return train_process.initialize() if initial_train_state is None else initial_train_state
+
+    async def release_model(number: int) -> None:
+        await model_output_manager.release(state, key=f"training_checkpoint_round_{number}")
+
+    async def evaluate(manager: EvaluationManager, number: int, now: int) -> None:
+        weights = await materialize_value(train_process.get_model_weights(state))
+        await manager.start_evaluation(number, now, weights)
+
     async with stopped_on_failure(evaluation_manager):
         if evaluation_manager is not None:
             await evaluation_manager.resume_from_previous_state()
-        first = train_process.initialize() if initial_train_state is None else initial_train_state
-        state, done, due, cohorts = await _start(
-            program_state_manager, first, train_data_source, outputs
+        (state, done, due, cohorts), notes = await _start(
+            program_state_manager, train_process, first_state, train_data_source, outputs
         )
         assert cohorts is not None
+        # A run that was to go further may have stopped at what is now its last round.
+        if done == last > 0:
+            if not notes.get(_IS_RELEASED, True):
+                await release_model(last)
+            if evaluation_manager is not None and has_skipped(evaluation_manager, last):
+                await evaluate(evaluation_manager, last, int(time.time()))
         for number in range(int(done) + 1, last + 1):
             while True:
                 output = await materialize_value(train_process.next(state, cohorts.select(clients)))
@@ -91,40 +107,54 @@ async def train_model(
             state = output.state
             if train_metrics_manager is not None:
                 await train_metrics_manager.release(_rewrapped(output.metrics), key=number)
-            if number % _ROUNDS_PER_MODEL == 0 or number == last:
-                await model_output_manager.release(state, key=f"training_checkpoint_round_{number}")
+            notes[_IS_RELEASED] = number % _ROUNDS_PER_MODEL == 0 or number == last
+            if notes[_IS_RELEASED]:
+                await release_model(number)
             if evaluation_manager is not None:
                 now = int(time.time())
                 is_due, due = _schedule(period, number, now, due)
                 if is_due or number == last:
-                    weights = await materialize_value(train_process.get_model_weights(state))
-                    await evaluation_manager.start_evaluation(number, now, weights)
+                    await evaluate(evaluation_manager, number, now)
             # Last, since a round that is saved is never run again.
             checkpoint = ProgramState(state, number, due, cohorts)
-            await checkpoints.save(program_state_manager, checkpoint, outputs)
+            await checkpoints.save(program_state_manager, checkpoint, outputs, notes)
         if evaluation_manager is not None:
             await evaluation_manager.wait_for_evaluations_to_finish()
 
 
 async def _start(
     manager: ProgramStateManager[Any],
-    first: Any,
+    process: LearningProcess,
+    first_state: Callable[[], Awaitable[Any]],
     source: FederatedDataSource,
     outputs: dict[str, ReleaseManager[Any, Any] | None],
-) -> ProgramState:
-    """The newest checkpoint, or else a first one. The release managers are put where it stands."""
-    cohorts = source.iterator()
+) -> tuple[ProgramState, dict[str, Any]]:
+    """The newest checkpoint, or else a first one, and the notes to save with the next.
+
+    The release managers are put where it stands.
+    """
+    first, cohorts = await first_state(), source.iterator()
     like = ProgramState(await checkpoints.structure_of(first), 0, 0, cohorts)
+    first = await materialize_value(first)
     saved, _ = await manager.load_latest(like)
-    has_notes = saved is not None and isinstance(manager, ResumableStateManager)
-    notes = manager.get_notes() if has_notes else {}  # type: ignore[attr-defined]
+    notes = {} if saved is None else checkpoints.notes_of(manager)
     done = 0 if saved is None else int(saved.round_number)
+    if saved is not None:
+
+        async def built_again() -> Any:
+            return await materialize_value(await first_state())
+
+        oldest = await settings.first_saved(manager, like, notes)
+        before = await settings.recorded(notes, oldest and oldest.state, saved.state, process)
+        await settings.refuse_changes(before, saved.state, first, built_again)
     for name, releases in (("metrics", done), ("models", done // _ROUNDS_PER_MODEL)):
         wrappers.resume_all([outputs[name]], releases, notes.get(name))
+    wrappers.start_run([outputs["metrics"]], None if saved is None else done)
+    kept = {settings.NOTE: settings.of(first), _IS_RELEASED: notes.get(_IS_RELEASED, True)}
     if saved is None:
-        saved = ProgramState(await materialize_value(first), 0, None, cohorts)
-        await checkpoints.save(manager, saved, outputs)
-    return saved if saved.data_iterator is not None else saved._replace(data_iterator=cohorts)
+        saved = ProgramState(first, 0, None, cohorts)
+        await checkpoints.save(manager, saved, outputs, kept)
+    return saved if saved.data_iterator is not None else saved._replace(data_iterator=cohorts), kept
 
 
 def _schedule(

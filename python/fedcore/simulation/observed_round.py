@@ -1,0 +1,105 @@
+"""Watches one round, to learn how its cohort was drawn and what noise covers its new state."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from fedcore.privacy import bounds
+from fedcore.privacy.observing import Draw, Noise, Place
+from fedcore.privacy.record import Record
+from fedcore.privacy.sampling import DeclaredDraw
+from fedcore.program import values
+from fedcore.runtime.calls import Call
+
+_NO_NOISE = (
+    "no private aggregator added noise. Use one, or declare the noise of your own with "
+    "aggregators.declare_noise"
+)
+_REPEATED_NOISE = "the same seeded noise was added twice. Give each factory a seed of its own"
+_UNCOVERED = (
+    "the state's {} was learnt from the clients without noise. A count of them, their weights "
+    "and an adaptive norm around a private factory all need noise too"
+)
+
+
+class ObservedRound:
+    """A listener for the time from a round's draw to its new state.
+
+    The runtime knows which results of a call tell of the clients without noise. Python may do
+    anything with those, so once one is out, only values that are known by identity stay trusted.
+    """
+
+    def __init__(self, state: object) -> None:
+        self._first_state = state
+        self._draws: dict[Place, Draw] = {}
+        self._declared: DeclaredDraw | None = None
+        self._noises: list[Noise] = []
+        self._ran_on_draw = True
+        self._has_exposed = False
+        self._trusted: dict[int, object] = {}
+
+    def __call__(self, event: object) -> None:
+        if isinstance(event, Draw):
+            self._draws[event.place] = event
+        elif isinstance(event, DeclaredDraw):
+            self._declared = event
+        elif isinstance(event, Call):
+            if event.noises or self._noises:
+                self._follow(event)
+            self._has_exposed |= event.exposes_clients
+
+    def _follow(self, call: Call) -> None:
+        if not self._noises:
+            self._trust(leaf for _, leaf in _tensors(self._first_state))
+        if not self._has_exposed:
+            self._trust(call.shared_inputs())
+        if all(map(self._is_trusted, call.shared_inputs())):
+            self._trust(call.covered_results())
+        if call.noises:
+            self._noises += call.noises
+            draws = self._draws.values()
+            self._ran_on_draw &= len(draws) == 1 and all(call.ran_on(d.cohort()) for d in draws)
+
+    def _trust(self, leaves: Iterator[object]) -> None:
+        self._trusted.update((id(leaf), leaf) for leaf in leaves)
+
+    def _is_trusted(self, leaf: object) -> bool:
+        return not self._has_exposed or leaf is None or id(leaf) in self._trusted
+
+    def is_declared(self, cohort: object) -> bool:
+        return self._declared is not None and self._declared.cohort is cohort
+
+    def outcome(self, cohort: object, state: object, record: Record) -> tuple[bounds.Round, str]:
+        """What the round amounts to and, if nothing bounds its privacy, why."""
+        rate = self._sampling_rate(cohort, record)
+        places = [noise.place for noise in self._noises if noise.place]
+        multipliers = [noise.multiplier for noise in self._noises if noise.multiplier != math.inf]
+        if not self._noises or not all(multiplier > 0 for multiplier in multipliers):
+            return bounds.Round(0.0, rate), _NO_NOISE
+        if sum(map(record.use, places)) < len(places):
+            return bounds.Round(0.0, rate), _REPEATED_NOISE
+        for path, leaf in _tensors(state):
+            if not self._is_trusted(leaf):
+                return bounds.Round(0.0, rate), _UNCOVERED.format(values.path_text(path))
+        if not multipliers:
+            return bounds.Round(0.0, rate), _NO_NOISE
+        # Releases from one cohort are one mechanism, whose vector joins theirs.
+        least = min(multipliers)
+        joint = least / math.hypot(*(least / multiplier for multiplier in multipliers))
+        is_gaussian = all(noise.mechanism == bounds.GAUSSIAN for noise in self._noises)
+        return bounds.Round(joint, rate, bounds.GAUSSIAN if is_gaussian else bounds.SKELLAM), ""
+
+    def _sampling_rate(self, cohort: object, record: Record) -> float:
+        """1 unless chance is known to have hidden who took part."""
+        if self._declared is not None and self.is_declared(cohort):
+            return self._declared.rate
+        new = [draw for place, draw in self._draws.items() if self._noises and record.use(place)]
+        return new[0].rate if self._ran_on_draw and len(new) == len(self._draws) == 1 else 1.0
+
+
+def _tensors(value: Any, path: values.Path = ()) -> Iterator[tuple[values.Path, object]]:
+    items = None if hasattr(value, "dtype") else values.children(value, path)
+    if items is None:
+        yield path, value
+    for key, child in items or ():
+        yield from _tensors(child, (*path, key))
