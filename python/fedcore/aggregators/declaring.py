@@ -1,8 +1,13 @@
 """How a private factory tells a run's account of its noise."""
 
+import math
+
 import numpy as np
 
 from fedcore import checks
+from fedcore.aggregators.factory import UnweightedAggregationFactory
+from fedcore.aggregators.means import SumFactory
+from fedcore.aggregators.secure import SecureSumFactory
 from fedcore.tracing.intrinsics import federated_value
 from fedcore.tracing.operands import Operands
 from fedcore.tracing.own_intrinsics import federated_private
@@ -33,3 +38,15 @@ def declare_noise(value: object, noise_multiplier: float | Value) -> Value:
     if not (isinstance(kind, TensorType) and kind.shape == () and tensors.is_floating(kind.dtype)):
         raise call.where("noise_multiplier").mismatch("a floating-point scalar", kind)
     return federated_private(value, noise_multiplier)
+
+
+def declare_sum(
+    factory: UnweightedAggregationFactory, noisy: Value, noise_multiplier: Value, key: Value
+) -> None:
+    """For noise on what `factory` made of clipped records."""
+    if type(factory) in (SumFactory, SecureSumFactory):
+        federated_private(noisy, noise_multiplier, key)
+    else:
+        # One client may move another kind of aggregate by more than the clip. So nothing is
+        # covered, and nothing is spent.
+        federated_private(federated_value((), SERVER), federated_value(math.inf, SERVER))

@@ -1,6 +1,5 @@
 """Differentially private means: clip each client, add Gaussian noise to the sum, and divide."""
 
-import math
 import warnings
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -10,11 +9,11 @@ import tensorflow as tf
 
 from fedcore import checks
 from fedcore.aggregators import mechanisms, nested, norms, value_types
+from fedcore.aggregators.declaring import declare_sum
 from fedcore.aggregators.factory import UnweightedAggregationFactory
-from fedcore.aggregators.means import SumFactory, sum_or_default
+from fedcore.aggregators.means import sum_or_default
 from fedcore.aggregators.mechanisms import AverageState, GaussianState
 from fedcore.aggregators.noise import Noise, first_key
-from fedcore.aggregators.secure import SecureSumFactory
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
 from fedcore.tracing.federated import federated_computation
@@ -25,7 +24,7 @@ from fedcore.tracing.intrinsics import (
     federated_zip,
 )
 from fedcore.tracing.operands import at_clients
-from fedcore.tracing.own_intrinsics import federated_once, federated_private
+from fedcore.tracing.own_intrinsics import federated_once
 from fedcore.types import SERVER, nests
 
 EVENTS_MODULE = "dp_accounting.dp_event"
@@ -207,6 +206,10 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             mean = nested.pack(kind, means)
             return mean, AverageState(after, clients), self._event(before), metrics, noise.key
 
+        @computation
+        def noise_multiplier(state: Any) -> Any:
+            return mechanisms.joint_multiplier(self._gaussians(state), self._joint_multiplier)
+
         def joint_state(query: Any, of_sum: Any, event: Any, is_first: bool, key: Any) -> Any:
             fields = query, of_sum, event, federated_value(is_first, SERVER)
             if not is_seeded:
@@ -226,7 +229,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             total = record_sum.next(state.agg_state, records)
             key = state.noise_key if is_seeded else federated_value((), SERVER)
             noisy = federated_map(add_noise, (state.query_state, total.result, key))
-            self._declare(noisy, state.query_state.numerator_state, key)
+            if self._noise_multiplier:
+                multiplier = federated_map(noise_multiplier, state.query_state.numerator_state)
+                declare_sum(self._sum_factory, noisy, multiplier, key)
             mean, query, event, metrics, key = noisy
             return MeasuredProcessOutput(
                 joint_state(query, total.state, event, False, key),
@@ -235,21 +240,6 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             )
 
         return AggregationProcess(initialize, private_mean)
-
-    def _declare(self, noisy: Any, state: Any, key: Any) -> None:
-        if not self._noise_multiplier:
-            return
-        if type(self._sum_factory) not in (SumFactory, SecureSumFactory):
-            # One client may move another kind of aggregate by more than the clip: nothing is
-            # covered, and so nothing is spent.
-            federated_private(federated_value((), SERVER), federated_value(math.inf, SERVER))
-            return
-
-        @computation
-        def noise_multiplier(state: Any) -> Any:
-            return mechanisms.joint_multiplier(self._gaussians(state), self._joint_multiplier)
-
-        federated_private(noisy, federated_map(noise_multiplier, state), key)
 
     def _gaussians(self, state: Any) -> list[GaussianState]:
         """The clip and the noise of each part of a record."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from fedcore import checks
 from fedcore.aggregators import mechanisms, value_types
+from fedcore.aggregators.declaring import declare_sum
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.aggregators.noise import Noise, first_key
@@ -18,7 +19,7 @@ from fedcore.tracing.intrinsics import (
     federated_zip,
 )
 from fedcore.tracing.operands import at_clients, at_server
-from fedcore.tracing.own_intrinsics import federated_once, federated_private
+from fedcore.tracing.own_intrinsics import federated_once
 from fedcore.types import SERVER
 
 
@@ -98,7 +99,7 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
             key = state[2] if keys else federated_value((), SERVER)
             noisy = federated_map(move_estimate, (state[0], total.result, key))
             if noise and noise[0]:
-                federated_private(noisy, federated_map(noise_multiplier, state[0]), key)
+                declare_sum(factory, noisy, federated_map(noise_multiplier, state[0]), key)
             moved, key = noisy
             return federated_zip((moved, total.state, key) if keys else (moved, total.state))
 

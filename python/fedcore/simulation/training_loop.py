@@ -105,8 +105,8 @@ def run_training_process(
             if managers and metrics:
                 wait(wrappers.release_to_all(managers, metrics, round_number))
             if saves and checkpoints and (is_last or round_number % saves_every == 0):
-                notes = {"privacy": account.record.stored(), "is_evaluated": is_evaluated}
-                wait(checkpoints.save(state, round_number, **notes))
+                kept = account.record.stored()
+                wait(checkpoints.save(state, round_number, privacy=kept, is_evaluated=is_evaluated))
 
         state, saved, done, checkpoints = training_process.initialize(), None, 0, None
         if program_state_manager is not None:
