@@ -89,6 +89,38 @@ def test_a_resume_with_another_first_state_is_refused(tmp_path):
         run(Setup(tff, tmp_path).train(2, 1, initial_train_state=(np.int32(50), np.int32(0))))
 
 
+@pytest.mark.parametrize("seed", [None, 3])
+def test_a_resume_goes_on_in_the_source_that_it_is_given(tmp_path, seed):
+    kind = tff.FederatedType(np.int64, tff.CLIENTS)
+    process = tff.templates.IterativeProcess(
+        tff.federated_computation(lambda: tff.federated_value(0, tff.SERVER)),
+        tff.federated_computation(
+            lambda state, ids: tff.learning.templates.LearningProcessOutput(
+                state, tff.federated_zip({"id": tff.federated_sum(ids)})
+            ),
+            tff.FederatedType(np.int32, tff.SERVER),
+            kind,
+        ),
+    )
+    drawn, states = tff.program.MemoryReleaseManager(), Setup(tff, tmp_path).states("training")
+    for rounds, start in ((2, 0), (4, 1000)):
+        source = tff.program.ClientIdDataSource(range(start, start + 1000), seed=seed)
+        options = {
+            "train_process": process,
+            "train_data_source": source,
+            "train_per_round_clients": 1,
+        }
+        run(
+            Setup(tff, tmp_path).train(
+                rounds, 1, train_metrics_manager=drawn, evaluation_manager=None, **options
+            )
+        )
+    like = tff.learning.programs.ProgramState(0, 0, None, source.iterator())
+    first = asyncio.run(states.load(0, like)).data_iterator
+    expected = [first.select(1)[0] + start for start in (0, 0, 1000, 1000)]
+    assert [metrics["id"] for metrics in drawn.values().values()] == expected
+
+
 def test_noted_metrics_come_back_exactly():
     metrics = {"a": (np.float32(0.1), None), "b": {"c": np.arange(4).reshape(2, 2), "d": b"\xff\0"}}
     back = noted_metrics.restored(json.loads(json.dumps(noted_metrics.noted(metrics))))

@@ -296,3 +296,26 @@ def test_an_old_checkpoint_alone_keeps_its_settings_and_can_be_vouched_for(tmp_p
     process, vouched = fed_avg(STORED["fixed"](2.0)), declare_sampling(HALF, 0.5)
     found = last(process, vouched, 3, folder=tmp_path, epsilon_fn=claim(2.0, 0.5))
     assert found == spent((2, 0.5, 3))
+
+
+@pytest.mark.filterwarnings("ignore:A private round was given the same client")
+def test_a_repeat_is_left_out_or_else_refused(plain):
+    assert last(plain, DATA.as_data_source(1, seed=0).selection_fn(30)) == spent((2, 1, 2))
+    ids = tff.program.ClientIdDataSource(range(40), seed=0)
+    by_id, sample = (
+        adding(gaussian(), kind=ids.federated_type),
+        tff.simulation.build_uniform_sampling_fn(range(40), True, 0),
+    )
+    for cohorts in (ids.selection_fn(30), lambda number: sample(number, 30)):
+        with pytest.raises(ValueError, match="a client was drawn twice"):
+            last(by_id, cohorts)
+
+
+def test_training_with_empty_rounds_and_dropped_clients_is_accounted_for():
+    rows = np.float32([[1], [np.nan], [2]])
+    data = tff.simulation.datasets.ClientData.from_arrays((rows, np.ones_like(rows)), np.arange(3))
+    cohorts = data.as_data_source(1, seed=0).poisson_selection_fn(0.3)
+    assert {(), (1,)} <= {tuple(cohorts(number).client_ids) for number in range(1, 13)}
+    with pytest.warns(RuntimeWarning, match="dropped"):
+        found = last(fed_avg(tff.learning.dp_aggregator(2.0, 40)), cohorts, 12)
+    assert found == spent((2, 0.3, 12))

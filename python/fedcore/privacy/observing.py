@@ -5,6 +5,9 @@ import contextvars
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 _listener = contextvars.ContextVar[Callable[[object], None] | None]("listener", default=None)
 
@@ -31,6 +34,13 @@ class Draw:
     place: Place
     # Makes it again, whatever has been done to the one that was handed out.
     cohort: Callable[[], Sequence[object]]
+
+
+@dataclasses.dataclass(frozen=True)
+class DrawWithReplacement:
+    """The positions in a population of a cohort's clients, of which some may be equal."""
+
+    indices: NDArray[Any]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,9 +39,14 @@ class Call:
     def exposes_clients(self) -> bool:
         return any(self._plan.exposed)
 
+    @property
+    def clients(self) -> int:
+        """How many it had, without the repeats that it left out."""
+        return self._arguments.clients or 0
+
     def ran_on(self, cohort: Sequence[object]) -> bool:
         """Whether its clients were these, and no others."""
-        if (self._arguments.clients or 0) != len(cohort):
+        if self.clients != len(cohort):
             return False
         wanted = set(repeats.identities(cohort))
         rosters = repeats.rosters_of(self._plan, self._arguments)

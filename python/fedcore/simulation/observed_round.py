@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from fedcore.privacy import bounds
-from fedcore.privacy.observing import Draw, Noise, Place
+from fedcore.privacy.observing import Draw, DrawWithReplacement, Noise, Place
 from fedcore.privacy.record import Record
 from fedcore.privacy.sampling import DeclaredDraw
 from fedcore.program import values
@@ -16,6 +18,10 @@ _NO_NOISE = (
     "aggregators.declare_noise"
 )
 _REPEATED_NOISE = "the same seeded noise was added twice. Give each factory a seed of its own"
+_REPEATED_CLIENT = (
+    "a client was drawn twice, and its data could not be told from another's. Draw with "
+    "`poisson_selection_fn`, or with `replace=False`"
+)
 _UNCOVERED = (
     "the state's {} was learnt from the clients without noise. A count of them, their weights "
     "and an adaptive norm around a private factory all need noise too"
@@ -33,6 +39,8 @@ class ObservedRound:
         self._first_state = state
         self._draws: dict[Place, Draw] = {}
         self._declared: DeclaredDraw | None = None
+        self._replaced: list[DrawWithReplacement] = []
+        self._most_clients = 0
         self._noises: list[Noise] = []
         self._ran_on_draw = True
         self._has_exposed = False
@@ -41,6 +49,8 @@ class ObservedRound:
     def __call__(self, event: object) -> None:
         if isinstance(event, Draw):
             self._draws[event.place] = event
+        elif isinstance(event, DrawWithReplacement):
+            self._replaced.append(event)
         elif isinstance(event, DeclaredDraw):
             self._declared = event
         elif isinstance(event, Call):
@@ -57,6 +67,7 @@ class ObservedRound:
             self._trust(call.covered_results())
         if call.noises:
             self._noises += call.noises
+            self._most_clients = max(self._most_clients, call.clients)
             draws = self._draws.values()
             self._ran_on_draw &= len(draws) == 1 and all(call.ran_on(d.cohort()) for d in draws)
 
@@ -78,6 +89,9 @@ class ObservedRound:
             return bounds.Round(0.0, rate), _NO_NOISE
         if sum(map(record.use, places)) < len(places):
             return bounds.Round(0.0, rate), _REPEATED_NOISE
+        distinct = sum(len(np.unique(draw.indices)) for draw in self._replaced)
+        if distinct < min(self._most_clients, sum(len(draw.indices) for draw in self._replaced)):
+            return bounds.Round(0.0, rate), _REPEATED_CLIENT
         for path, leaf in _tensors(state):
             if not self._is_trusted(leaf):
                 return bounds.Round(0.0, rate), _UNCOVERED.format(values.path_text(path))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fedcore import checks
+from fedcore.privacy import observing
 from fedcore.program.sources.sampler import MAX_COHORT, Sampler
 
 _T = TypeVar("_T")
@@ -51,6 +52,8 @@ def build_uniform_sampling_fn(
             indices = Sampler(len(items), False, seed).next(size)
         else:
             indices = np.random.RandomState(seed).choice(len(items), size, replace)
+        if replace:
+            observing.tell(observing.DrawWithReplacement(indices))
         return [items[index] for index in indices.tolist()]
 
     return sample_fn

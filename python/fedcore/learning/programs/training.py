@@ -20,6 +20,7 @@ from fedcore.program import (
 )
 from fedcore.program.checkpoints import settings
 from fedcore.program.release import wrappers
+from fedcore.program.sources.sampler import Sampler
 
 _ROUNDS_PER_MODEL = 10
 _IS_RELEASED = "is_released"
@@ -154,7 +155,16 @@ async def _start(
     if saved is None:
         saved = ProgramState(first, 0, None, cohorts)
         await checkpoints.save(manager, saved, outputs, kept)
-    return saved if saved.data_iterator is not None else saved._replace(data_iterator=cohorts), kept
+    return saved._replace(data_iterator=_continued(saved.data_iterator, cohorts)), kept
+
+
+def _continued(saved: Any, fresh: Any) -> Any:
+    """Of a built-in iterator only the position is kept, so that changed data or batches count."""
+    before, now = (getattr(iterator, "_sampler", None) for iterator in (saved, fresh))
+    if isinstance(before, Sampler) and isinstance(now, Sampler):
+        now.go_on_from(before)
+        return fresh
+    return fresh if saved is None else saved
 
 
 def _schedule(

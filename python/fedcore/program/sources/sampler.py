@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fedcore import _core, checks
 from fedcore.privacy import observing
-from fedcore.privacy.observing import Draw, Place
+from fedcore.privacy.observing import Draw, DrawWithReplacement, Place
 
 MAX_COHORT = 100_000_000
 ALGORITHM = "sha256-xoshiro256++"
@@ -50,6 +50,12 @@ class Sampler:
         fresh = copy.copy(self)
         fresh.selections = 0
         return fresh
+
+    def go_on_from(self, earlier: "Sampler") -> None:
+        """Takes the position of `earlier`, and its seed if this was given none."""
+        self.selections = earlier.selections
+        if not self._seeded:
+            self.seed = earlier.seed
 
     def next(self, k: int | None) -> NDArray[np.uint64]:
         """The next round's indices. Call it straight from the public method, for its warning."""
@@ -116,7 +122,10 @@ class Sampler:
 
     def _draw(self, k: int, round_number: int) -> NDArray[np.uint64]:
         key = self._key("cohort", round_number)
-        return _core.draw_indices(key, self.population, k, self._replace is not False)
+        indices = _core.draw_indices(key, self.population, k, self._replace is not False)
+        if self._replace is not False:
+            observing.tell(DrawWithReplacement(indices))
+        return indices
 
     def _cohort_size(self, k: int | None) -> int:
         if k is None:
