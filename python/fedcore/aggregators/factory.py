@@ -1,11 +1,19 @@
 """The two kinds of aggregation factory."""
 
 import abc
+from collections.abc import Collection
 from typing import Any, TypeAlias
 
-from fedcore import checks
+import tensorflow as tf
+
+from fedcore import checks, structure
+from fedcore.ir import nodes
 from fedcore.templates import AggregationProcess
+from fedcore.tensorflow import computation
+from fedcore.tracing.computation import node_of
+from fedcore.tracing.dropping import federated_without
 from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import federated_map
 from fedcore.tracing.operands import at_clients
 
 
@@ -15,10 +23,6 @@ class UnweightedAggregationFactory(abc.ABC):
     @abc.abstractmethod
     def create(self, value_type: Any) -> AggregationProcess:
         """The process for one unplaced `value_type` at each client."""
-
-    def _among_voters(self) -> "WeightedAggregationFactory | None":
-        """For one that ranks clients: the same, leaving out those whose weight is 0."""
-        return None
 
 
 class WeightedAggregationFactory(abc.ABC):
@@ -40,7 +44,7 @@ def as_weighted_aggregator(
     In a median or a trimmed mean, though, a client whose weight is 0 has no vote.
     """
     checks.instance(unweighted_aggregator, UnweightedAggregationFactory, "unweighted_aggregator")
-    return unweighted_aggregator._among_voters() or _IgnoringWeights(unweighted_aggregator)
+    return _IgnoringWeights(unweighted_aggregator)
 
 
 class _IgnoringWeights(WeightedAggregationFactory):
@@ -49,9 +53,28 @@ class _IgnoringWeights(WeightedAggregationFactory):
 
     def create(self, value_type: Any, weight_type: Any) -> AggregationProcess:
         inner = self._inner.create(value_type)
+        ranks = ranks_clients(inner)
 
         @federated_computation(inner.state_type, at_clients(value_type), at_clients(weight_type))
         def ignore_weight(state: Any, value: Any, weight: Any) -> Any:
+            if ranks:
+                value = federated_without(*federated_map(computation(_abstain), (value, weight)))
             return inner.next(state, value)
 
         return AggregationProcess(inner.initialize, ignore_weight)
+
+
+def uses(process: AggregationProcess, intrinsics: Collection[str]) -> bool:
+    """Whether a round calls any of these, behind whatever else."""
+    steps = nodes.walk(node_of(process.next))
+    return any(isinstance(step, nodes.Intrinsic) and step.name in intrinsics for step in steps)
+
+
+def ranks_clients(process: AggregationProcess) -> bool:
+    return uses(process, ["federated_trimmed_mean"])
+
+
+def _abstain(value: Any, weight: Any) -> tuple[Any, Any]:
+    has_vote = tf.reduce_any(tf.cast(weight, tf.bool))
+    value = structure.map_structure(lambda x: tf.where(has_vote, x, tf.zeros([], x.dtype)), value)
+    return value, tf.cast(~has_vote, tf.int32)

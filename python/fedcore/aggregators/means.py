@@ -11,6 +11,7 @@ from fedcore.aggregators import nested, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory, WeightedAggregationFactory
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation, stacks
+from fedcore.tracing.dropping import federated_map_keeping_zeros
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_value, federated_zip
 from fedcore.tracing.operands import at_clients
@@ -85,7 +86,8 @@ class MeanFactory(WeightedAggregationFactory):
             initialize.type_signature.result, at_clients(value_type), at_clients(weight_type)
         )
         def weighted_mean(state: Any, value: Any, weight: Any) -> MeasuredProcessOutput:
-            values = value_sum.next(state.value_sum_process, federated_map(weigh, (value, weight)))
+            weighed = federated_map_keeping_zeros(weigh, (value, weight))
+            values = value_sum.next(state.value_sum_process, weighed)
             weights = weight_sum.next(state.weight_sum_process, weight)
             measured = OrderedDict(mean_value=values.measurements, mean_weight=weights.measurements)
             return MeasuredProcessOutput(

@@ -45,7 +45,7 @@ def add_measurements(
     at_clients = ("value", "weight") if is_weighted else ("value",)
     _check_takes(client_measurement_fn, "client_measurement_fn", at_clients)
     _check_takes(server_measurement_fn, "server_measurement_fn", ("result",))
-    measuring = _Measuring(client_measurement_fn, server_measurement_fn, is_weighted)
+    measuring = _Measuring(client_measurement_fn, server_measurement_fn)
     return wrapping.around(inner_agg_factory, measuring)
 
 
@@ -65,8 +65,6 @@ def _check_takes(fn: Callable[..., Any] | None, argument: str, names: tuple[str,
 class _Measuring:
     of_clients: Callable[..., Any] | None
     of_result: Callable[..., Any] | None
-    # An unweighted median is given weights when it leaves out dropped clients.
-    sees_weight: bool
 
     def create(
         self, create_inner: Callable[..., AggregationProcess], value_type: Type, *weight_type: Type
@@ -77,7 +75,7 @@ class _Measuring:
             output = inner.next(state, value, *weight)
             measured = output.measurements
             if self.of_clients is not None:
-                added = self.of_clients(value, *(weight if self.sees_weight else ()))
+                added = self.of_clients(value, *weight)
                 measured = _extended(measured, added, "client_measurement_fn")
             if self.of_result is not None:
                 added = self.of_result(output.result)

@@ -61,10 +61,6 @@ class _Unweighted(UnweightedAggregationFactory):
     def create(self, value_type: Type) -> AggregationProcess:
         return self._wrapper.create(self._inner.create, value_type)
 
-    def _among_voters(self) -> WeightedAggregationFactory | None:
-        inner = self._inner._among_voters()
-        return inner and _Weighted(inner, self._wrapper)
-
 
 @dataclasses.dataclass(frozen=True)
 class _Weighted(WeightedAggregationFactory):

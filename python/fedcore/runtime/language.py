@@ -97,6 +97,20 @@ class Language(abc.ABC):
         """None has the runtime call the block for one client after another."""
         return None
 
+    # A language whose maps drop clients has these two. A flag is an int32 that is 1 for those.
+
+    def neutralise(
+        self, flags: Sequence[Type], kinds: Sequence[Type], fills: Sequence[Any] | None
+    ) -> Function:
+        """From flags and tensors to those tensors, or, if any flag is 1, to `fills` or zeros."""
+        raise NotImplementedError
+
+    def undo(
+        self, flags: Sequence[Type], after: Sequence[Type], before: Sequence[Type]
+    ) -> Function:
+        """From flags and a fold's states after and before a client to the one that goes on."""
+        raise NotImplementedError
+
 
 class Datasets(Protocol):
     """The language whose objects sequences are. The runtime asks for it when it meets one."""

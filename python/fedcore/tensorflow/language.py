@@ -43,6 +43,20 @@ class _TensorFlow(Language):
 
         return BlockLoop(block, carried=len(block.outputs))
 
+    def neutralise(
+        self, flags: Sequence[Type], kinds: Sequence[Type], fills: Sequence[Any] | None
+    ) -> Function:
+        from fedcore.tensorflow import leaving_out
+
+        return leaving_out.neutralise(flags, kinds, fills)
+
+    def undo(
+        self, flags: Sequence[Type], after: Sequence[Type], before: Sequence[Type]
+    ) -> Function:
+        from fedcore.tensorflow import leaving_out
+
+        return leaving_out.undo(flags, after, before)
+
 
 def _cast(tensor: Any, dtype: tensors.DType) -> Any:
     return tf.cast(tensor, specs.tf_dtype(dtype))

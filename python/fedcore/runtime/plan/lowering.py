@@ -14,6 +14,7 @@ from fedcore.ir import nodes
 from fedcore.runtime import language
 from fedcore.runtime.host import NUMPY
 from fedcore.runtime.plan import formulas
+from fedcore.runtime.plan.dropping import Dropped
 from fedcore.runtime.plan.exposure import Release
 from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, Step
 from fedcore.runtime.reducers import elementwise
@@ -64,6 +65,7 @@ class Lowering:
         self.effects: list[Slot] = []
         self.releases: list[Release] = []
         self.counts_clients_once = False
+        self.dropped = Dropped()
         self._at_clients = False
         self._depth = 0
         # The language of the map that makes each slot at the clients.
@@ -118,9 +120,10 @@ class Lowering:
             )
         self._depth += 1
         scope: Any = collections.ChainMap({node.parameter: argument}, outer)
-        for local, value in node.bindings:
-            scope[local] = self.evaluate(value, scope)
-        result = self.evaluate(node.result, scope)
+        with self.dropped.within(argument):
+            for local, value in node.bindings:
+                scope[local] = self.evaluate(value, scope)
+            result = self.evaluate(node.result, scope)
         self._depth -= 1
         return result
 
@@ -132,13 +135,15 @@ class Lowering:
     def apply(
         self, function: language.Function, inputs: Leaves, results: Sequence[LeafType]
     ) -> Leaves:
-        inputs = self._made_in(function.language, self.fit(inputs, function.parameters))
+        given = self.fit(inputs, function.parameters)
+        inputs = self._made_in(function.language, given)
         varies = any(slot.per_client for slot in inputs)
         # The same pure work on the same inputs is done once for all clients.
         at_clients = varies or (self._at_clients and not function.is_pure)
         outputs = [Slot(kind, at_clients) for kind in results]
         self.steps.append(Apply(function, tuple(inputs), tuple(outputs), at_clients))
         self._makers.update(dict.fromkeys(outputs if at_clients else (), function.language))
+        self.dropped.follow(given, outputs)
         return outputs
 
     def apply_formula(self, name: str, formula: Any, inputs: Leaves) -> Leaves:
@@ -176,6 +181,20 @@ class Lowering:
         outputs = [Slot(kind) for kind in results]
         self.steps.append(Reduce(reducer, tuple(members), tuple(parameters), tuple(outputs)))
         return outputs
+
+    def among_kept(self, members: Leaves, fills: Sequence[Any] | None = None) -> Leaves:
+        """The members of one aggregation, with `fills` or zeros for the clients that it drops."""
+        flags = self.dropped.left_out_of(members)
+        places = [
+            i for i, x in enumerate(members) if fills or not self.dropped.are_zero([x], flags)
+        ]
+        if not flags or not places:
+            return members
+        chosen = [members[i] for i in places]
+        neutralise = _providers.datasets().language.neutralise(_types(flags), _types(chosen), fills)
+        changed = self.apply(neutralise, [*flags, *chosen], _types(chosen))
+        by_place = dict(zip(places, changed, strict=True))
+        return [by_place.get(place, slot) for place, slot in enumerate(members)]
 
     def placed(self, kind: FederatedType, function: Function, argument: Leaves) -> Leaves:
         """Calls `function` at the placement of `kind`."""
@@ -229,7 +248,7 @@ def _operands(node: nodes.Intrinsic, leaves: Leaves) -> list[Leaves]:
     return [[next(remaining) for _ in flat_types(kind)] for kind in node.type.parameter]
 
 
-def _types(slots: Leaves) -> list[Any]:
+def _types(slots: Sequence[Slot]) -> list[Any]:
     return [slot.type for slot in slots]
 
 
@@ -251,13 +270,14 @@ def _sum(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
         else elementwise.Sum(kind)
         for path, kind in nests.leaves(node.type.result.member, ("value",))
     )
-    pairs = zip(reducers, leaves, strict=True)
+    pairs = zip(reducers, lowering.among_kept(leaves), strict=True)
     return [lowering.reduce(reducer, [slot], [], [slot.type])[0] for reducer, slot in pairs]
 
 
 @_rule("federated_min", "federated_max")
 def _extreme(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     reducer = elementwise.Min if node.name == "federated_min" else elementwise.Max
+    leaves = lowering.among_kept(leaves, [reducer(slot.type).neutral() for slot in leaves])
     return [lowering.reduce(reducer(slot.type), [slot], [], [slot.type])[0] for slot in leaves]
 
 
@@ -267,6 +287,20 @@ def _warn(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     text = lowering.constants[message].item().decode()
     lowering.effects += lowering.reduce(Tally(flag.type, text), [flag], [], [flag.type])
     return []
+
+
+@_rule("federated_without")
+def _without(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    *values, flag = leaves
+    lowering.dropped.mark(values, flag)
+    return values
+
+
+@_rule("federated_keeps_zeros")
+def _keeps_zeros(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    after, before = _operands(node, leaves)
+    lowering.dropped.keep_zeros(before, after)
+    return after
 
 
 @_rule("federated_once")
@@ -287,6 +321,8 @@ def _private(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leave
 def _trimmed_mean(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     *values, votes, fraction = leaves
     share = float(lowering.constants[fraction])
+    with lowering.dropped.within(values):
+        (votes,) = lowering.among_kept([votes])
     return [
         lowering.reduce(TrimmedMean(slot.type, share), [slot, votes], [], [slot.type])[0]
         for slot in values
@@ -306,6 +342,7 @@ def _weighted_mean(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) ->
 
 def _divided_sums(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     """The sum of each leaf over the sum of the last one."""
+    leaves = lowering.among_kept(leaves)
     sums = [elementwise.Sum(slot.type, keep_wide=True) for slot in leaves]
     totals = [
         lowering.reduce(reducer, [slot], [], [reducer.result_type])[0]
@@ -319,6 +356,7 @@ def _aggregate(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Lea
     members, zero, (accumulate,), (merge,), (report,) = _operands(node, leaves)
     if node.kernel and lowering.use_kernels:
         reducer = SecureSum(node.kernel, _types(members))
+        members = lowering.among_kept(members)
         return lowering.reduce(reducer, members, zero[: len(members)], _types(members))
     step_type, report_type = node.type.parameter[2], node.type.parameter[4]
     state = flat_types(step_type.parameter[0])
@@ -335,9 +373,18 @@ def _aggregate(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Lea
         fitted = lowering.fit(slots, kinds)
         return lowering.apply(_providers.datasets().narrow(_types(fitted), kinds), fitted, kinds)
 
+    flags = list(lowering.dropped.left_out_of(members))
+
+    def unless_dropped(slots: Leaves) -> Leaves:
+        own, before = slots[len(slots) - len(flags) :], slots[: len(state)]
+        after = lowering.fit(accumulate(slots[: len(slots) - len(flags)]), state)
+        undo = _providers.datasets().language.undo(_types(own), _types(after), state)
+        return lowering.apply(undo, [*own, *after, *before], state)
+
+    members = [*members, *flags]
     merge_parameter = node.type.parameter[3].parameter
     fold = Fold(
-        lowering.block(accumulate, state + _types(members), state),
+        lowering.block(unless_dropped if flags else accumulate, state + _types(members), state),
         lowering.block(lambda both: merge(narrow(both, merge_parameter)), state * 2, state),
     )
     parameters = [*lowering.fit(zero, state), *fold.captured]
