@@ -11,7 +11,7 @@ from fedcore.runtime.plan.steps import Block
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import Column
 from fedcore.runtime.values.layouts import PackedSequences
-from fedcore.tensorflow import private, specs, sums
+from fedcore.tensorflow import absent_parts, private, specs, sums
 from fedcore.tensorflow.chunks import feeds
 from fedcore.tensorflow.data import packing, records, sequences
 from fedcore.tensorflow.internals.datasets import listed_inputs
@@ -29,7 +29,7 @@ def read(
     place: Callable[[int], Where],
     read_listed: Callable[[int], Buffer],
 ) -> Column:
-    known = records.known(kind)
+    known, members = records.known(kind), absent_parts.without_nones(members, kind)
     are_all = all(issubclass(found, tf.data.Dataset) for found in set(map(type, members)))
     found = [
         known.get(item) or records.record_dataset(item, kind, place(client))

@@ -539,4 +539,7 @@ def _spec_to_type(spec: Any) -> Type:
             "dense_shape": (np.int64, [spec.shape.rank]),
         }
         return StructWithPythonType(parts, spec.value_type)
+    if type(spec).__name__ == "NoneTensorSpec":
+        # The None in a dataset's element, such as a model's optional input.
+        return to_type(())
     raise TypeError(f"spec: expected the spec of a tensor or of a dataset, found {spec!r}.")
