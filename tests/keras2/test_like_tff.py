@@ -9,7 +9,6 @@ import fedcore as tff
 from keras2 import recorded
 
 
-@pytest.mark.filterwarnings("ignore:Federated training leaves the moving mean")
 @pytest.mark.parametrize("name", recorded.PROGRAMS)
 def test_program(name):
     expected = json.loads(recorded.RESULTS.read_text())[name]

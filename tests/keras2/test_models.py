@@ -17,7 +17,6 @@ from keras2.fitting import assert_close, fitted, pairs, sgd, trained
 from keras2.recorded import dense, wave
 
 layers, models = tf.keras.layers, tff.learning.models
-pytestmark = pytest.mark.filterwarnings("ignore:Federated training leaves the moving mean")
 
 
 def stack(*hidden):
@@ -132,7 +131,6 @@ def test_averaged_batch_statistics():
     process = tff.learning.algorithms.build_weighted_fed_avg(
         recorded.wrapped(tff, recorded.normalised, [pairs()]),
         sgd(0.2),
-        average_batch_statistics=True,
     )
     state = process.next(process.initialize(), [pairs()] * 2).state
     found = list(process.get_model_weights(state).non_trainable)

@@ -56,3 +56,13 @@ def test_a_loss_scale_optimizer_is_refused():
     model_fn = recorded.wrapped(tff, recorded.classifier, [pairs()])
     with pytest.raises(TypeError, match="client_optimizer_fn: expected an unwrapped optimizer"):
         trained(model_fn, [pairs()], tf.keras.mixed_precision.LossScaleOptimizer(new.SGD()))
+
+
+@pytest.mark.parametrize(
+    ("base", "method"), [(new.SGD, "compute_gradients"), (legacy.SGD, "_compute_gradients")]
+)
+def test_an_optimizers_own_gradients_are_refused(base, method):
+    own = type("Own", (base,), {method: lambda self, *_, **__: []})
+    model_fn = recorded.wrapped(tff, recorded.classifier, [pairs()])
+    with pytest.raises(ValueError, match=f"client_optimizer_fn: .* Own with its own {method}"):
+        trained(model_fn, [pairs()], own())

@@ -280,11 +280,8 @@ def draw_program(seed):
     routes = ["pure", "pure"]
     if policy != "mixed_float16":  # A wrapped model has no policy to scale its loss by.
         routes.append("variables")
-    is_plain = kind is keras.Model and extra not in (Warming, "spectral") and not has_penalties
-    if is_plain and loss_weights is None:
+    if extra != "spectral" and loss_weights is None:
         routes.append("functional")
-    if isinstance(ours, learning.optimizers.Optimizer) and "kernel_constraint" in options:
-        ours = None
     route, method = draw.one(*routes), draw.one(*["fit"] * 7, "evaluate")
     with _policy(policy):
         keras.utils.set_random_seed(seed)

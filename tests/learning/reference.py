@@ -56,7 +56,7 @@ def eager_fed_avg(
     for _ in range(rounds):
         everything = net.get_weights()
         start = [w.numpy() for w in net.trainable_weights]
-        changes, counts, losses = [], [], []
+        changes, counts, losses, ends = [], [], [], []
         for metric in metrics:
             metric.reset_state()
         for dataset in data:
@@ -86,7 +86,10 @@ def eager_fed_avg(
             changes.append(
                 [w0 - w.numpy() for w0, w in zip(start, net.trainable_weights, strict=True)]
             )
+            ends.append([w.numpy() for w in net.non_trainable_weights])
             net.set_weights(everything)
+        for w, each in zip(net.non_trainable_weights, zip(*ends, strict=True), strict=True):
+            w.assign(np.average(each, 0, counts).astype(each[0].dtype))
         mean = [np.average(c, 0, counts).astype(c[0].dtype) for c in zip(*changes, strict=True)]
         server.apply([tf.constant(change) for change in mean], net.trainable_weights)
     weights = learning.models.ModelWeights.from_model(net).convert_variables_to_arrays()

@@ -75,9 +75,8 @@ MISTAKES = {
     "metrics_constructor: .* found a Sum.*MeanMetricWrapper": (
         lambda: metrics.create_functional_metric_fns(keras.metrics.Sum)
     ),
-    "loss: expected a scalar": lambda: wrap(loss=type(XENT)(True, reduction="none")),
     "loss_weights: expected one for each": lambda: wrap(loss=MSE, loss_weights=[1.0]),
-    r"metrics, field \[0\]: expected a keras": lambda: wrap(metrics=["accuracy"]),
+    r"metrics, field \[0\]: expected a keras": lambda: wrap(metrics=[3]),
     "the name 'loss' is taken": lambda: wrap(metrics=[keras.metrics.Mean("loss")]),
     "found the tf.Variable total.*add_variable": lambda: wrap(metrics=[Untracked]),
     "one for each of the outputs .*, found a list of 1": (

@@ -133,7 +133,7 @@ def test_the_server_takes_its_average_every_so_many_rounds():
 
     found = weights_after(build(ema_overwrite_frequency=2), [ones(1)], rounds=2)
     np.testing.assert_allclose(found, (0.5 + 0.75) / 2)
-    with pytest.warns(UserWarning, match="server_optimizer_fn: use_ema has no effect"):
+    with pytest.raises(ValueError, match="server_optimizer_fn: use_ema would have no effect"):
         build()
 
 
@@ -252,16 +252,8 @@ def test_arrays_are_named_by_their_fields_or_said_to_have_no_names():
 
     found = weights_after(build({"the slope": np.float32(1), "bias": np.float32(1)}), [ones(1)])
     assert found == pytest.approx({"the slope": 0.8, "bias": 1})
-    with pytest.warns(UserWarning, match="client_optimizer_fn: .* have no names"):
+    with pytest.raises(ValueError, match=r"client_optimizer_fn: .* have no names"):
         build([np.float32(1)])
-
-
-def test_constraints_that_no_optimizer_applies_are_named():
-    model = model_of(Training(lambda: dense(bias_constraint="non_neg"), DATA, MSE))
-    with pytest.warns(UserWarning, match=r"client_optimizer_fn: only a Keras .*head/bias"):
-        learning.algorithms.build_weighted_fed_avg(model, SGDM())
-    with pytest.warns(UserWarning, match=r"server_optimizer_fn: only a Keras .*head/bias"):
-        learning.algorithms.build_fed_sgd(model)
 
 
 def test_sparse_gradients_reach_a_keras_optimizer_as_they_do_in_fit():
@@ -304,16 +296,6 @@ def test_a_model_with_its_own_loss_needs_no_other():
     process = learning.algorithms.build_fed_sgd(model_of(training), SGDM(0.25))
     np.testing.assert_allclose(weights_after(process, [ones(1)]), 1.5)
     assert model_of(training)().forward_pass(next(iter(ones(1))), training=False).loss == 5
-    with pytest.warns(UserWarning, match="ignores the Keras model's compute_loss"):
-        learning.models.functional_model_from_keras(training.model(), MSE, ones(1).element_spec)
-
-
-@pytest.mark.parametrize("method", ["train_step", "test_step", "compute_metrics"])
-def test_methods_that_are_not_called_are_named(method):
-    net = line(kind=type("Custom", (keras.Model,), {method: lambda self, *data: {}}))
-    for wrap in (learning.models.from_keras_model, learning.models.functional_model_from_keras):
-        with pytest.warns(UserWarning, match=f"Custom has its own {method}, which"):
-            wrap(net, MSE, ones(1).element_spec)
 
 
 def forked():
@@ -342,11 +324,6 @@ def test_loss_weights_may_be_numpy_floats():
     expected = by_fit(training)
     training.loss_weights = np.float64([0.5, 2])
     assert_close(by_fedcore(training), expected, 1e-4, loss=True)
-
-
-def test_a_lone_loss_object_for_several_outputs_is_said_to_differ_from_fit():
-    with pytest.warns(UserWarning, match="a lone MeanSquaredError gets all the outputs"):
-        model_of(Training(forked, PAIRS, MSE))()
 
 
 def test_a_model_may_give_its_variable_as_an_output_or_copy_it_to_another():

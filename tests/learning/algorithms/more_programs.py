@@ -138,7 +138,7 @@ def adafactor_steps(tff):
 
 def keras_reconstruction(tff):
     def model_fn():
-        net = keras_net(tf.keras.regularizers.L2(0.5), frozen=False)
+        net = keras_net(frozen=False)
         return tff.learning.models.ReconstructionModel.from_keras_model_and_layers(
             net, global_layers=net.layers[1:], local_layers=net.layers[:1], input_spec=SPEC
         )

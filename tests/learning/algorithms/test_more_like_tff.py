@@ -12,7 +12,7 @@ from learning.test_like_tff import assert_same
 RECORDED = json.loads(more_programs.RESULTS.read_text())
 
 
-@pytest.mark.filterwarnings("ignore:This round dropped", "ignore:keras_model has regularisers")
+@pytest.mark.filterwarnings("ignore:This round dropped")
 @pytest.mark.parametrize("name", more_programs.PROGRAMS)
 def test_program_gives_what_tff_gave(name):
     assert_same(plain(more_programs.PROGRAMS[name](fedcore)), RECORDED[name], name)

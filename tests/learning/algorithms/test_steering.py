@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from learning import fitting, linear
+from learning import linear
 
 algorithms, sgd = tff.learning.algorithms, tff.learning.optimizers.build_sgdm
 ROWS = linear.clients(4, 4)
@@ -85,49 +85,3 @@ def test_each_clients_metrics_are_columns():
     assert found["num_examples"].tolist() == [3, 6, 1]
     assert found["precision"].shape == (3, 2)
     assert evaluate(weights, [])["precision"].shape == (0, 2)
-
-
-def normalising():
-    frozen = keras.layers.Dense(1, kernel_initializer="ones", trainable=False)
-    layers = [keras.Input((3,)), keras.layers.BatchNormalization(momentum=0.6), frozen]
-    return tff.learning.models.from_keras_model(keras.Sequential(layers), "mse", linear.SPEC)
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda **k: algorithms.build_weighted_fed_prox(normalising, 0.1, sgd(0.01), **k),
-        lambda **k: algorithms.build_fed_sgd(lambda: fitting.Wrapped(normalising()), **k),
-        lambda **k: algorithms.build_scaffold(normalising, 0.01, 3, **k),
-    ],
-    ids=["FedProx", "FedSGD on variables", "SCAFFOLD"],
-)
-def test_the_server_averages_batch_statistics(build):
-    process, rows = build(average_batch_statistics=True), linear.clients(2, 6)
-    cohort = linear.datasets([*rows, [part * np.nan for part in rows[0]]])
-    ids = [range(3)] if hasattr(process.initialize(), "client_controls") else []
-    state, expected = process.initialize(), np.array([np.zeros(3), np.ones(3)])
-    for _ in range(2):
-        with pytest.warns(RuntimeWarning, match="dropped the updates of 1"):
-            state, metrics = process.next(state, cohort, *ids)
-        ends = [expected] * 2
-        for client, (x, _) in enumerate(rows):
-            for batch in x.reshape(-1, 2, 3):
-                ends[client] = 0.6 * ends[client] + 0.4 * np.array([batch.mean(0), batch.var(0)])
-        expected = np.average(ends, 0, [2, 6])
-    *moving, kernel, _ = process.get_model_weights(state).non_trainable
-    np.testing.assert_allclose(moving, expected, atol=1e-5)
-    assert (kernel == 1).all() and "statistics" not in metrics["client_work"]
-
-
-def test_statistics_that_cannot_be_averaged_are_named():
-    with pytest.warns(UserWarning, match="average_batch_statistics=True"):
-        algorithms.build_weighted_fed_avg(normalising, sgd())
-    algorithms.build_fed_eval(normalising)
-    with pytest.raises(ValueError, match="False for a FunctionalModel"):
-        algorithms.build_fed_sgd(linear.functional(), average_batch_statistics=True)
-    private = tff.aggregators.DifferentiallyPrivateFactory(1.0, 2, 1.0)
-    with pytest.raises(ValueError, match="batch statistics without noise"):
-        algorithms.build_unweighted_fed_avg(
-            normalising, sgd(), model_aggregator=private, average_batch_statistics=True
-        )

@@ -95,7 +95,6 @@ KINDS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Federated training leaves the moving mean")
 @pytest.mark.filterwarnings("ignore:The model's own metrics")
 @pytest.mark.parametrize("kind", KINDS)
 def test_model_trains_as_in_keras(kind):

@@ -133,11 +133,9 @@ def test_several_outputs_with_loss_weights(by_name):
     assert_agree(found, eager_fed_avg(net, data, loss))
 
 
-def test_batch_normalisation_uses_batch_statistics_and_warns_of_the_moving_ones():
+def test_batch_normalisation_uses_batch_statistics():
     net, data = dense(layers.BatchNormalization()), clients(floats(4), ints(3))
-    with pytest.warns(UserWarning, match="moving mean and variance"):
-        process = fed_avg(net, data)
-    assert_agree(run(process, data), eager_fed_avg(net, data))
+    assert_agree(run(fed_avg(net, data), data), eager_fed_avg(net, data))
 
 
 class Counting(layers.Layer):
@@ -149,7 +147,7 @@ class Counting(layers.Layer):
         return x * self.calls
 
 
-def test_non_trainable_weights_last_through_a_client_and_no_longer():
+def test_non_trainable_weights_last_through_a_client_and_are_averaged():
     net, data = dense(Counting()), clients(floats(4), ints(3))
     assert_agree(run(fed_avg(net, data), data), eager_fed_avg(net, data))
 
@@ -213,8 +211,7 @@ def test_normalization_computes_with_the_weights_that_it_is_assigned():
 
 def test_batch_normalisation_is_found_inside_any_layer():
     net = stack(layers.TimeDistributed(layers.BatchNormalization()), shape=(2, 4))
-    with pytest.warns(UserWarning, match="moving mean and variance"):
-        model_fn(net, clients(floats(2, 4), floats(2, 4)), MSE)()
+    assert model_fn(net, clients(floats(2, 4), floats(2, 4)), MSE)().network.statistics == [0, 1]
 
 
 def test_evaluation_is_in_inference_mode():

@@ -59,7 +59,7 @@ def build_fed_eval(
         A process whose `metrics["client_work"]["eval"]` holds `current_round_metrics`, and
         `total_rounds_metrics`, which cover every round since `initialize`.
     """
-    model = assembly.described(model_fn, loop_implementation)
+    model = assembly.described(model_fn, loop_implementation, average_statistics=False)
     return evaluation_process(
         model, _evaluator(model), model_distributor, metrics_aggregation_process
     )

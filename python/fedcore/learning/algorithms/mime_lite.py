@@ -23,14 +23,14 @@ from fedcore.learning.options import (
     OptimizerLike,
 )
 from fedcore.learning.rates import RateFn
-from fedcore.learning.templates import client_work
+from fedcore.learning.templates import client_work, protection
 from fedcore.learning.templates.processes import (
     ClientResult,
     ClientWorkProcess,
     DistributionProcess,
     LearningProcess,
 )
-from fedcore.templates import MeasuredProcessOutput
+from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
@@ -55,7 +55,7 @@ def build_weighted_mime_lite(
     loop_implementation: LoopImplementation = _REDUCE,
     *,
     client_learning_rate_fn: RateFn | None = None,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """FedAvg in which every local step starts from the same momentum, or other optimizer state.
 
@@ -69,26 +69,26 @@ def build_weighted_mime_lite(
         client_weighting: How much a client counts, in both aggregations.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
         model_aggregator: Joins the clients' updates; by default, a `MeanFactory`.
-        full_gradient_aggregator: Joins their gradients; by default, a `MeanFactory`.
+        full_gradient_aggregator: Joins their gradients; by default, a `MeanFactory`. If either
+            aggregator is private or secure, both must be.
         metrics_aggregator: By default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
             on the round's number, an int32 tensor that starts at 0.
-        average_batch_statistics: Whether the server averages BatchNormalization's statistics.
+        average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
         A process whose `state.client_work` is a pair: the states of `base_optimizer` and of the
         gradients' aggregation.
     """
     model = assembly.described(model_fn, loop_implementation, average_batch_statistics)
-    work = _work(
-        model, base_optimizer, client_weighting, full_gradient_aggregator, metrics_aggregator
-    )
+    updates, gradients = _aggregations(model, model_aggregator, full_gradient_aggregator)
+    work = _work(model, base_optimizer, client_weighting, gradients, metrics_aggregator)
     if client_learning_rate_fn is not None:
         rate_at = rates.by_round(client_learning_rate_fn, "client_learning_rate_fn")
         work = _scheduled(model, work, base_optimizer, rate_at)
     server = adapting.as_optimizer(server_optimizer, "server_optimizer", model.keras_weights)
-    return assembly.compose(model, model_distributor, work, model_aggregator, server)
+    return assembly.compose(model, model_distributor, work, updates, server)
 
 
 def build_unweighted_mime_lite(
@@ -102,7 +102,7 @@ def build_unweighted_mime_lite(
     loop_implementation: LoopImplementation = _REDUCE,
     *,
     client_learning_rate_fn: RateFn | None = None,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """`build_weighted_mime_lite` with unweighted aggregators: every client counts once."""
     return build_weighted_mime_lite(
@@ -131,6 +131,8 @@ def build_mime_lite_with_optimizer_schedule(
     full_gradient_aggregator: WeightedAggregationFactory | None = None,
     metrics_aggregator: MetricsAggregator | None = None,
     loop_implementation: LoopImplementation = _REDUCE,
+    *,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """`build_weighted_mime_lite`, with `base_optimizer` at the rate `learning_rate_fn(round)`.
 
@@ -138,13 +140,30 @@ def build_mime_lite_with_optimizer_schedule(
     pair: the next round's number, and what it is without a schedule.
     """
     rate_at = rates.by_round(learning_rate_fn, "learning_rate_fn")
-    model = assembly.described(model_fn, loop_implementation)
-    inner = _work(
-        model, base_optimizer, client_weighting, full_gradient_aggregator, metrics_aggregator
-    )
+    model = assembly.described(model_fn, loop_implementation, average_batch_statistics)
+    updates, gradients = _aggregations(model, model_aggregator, full_gradient_aggregator)
+    inner = _work(model, base_optimizer, client_weighting, gradients, metrics_aggregator)
     work = _scheduled(model, inner, base_optimizer, rate_at)
     server = adapting.as_optimizer(server_optimizer, "server_optimizer", model.keras_weights)
-    return assembly.compose(model, model_distributor, work, model_aggregator, server)
+    return assembly.compose(model, model_distributor, work, updates, server)
+
+
+def _aggregations(
+    model: ModelDescription,
+    of_updates: WeightedAggregationFactory | None,
+    of_gradients: WeightedAggregationFactory | None,
+) -> list[AggregationProcess]:
+    """Updates and gradients tell the server equally much, so both need the same protection."""
+    factories = {"model_aggregator": of_updates, "full_gradient_aggregator": of_gradients}
+    made = {name: assembly.aggregation_of(model, x, name) for name, x in factories.items()}
+    for word, has_it in (("private", protection.is_private), ("secure", protection.is_secure)):
+        protected = [name for name, process in made.items() if has_it(process)]
+        if len(protected) == 1:
+            (plain,) = made.keys() - protected
+            advice = "Clients send both their updates and their gradients."
+            expected = f"a {word} one, as {protected[0]} is"
+            raise checks.invalid(plain, expected, "one that is not", advice)
+    return list(made.values())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -169,14 +188,12 @@ def _work(
     model: ModelDescription,
     optimizer: Optimizer[Any, Any, Any],
     weighting: ClientWeighting,
-    gradient_factory: WeightedAggregationFactory | None,
+    aggregation: AggregationProcess,
     metrics_aggregator: MetricsAggregator | None,
 ) -> ClientWorkProcess:
     checks.instance(optimizer, Optimizer, "base_optimizer", "Use one of learning.optimizers.")
     checks.instance(weighting, ClientWeighting, "client_weighting")
-    aggregation = assembly.aggregation_of(model, gradient_factory, "full_gradient_aggregator")
     adapted = adapting.Adapted(optimizer, "base_optimizer", model.keras_weights)
-    adapted.warn_of_constraints()
     step, scales_loss = adapting.step_of(optimizer), model.is_mixed_float16
     loss_scale = stepping.first_loss_scale(adapted, scales_loss)
     trainable_type = model.weights_type.trainable
@@ -195,8 +212,9 @@ def _work(
         update, _, metrics = local.train(
             model.at_client(weights), start, dataset, frozen, (), 0.0, scales_loss
         )
-        result, is_dropped = client_work.finite_result(
-            (weights.trainable,) * 2, update + gradient, client_work.weight_of(weighting, examples)
+        weight = client_work.weight_of(weighting, examples)
+        result, metrics, is_dropped = client_work.screened(
+            (weights.trainable,) * 2, update + gradient, weight, metrics
         )
         update, gradient = result.update
         return (ClientResult(update, result.update_weight), gradient), metrics, is_dropped

@@ -11,6 +11,7 @@ from fedcore.learning import local
 from fedcore.learning.algorithms import assembly, evaluation
 from fedcore.learning.functions import with_autograph
 from fedcore.learning.metrics import sum_then_finalize
+from fedcore.learning.models import statistics
 from fedcore.learning.models.client_models import ClientModel
 from fedcore.learning.models.reconstruction import ReconstructionDatasetSplitFn, ReconstructionModel
 from fedcore.learning.models.reconstruction_clients import Stages
@@ -46,6 +47,7 @@ def build_fed_recon(
     | None = None,
     metrics_aggregator: MetricsAggregator | None = sum_then_finalize,
     client_learning_rate_fn: RateFn | None = None,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """FedRecon: each client trains its local weights, then the global ones, and sends only those.
 
@@ -66,6 +68,7 @@ def build_fed_recon(
         metrics_aggregator: From the finalizers and the unfinalized metrics' type to a computation.
         client_learning_rate_fn: Sets the rate of `client_optimizer_fn` anew in each round.
             It is TensorFlow code on the round's number, an int32 tensor that starts at 0.
+        average_batch_statistics: False keeps the global layers' batch statistics from the server.
 
     Returns:
         A process whose model weights are the global ones. `metrics["client_work"]["train"]` holds
@@ -76,12 +79,12 @@ def build_fed_recon(
         checks.instance(weighting, ClientWeighting, "client_weighting")
     factory = _weighted(model_aggregator_factory, weighting)
     task = _Task(model_fn, loss_fn, metrics_fn, reconstruction_optimizer_fn, dataset_split_fn)
-    model = task.model
+    model = statistics.averaging(task.model, average_batch_statistics)
     optimizer = as_optimizer(client_optimizer_fn, "client_optimizer_fn", model.keras_weights)
-    optimizer.warn_of_constraints()
 
     def train_client(sent: Any, weights: ModelWeights, dataset: Any) -> client_work.ClientOutput:
-        client_model, rest = task.reconstructed(weights, dataset)
+        stages, rest = task.reconstructed(weights, dataset)
+        client_model = statistics.reporting(model, stages, weights)
         start = structure.flatten(weights.trainable)
         update, examples, metrics = local.train(
             client_model, start, rest, optimizer, sent, 0.0, model.is_mixed_float16
@@ -89,9 +92,9 @@ def build_fed_recon(
         if isinstance(weighting, ClientWeighting):
             weight = client_work.weight_of(weighting, examples)
         else:
-            weight = tf.cast(with_autograph(weighting)(metrics), tf.float32)
-        result, is_dropped = client_work.finite_result(weights.trainable, update, weight)
-        return result, metrics, is_dropped
+            own = metrics.metrics if model.statistics else metrics
+            weight = tf.cast(with_autograph(weighting)(own), tf.float32)
+        return client_work.screened(weights.trainable, update, weight, metrics)
 
     def given_the_type(finalizers: Any) -> Callable[[Value], Value]:
         build = metrics_aggregator or sum_then_finalize
@@ -158,7 +161,6 @@ class _Task:
     ) -> None:
         self.model, traits = describe_reconstruction(model_fn, loss_fn, metrics_fn)
         self._optimizer = as_optimizer(optimizer, "reconstruction_optimizer_fn", traits)
-        self._optimizer.warn_of_constraints()
         self._split = split or ReconstructionModel.build_dataset_split_fn(split_dataset=True)
         checks.function(self._split, "dataset_split_fn")
 

@@ -12,14 +12,13 @@ from fedcore import checks, structure
 from fedcore.aggregators import WeightedAggregationFactory
 from fedcore.learning import local, rates
 from fedcore.learning.algorithms import assembly
-from fedcore.learning.models import statistics
 from fedcore.learning.models.client_models import ClientModel, StepResult
 from fedcore.learning.models.descriptions import ModelDescription
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers import build_sgdm
 from fedcore.learning.optimizers.adapting import Adapted, as_optimizer
 from fedcore.learning.options import LoopImplementation, MetricsAggregator, ModelFn, OptimizerLike
-from fedcore.learning.templates import client_work
+from fedcore.learning.templates import batch_statistics, client_work, protection
 from fedcore.learning.templates.processes import (
     ClientResult,
     FinalizerProcess,
@@ -106,7 +105,7 @@ def build_scaffold(
     *,
     model_aggregator: WeightedAggregationFactory | None = None,
     metrics_aggregator: MetricsAggregator | None = None,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> ScaffoldProcess:
     """FedAvg in which each client corrects its gradients for how its data differs from the rest.
 
@@ -123,9 +122,9 @@ def build_scaffold(
         population: The number of clients from which the cohorts are drawn.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         model_aggregator: Joins the updates, each with a weight of 1; by default, a `MeanFactory`.
-            The controls are summed without it.
+            The controls are summed without it, and securely if it is secure.
         metrics_aggregator: By default, `metrics.sum_then_finalize`.
-        average_batch_statistics: Whether the server averages BatchNormalization's statistics.
+        average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
         A process for `simulation.run_training_process`, or a loop of your own. Its state holds a
@@ -137,8 +136,10 @@ def build_scaffold(
         model_fn, LoopImplementation.DATASET_REDUCE, average_batch_statistics
     )
     aggregation = assembly.aggregation_of(model, model_aggregator, "model_aggregator")
-    assembly.refuse_private(aggregation, "the clients' controls")
-    assembly.check_statistics(model, aggregation)
+    if protection.is_private(aggregation):
+        advice = "The server would get the clients' controls without noise."
+        raise checks.invalid("model_aggregator", "one that is not private", "a private one", advice)
+    sum_changes = protection.secure_sum if protection.is_secure(aggregation) else federated_sum
     given = build_sgdm(1.0) if server_optimizer_fn is None else server_optimizer_fn
     optimizer = as_optimizer(given, "server_optimizer_fn", model.keras_weights)
     finalizer = build_apply_optimizer_finalizer(optimizer, model.weights_type)
@@ -156,10 +157,14 @@ def build_scaffold(
             c + t / population for c, t in zip(control.values(), total.values(), strict=True)
         )
 
+    @computation(control_type, control_type)
+    def add_change(control: Any, change: Any) -> Any:
+        return _named(c + d for c, d in zip(control.values(), change.values(), strict=True))
+
     @federated_computation(state_type, at_clients(model.data_type), at_clients(control_type))
     def scaffold_round(state: Value, cohort: Value, client_controls: Value) -> Any:
         weights, rate = state.global_model_weights, federated_map(rate_at, state.round_number)
-        (result, change, controls), metrics = client_work.run_clients(
+        (result, change), metrics = client_work.run_clients(
             train_client,
             federated_zip((rate, state.server_control)),
             federated_broadcast(weights),
@@ -168,8 +173,9 @@ def build_scaffold(
         joined = aggregation.next(state.aggregator, result.update, result.update_weight)
         stepped = finalizer.next(state.finalizer, weights, joined.result)
         worked = client_work.measured(model, metrics_aggregator, metrics, client_learning_rate=rate)
-        weights, worked = statistics.applied(model, stepped.result, worked)
-        control = federated_map(move_control, (state.server_control, federated_sum(change)))
+        weights, worked = batch_statistics.applied(stepped.result, worked)
+        control = federated_map(move_control, (state.server_control, sum_changes(change)))
+        controls = federated_map(add_change, (client_controls, change))
         number = rates.following(state.round_number)
         after = weights, number, control, joined.state, stepped.state, state.client_controls
         measurements = collections.OrderedDict(
@@ -177,7 +183,8 @@ def build_scaffold(
         )
         return federated_zip(ScaffoldState(*after)), federated_zip(measurements), controls
 
-    return ScaffoldProcess(initialize, scaffold_round, population)
+    one_round = batch_statistics.suited_to(aggregation, scaffold_round)
+    return ScaffoldProcess(initialize, one_round, population)
 
 
 def _as_schedule(rate: float | rates.RateFn) -> rates.RateFn:
@@ -214,15 +221,13 @@ def _initializer(
 def _trained(
     model: ModelDescription, rate: Any, shared: Any, weights: ModelWeights, dataset: Any, own: Any
 ) -> client_work.ClientOutput:
-    """A client's result, the change of its control and its new control, for `run_clients`."""
+    """A client's result and the change of its control, for `run_clients`."""
     start, shared, own = structure.flatten(weights.trainable), [*shared.values()], [*own.values()]
     # A weight that its gradient overwrites takes no steps, so its controls stay zero.
     is_stepped = [not traits.is_overwritten for traits in model.keras_weights]
     inner = model.at_client(weights)
-    no_metrics = inner.report(inner.first_state, tf.constant(0, tf.int64))
     corrected = _Corrected(inner, [c - c_i for c, c_i in zip(shared, own, strict=True)])
     sgd = Adapted(build_sgdm(rate), "client_learning_rate", model.keras_weights)
-    sgd.warn_of_constraints()
     update, _, (metrics, steps) = local.train(
         corrected, start, dataset, sgd, (), 0.0, model.is_mixed_float16
     )
@@ -233,14 +238,11 @@ def _trained(
         else tf.zeros_like(c)
         for fall, c, stepped in zip(update, shared, is_stepped, strict=True)
     ]
-    kept = tf.minimum(steps, 1.0), metrics, tf.constant(0)
-    both, (weight, metrics, is_dropped) = local.unless_finite(
-        update + change, kept, (0.0, no_metrics, 1)
+    result, metrics, is_dropped = client_work.screened(
+        (weights.trainable, start), update + change, tf.minimum(steps, 1.0), metrics
     )
-    update, change = both[: len(start)], both[len(start) :]
-    result = ClientResult(structure.pack_sequence_as(weights.trainable, update), weight)
-    control = _named(c_i + d for c_i, d in zip(own, change, strict=True))
-    return (result, _named(change), control), metrics, is_dropped
+    update, change = result.update
+    return (ClientResult(update, result.update_weight), _named(change)), metrics, is_dropped
 
 
 class _Corrected(ClientModel):

@@ -28,7 +28,7 @@ def build_weighted_fed_avg_with_optimizer_schedule(
     metrics_aggregator: MetricsAggregator | None = None,
     loop_implementation: LoopImplementation = LoopImplementation.DATASET_REDUCE,
     *,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """`build_weighted_fed_avg`, with the clients' learning rate a function of the round.
 
@@ -42,7 +42,7 @@ def build_weighted_fed_avg_with_optimizer_schedule(
         model_aggregator: Joins the clients' updates; by default, a `MeanFactory`.
         metrics_aggregator: By default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
-        average_batch_statistics: Whether the server averages BatchNormalization's statistics.
+        average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
         A process whose `state.client_work` is the next round's number, and whose
@@ -57,7 +57,6 @@ def build_weighted_fed_avg_with_optimizer_schedule(
         advice = "Use one of learning.optimizers, such as build_sgdm."
         checks.instance(made, Optimizer, "client_optimizer_fn, result", advice)
         optimizer = Adapted(made, "client_optimizer_fn", model.keras_weights)
-        optimizer.warn_of_constraints()
         return client_work.trained(model, optimizer, (), weights, dataset)
 
     process = client_work.scheduled_work(model, train_client, rate_at, metrics_aggregator)

@@ -37,7 +37,7 @@ def build_weighted_fed_avg(
     metrics_aggregator: MetricsAggregator | None = None,
     loop_implementation: LoopImplementation = _REDUCE,
     client_learning_rate_fn: RateFn | None = None,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """Federated averaging: clients train, and the server applies the mean of their changes.
 
@@ -57,7 +57,7 @@ def build_weighted_fed_avg(
         loop_implementation: Changes nothing.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
             on the round's number, an int32 tensor that starts at 0.
-        average_batch_statistics: Whether the server averages BatchNormalization's statistics.
+        average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
@@ -92,12 +92,12 @@ def build_unweighted_fed_avg(
     loop_implementation: LoopImplementation = _REDUCE,
     *,
     client_learning_rate_fn: RateFn | None = None,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """FedAvg with an unweighted aggregator, such as a private one.
 
-    Every client counts once. One without examples, or whose update is not finite, sends zeros;
-    the latter has no vote in a median or a trimmed mean.
+    Every client counts once, and one without examples sends zeros. One whose update is not finite
+    is left out, but a private mean keeps its fixed divisor.
 
     Args:
         model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
@@ -111,7 +111,7 @@ def build_unweighted_fed_avg(
         loop_implementation: Changes nothing.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
             on the round's number, an int32 tensor that starts at 0.
-        average_batch_statistics: Whether the server averages BatchNormalization's statistics.
+        average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
@@ -144,7 +144,7 @@ def build_weighted_fed_prox(
     *,
     as_published: bool = True,
     client_learning_rate_fn: RateFn | None = None,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """FedAvg with a proximal term in each client's gradient.
 
@@ -166,7 +166,7 @@ def build_weighted_fed_prox(
         as_published: False gives TFF 0.87's term, of the opposite sign.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
             on the round's number, an int32 tensor that starts at 0.
-        average_batch_statistics: Whether the server averages BatchNormalization's statistics.
+        average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
@@ -205,7 +205,7 @@ def build_unweighted_fed_prox(
     *,
     as_published: bool = True,
     client_learning_rate_fn: RateFn | None = None,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """`build_weighted_fed_prox` with an unweighted aggregator: every client counts once.
 
@@ -223,7 +223,7 @@ def build_unweighted_fed_prox(
         as_published: False gives TFF 0.87's term, of the opposite sign.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
             on the round's number, an int32 tensor that starts at 0.
-        average_batch_statistics: Whether the server averages BatchNormalization's statistics.
+        average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
@@ -253,7 +253,7 @@ def build_fed_sgd(
     metrics_aggregator: MetricsAggregator | None = None,
     loop_implementation: LoopImplementation = _REDUCE,
     *,
-    average_batch_statistics: bool = False,
+    average_batch_statistics: bool | None = None,
 ) -> LearningProcess:
     """One step a round along the gradient over all the clients' examples.
 
@@ -265,7 +265,7 @@ def build_fed_sgd(
         metrics_aggregator: From the model's finalizers to a computation on the clients' metrics;
             by default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
-        average_batch_statistics: Whether the server averages BatchNormalization's statistics.
+        average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The

@@ -9,6 +9,7 @@ from fedcore import checks, structure
 from fedcore.aggregators import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.learning.metrics.signatures import Finalizers
+from fedcore.learning.metrics.undefined import without_examples_nan
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
 from fedcore.tracing import intrinsics
@@ -52,7 +53,7 @@ def finalizer(finalizers: Finalizers, kind: Type) -> Computation:
             )
         return collections.OrderedDict((name, f(values[name])) for name, f in functions.items())
 
-    return computation(finalize_metrics, kind)
+    return without_examples_nan(computation(finalize_metrics, kind))
 
 
 def sum_then_finalize(

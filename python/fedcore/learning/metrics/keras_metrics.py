@@ -1,6 +1,7 @@
 """Keras metrics as pure functions, and two that count."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import re
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from fedcore import structure
 from fedcore.learning.functions import is_in_function_within, traceable, unconverted
+from fedcore.learning.metrics import identifiers, targets
 from fedcore.tensorflow import keras_support, keras_versions, private, private_keras
 from fedcore.tensorflow.keras_versions import is_keras_2, is_metric
 from fedcore.tensorflow.stateless import StatelessScope
@@ -52,10 +54,11 @@ class NumBatchesCounter(_Sum):
 
 
 def as_metric(given: Any, where: Where) -> Any:
-    """The Keras metric that `given` is, or that it makes."""
-    metric = given if is_metric(given) or not callable(given) else given()
+    """The Keras metric that `given` is, names, computes or makes."""
+    metric = identifiers.resolved(given, where)
     if not is_metric(metric):
-        raise where.mismatch("a keras.metrics.Metric, or a function that makes one", repr(metric))
+        expected = "a keras.metrics.Metric, or a function that makes one, or a name"
+        raise where.mismatch(expected, repr(metric))
     if is_keras_2(metric):
         return metric
     keras_support.require_backend()
@@ -176,12 +179,20 @@ def weighting(sample_weight: Any) -> dict[str, Any]:
     return {} if sample_weight is None else {"sample_weight": sample_weight}
 
 
+@unconverted
+def feed(metric: Any, labels: Any, predictions: Any, sample_weight: Any = None) -> None:
+    """Updates a metric with a batch, as `fit` does."""
+    labels, sample_weight = targets.fitted(metric, labels, predictions, sample_weight)
+    with private_keras.autograph_enabled() if is_keras_2(metric) else contextlib.nullcontext():
+        metric.update_state(labels, predictions, **weighting(sample_weight))
+
+
 def try_update(metric: Any, labels: Any, predictions: Any, sample_weight: Any = None) -> bool:
     """Lets a metric size itself, and changes no value. Says whether its update is pure."""
     scope = _Scope(metric)
     try:
         with scope:
-            metric.update_state(labels, predictions, **weighting(sample_weight))
+            feed(metric, labels, predictions, sample_weight)
     except Exception:  # AutoGraph may change the error's class.
         if not scope.is_impure:
             raise
@@ -211,7 +222,7 @@ def next_state(
 ) -> list[Any]:
     """The values of a metric's variables after one more batch."""
     with _Scope(metric, values):
-        metric.update_state(labels, predictions, **weighting(sample_weight))
+        feed(metric, labels, predictions, sample_weight)
         updated = [tf.convert_to_tensor(variable) for variable in metric.variables]
     # Some updates lose their static shape, and Keras would refuse them at the next batch.
     return [

@@ -12,7 +12,8 @@ from fedcore.learning.functions import unconverted, with_autograph
 from fedcore.learning.metrics.keras_metrics import rows_of, weighting
 from fedcore.learning.models import loss_scales
 from fedcore.learning.models.functional import FunctionalModel
-from fedcore.learning.models.variable import BatchOutput, VariableModel, split_batch
+from fedcore.learning.models.layered import Forward, LayeredModel
+from fedcore.learning.models.variable import Batch, BatchOutput, VariableModel, split_batch
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.tensorflow import stacks
 from fedcore.tensorflow.data import endless
@@ -114,7 +115,9 @@ class FunctionalClientModel(ClientModel):
     def __init__(self, model: FunctionalModel, weights: ModelWeights) -> None:
         self._model = model
         self._weights = weights
-        self.first_state = model.initialize_metrics_state()
+        # The metrics, and the flat non-trainable weights if they can change.
+        moving = structure.flatten(weights.non_trainable) if isinstance(model, LayeredModel) else []
+        self.first_state = model.initialize_metrics_state(), moving
 
     def step(
         self,
@@ -125,10 +128,12 @@ class FunctionalClientModel(ClientModel):
         loss_scale: Any = None,
     ) -> StepResult:
         model = self._model
-        inputs, labels, sample_weight = split_batch(batch)
-        weighted = weighting(sample_weight)
+        (metrics, moving), fixed = state, self._weights.non_trainable
+        batch = split_batch(batch)
+        weighted = weighting(batch.sample_weight)
         packed = structure.pack_sequence_as(self._weights.trainable, trainable)
-        weights = as_initial_weights(model, (packed, self._weights.non_trainable))
+        fixed = structure.pack_sequence_as(fixed, moving) if moving else fixed
+        weights = as_initial_weights(model, (packed, fixed))
 
         flatten = unconverted(structure.flatten)
 
@@ -136,20 +141,32 @@ class FunctionalClientModel(ClientModel):
             sources = flatten(weights[0]) if training else []
             with loss_scales.tape_for(loss_scale, True) as tape:
                 tape.watch(sources)
-                predictions = model.predict_on_batch(weights, inputs, training)
-                loss = model.loss(predictions, labels, **weighted)
+                predictions, loss, moved, reported = forward(model, weights, batch, training)
             rows = rows_of(predictions)
-            output = BatchOutput(loss, predictions, tf.cast(rows, tf.int32))
+            output = BatchOutput(reported, predictions, tf.cast(rows, tf.int32))
             gradients = (
                 loss_scales.gradients_of(tape, loss, sources, loss_scale) if training else []
             )
-            return gradients, model.update_metrics_state(state, labels, output, **weighted), rows
+            state = model.update_metrics_state(state, batch.y, output, **weighted)
+            return gradients, (state, moved), rows
 
-        gradients, state, rows = with_autograph(forward_and_back)(weights, state)
+        gradients, state, rows = with_autograph(forward_and_back)(weights, metrics)
         return StepResult(gradients, state, rows, trainable)
 
+    def non_trainable(self, state: Any) -> Sequence[Any]:
+        return state[1]
+
     def report(self, state: Any, examples: Any) -> Any:
-        return state
+        return state[0]
+
+
+def forward(model: FunctionalModel, weights: Any, batch: Batch, training: Any) -> Forward:
+    """Only a `LayeredModel` gives its non-trainable weights."""
+    if isinstance(model, LayeredModel):
+        return model.forward(weights, batch, training)
+    predictions = model.predict_on_batch(weights, batch.x, training)
+    loss = model.loss(predictions, batch.y, **weighting(batch.sample_weight))
+    return Forward(predictions, loss, [], loss)
 
 
 def as_initial_weights(model: FunctionalModel, weights: Iterable[Any]) -> tuple[Any, ...]:

@@ -12,10 +12,9 @@ from fedcore.learning.functions import with_autograph
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.models import client_models
 from fedcore.learning.models.functional import FunctionalModel
-from fedcore.learning.models.keras import pitfalls
 from fedcore.learning.models.keras.client_model import KerasClientModel
-from fedcore.learning.models.keras.functional import KerasFunctionalModel
 from fedcore.learning.models.keras.model import KerasModel
+from fedcore.learning.models.layered import LayeredModel
 from fedcore.learning.models.variable import VariableModel
 from fedcore.learning.models.weights import ModelWeights, traits_by_field, type_of
 from fedcore.learning.optimizers.traits import Traits
@@ -36,10 +35,10 @@ class ModelDescription:
     keras_weights: Sequence[Traits]
     is_functional: bool = False
     is_mixed_float16: bool = False
-    # The places, among the flat non-trainable weights, of those that training may move.
+    # The places, among the flat non-trainable weights, of those that training moves.
     statistics: Sequence[int] = ()
-    has_batch_normalization: bool = False
-    averages_statistics: bool = False
+    # Those that a user may ask to have averaged, where fedcore cannot see which ones move.
+    possible_statistics: Sequence[int] | None = None
 
     @property
     def data_type(self) -> SequenceType:
@@ -63,9 +62,7 @@ def describe(model_fn: Any, argument: str = "model_fn") -> ModelDescription:
                 repr(model_fn),
                 "For a Keras model, pass lambda: from_keras_model(...).",
             )
-        with pitfalls.within_algorithm() as models_with_statistics:
-            model = model_fn()
-        model_fn = pitfalls.within_algorithm()(model_fn)
+        model = model_fn()
         if isinstance(model, KerasModel):
             return _of_keras(model, model_fn)
         if not isinstance(model, VariableModel):
@@ -79,35 +76,46 @@ def describe(model_fn: Any, argument: str = "model_fn") -> ModelDescription:
             lambda: ModelWeights.from_model(model_fn()),
             functools.partial(client_models.VariableClientModel, model_fn),
             [Traits.of(variable) for variable in structure.flatten(model.trainable_variables)],
-            statistics=[
-                i for i, variable in enumerate(fixed) if tf.as_dtype(variable.dtype).is_floating
-            ],
-            has_batch_normalization=bool(models_with_statistics),
+            statistics=named_statistics(fixed),
+            possible_statistics=floats_among(fixed),
         )
+
+
+def floats_among(variables: Sequence[Any]) -> list[int]:
+    return [i for i, variable in enumerate(variables) if tf.as_dtype(variable.dtype).is_floating]
+
+
+def named_statistics(variables: Sequence[Any]) -> list[int]:
+    """The places of those that are named as BatchNormalization's are, such as `moving_mean`."""
+    names = (keras_versions.path_of(variable).rpartition("/")[2] for variable in variables)
+    moving = {i for i, name in enumerate(names) if name.startswith(("moving_", "renorm_"))}
+    return [place for place in floats_among(variables) if place in moving]
 
 
 def _of_functional(model: FunctionalModel) -> ModelDescription:
     weights = client_models.functional_weights(model)
-    traits, is_mixed_float16 = traits_by_field(type_of(weights.trainable)), False
-    if isinstance(model, KerasFunctionalModel):
-        traits = list(map(Traits.of, model.network.trainable))
-        is_mixed_float16 = model.network.is_mixed_float16
-    return ModelDescription(
+    description = ModelDescription(
         type_of(weights),
         model.input_spec,
         with_autograph(model.finalize_metrics),
         lambda: weights,
         functools.partial(client_models.FunctionalClientModel, model),
-        traits,
+        traits_by_field(type_of(weights.trainable)),
         is_functional=True,
-        is_mixed_float16=is_mixed_float16,
+    )
+    if not isinstance(model, LayeredModel):
+        return description
+    return dataclasses.replace(
+        description,
+        keras_weights=model.traits,
+        is_mixed_float16=model.is_mixed_float16,
+        statistics=model.statistics,
     )
 
 
 def _of_keras(model: KerasModel, model_fn: Callable[[], Any]) -> ModelDescription:
     weights = structure.map_structure(tf.convert_to_tensor, ModelWeights.from_model(model))
     seed_states = [variable.numpy() for variable in model.network.seeds]
-    moving = set(map(id, pitfalls.batch_statistics(model.network.model)))
 
     def new_model() -> Any:
         made = model_fn()
@@ -134,6 +142,5 @@ def _of_keras(model: KerasModel, model_fn: Callable[[], Any]) -> ModelDescriptio
         at_client,
         list(map(Traits.of, model.network.trainable)),
         is_mixed_float16=model.network.is_mixed_float16,
-        statistics=[i for i, v in enumerate(model.network.non_trainable) if id(v) in moving],
-        has_batch_normalization=bool(moving),
+        statistics=model.network.statistics,
     )

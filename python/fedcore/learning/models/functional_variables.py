@@ -10,7 +10,10 @@ from fedcore.learning.functions import inlined_method, unconverted
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.models import client_models
 from fedcore.learning.models.functional import FunctionalModel
+from fedcore.learning.models.keras import objectives
+from fedcore.learning.models.layered import LayeredModel
 from fedcore.learning.models.variable import BatchOutput, VariableModel, as_tensor, split_batch
+from fedcore.learning.optimizers.traits import Traits
 from fedcore.tensorflow import keras_versions
 from fedcore.types.nests import Where
 
@@ -38,10 +41,17 @@ class _ModelWithVariables(VariableModel):
     def __init__(self, model: FunctionalModel, metrics: Mapping[str, Any]) -> None:
         self._model = model
         first = client_models.functional_weights(model)
-        self._trainable = structure.map_structure(tf.Variable, first.trainable)
-        self._non_trainable = structure.map_structure(
-            lambda value: tf.Variable(value, trainable=False), first.non_trainable
-        )
+        flat = structure.flatten(first.trainable)
+        traits = model.traits if isinstance(model, LayeredModel) else [Traits()] * len(flat)
+        trainable = [item.tf_variable(x) for x, item in zip(flat, traits, strict=True)]
+        self._trainable = structure.pack_sequence_as(first.trainable, trainable)
+        # The algorithms know statistics by their names.
+        moving = model.statistics if isinstance(model, LayeredModel) else ()
+        fixed = [
+            tf.Variable(value, trainable=False, name="moving_statistic" if i in moving else None)
+            for i, value in enumerate(structure.flatten(first.non_trainable))
+        ]
+        self._non_trainable = structure.pack_sequence_as(first.non_trainable, fixed)
         self._loss = keras_versions.chosen().metrics.Mean("loss", "float32")
         self._own_metrics = list(metrics.values())
         self._metrics = {"loss": self._loss, **metrics}
@@ -62,27 +72,35 @@ class _ModelWithVariables(VariableModel):
     def input_spec(self) -> Any:
         return self._model.input_spec
 
+    def _weights(self) -> Any:
+        parts = (self._trainable, self._non_trainable)
+        values = structure.map_structure(tf.convert_to_tensor, parts)
+        return client_models.as_initial_weights(self._model, values)
+
     @inlined_method
     @unconverted
     def predict_on_batch(self, x: Any, training: bool = True) -> Any:
-        parts = (self._trainable, self._non_trainable)
-        values = structure.map_structure(tf.convert_to_tensor, parts)
-        weights = client_models.as_initial_weights(self._model, values)
-        return self._model.predict_on_batch(weights, x, training)
+        return self._model.predict_on_batch(self._weights(), x, training)
 
     @inlined_method
     @unconverted
     def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
-        inputs, labels, weight = structure.map_structure(as_tensor, split_batch(batch_input))
-        predictions = self.predict_on_batch(inputs, training)
-        rows = tf.cast(keras_metrics.rows_of(predictions), tf.int32)
-        if labels is None:
-            return BatchOutput(None, predictions, rows)
-        loss = self._model.loss(predictions, labels, **keras_metrics.weighting(weight))
-        self._loss.update_state(loss, rows)
+        batch = structure.map_structure(as_tensor, split_batch(batch_input))
+        if batch.y is None:
+            predictions = self.predict_on_batch(batch.x, training)
+            return BatchOutput(None, predictions, _rows(predictions))
+        weights = self._weights()
+        predictions, loss, moved, shown = client_models.forward(
+            self._model, weights, batch, training
+        )
+        for variable, value in zip(structure.flatten(self._non_trainable), moved, strict=False):
+            variable.assign(value)
+        self._loss.update_state(
+            objectives.reported(tf.convert_to_tensor(shown)), _rows(predictions)
+        )
         for metric in self._own_metrics:
-            metric.update_state(labels, predictions, **keras_metrics.weighting(weight))
-        return BatchOutput(loss, predictions, rows)
+            keras_metrics.feed(metric, batch.y, predictions, batch.sample_weight)
+        return BatchOutput(loss, predictions, _rows(predictions))
 
     @inlined_method
     def report_local_unfinalized_metrics(self) -> Any:
@@ -95,3 +113,7 @@ class _ModelWithVariables(VariableModel):
     def reset_metrics(self) -> None:
         for metric in self._metrics.values():
             metric.reset_state()
+
+
+def _rows(predictions: Any) -> Any:
+    return tf.cast(keras_metrics.rows_of(predictions), tf.int32)

@@ -41,7 +41,7 @@ class ReconstructionModel(abc.ABC):
     @property
     @abc.abstractmethod
     def global_non_trainable_variables(self) -> Any:
-        """The variables that are sent to clients, and never sent back."""
+        """The variables that are sent to clients. Only moving statistics come back."""
 
     @property
     @abc.abstractmethod
@@ -100,7 +100,7 @@ class ReconstructionModel(abc.ABC):
             post_recon_epochs: The passes that training or evaluation makes afterwards.
             post_recon_steps_max: The most batches in all those passes together.
             split_dataset: Whether the stages take turns at the batches, reconstruction first.
-                Otherwise each has all. A dataset that reshuffles gives halves that overlap.
+                Otherwise each has all.
 
         Returns:
             A function from a batched dataset to a pair of them.
@@ -112,12 +112,8 @@ class ReconstructionModel(abc.ABC):
         def dataset_split_fn(client_dataset: Any) -> tuple[Any, Any]:
             if not takes_turns:
                 return before(client_dataset), after(client_dataset)
-            # Of the halves, TensorFlow no longer knows whether they end.
-            reads_all = None in (recon_steps_max, post_recon_steps_max)
-            with tf.control_dependencies(
-                [endless.require_end(client_dataset)] if reads_all else []
-            ):
-                halves = _every_other(client_dataset, 0), _every_other(client_dataset, 1)
+            fixed = _in_one_order(client_dataset, recon_steps_max, post_recon_steps_max)
+            halves = _every_other(fixed, 0), _every_other(fixed, 1)
             return before(halves[0]), after(halves[1])
 
         return dataset_split_fn
@@ -174,6 +170,21 @@ class ReconstructionModel(abc.ABC):
         shared = ModelWeights(global_trainable_variables, global_non_trainable_variables)
         local = ModelWeights(local_trainable_variables, local_non_trainable_variables)
         return reconstruction_keras.of_variables(keras_model, shared, local, input_spec)
+
+
+def _in_one_order(dataset: Any, first_steps: int | None, second_steps: int | None) -> Any:
+    """Each half makes a pass of its own, in which a shuffle would give it the other's examples."""
+    limits = [steps for steps in (first_steps, second_steps) if steps is not None and steps >= 0]
+    if len(limits) == 2:
+        dataset = dataset.take(2 * max(limits))
+    # Of the halves, TensorFlow no longer knows whether they end.
+    with tf.control_dependencies([endless.require_end(dataset)]):
+        cached = dataset.cache()
+    if first_steps is None:
+        return cached
+    # A pass that stops early leaves the cache empty.
+    size = cached.reduce(tf.constant(0, tf.int64), unconverted(lambda count, _: count + 1))
+    return cached.take(size)
 
 
 def _every_other(dataset: Any, first: int) -> Any:

@@ -3,19 +3,21 @@
 import abc
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
-from fedcore import checks, structure
+from fedcore import structure
+from fedcore.learning.functions import unconverted
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.models import loss_scales
 from fedcore.learning.models.client_models import ClientModel, StepResult
-from fedcore.learning.models.keras import seeds
-from fedcore.learning.models.keras.network import Network
+from fedcore.learning.models.keras import objectives, seeds
+from fedcore.learning.models.keras.losses import Losses
+from fedcore.learning.models.keras.network import Network, Output, OwnLoss
 from fedcore.learning.models.reconstruction import ReconstructionModel
-from fedcore.learning.models.reconstruction_keras import stores_of
-from fedcore.learning.models.variable import split_batch
+from fedcore.learning.models.reconstruction_keras import KerasReconstructionModel, stores_of
+from fedcore.learning.models.variable import Batch, split_batch
 from fedcore.learning.models.weights import ModelWeights
 
 
@@ -26,12 +28,25 @@ class Parts(NamedTuple):
     loss: Callable[[Any, Any], Any]
     metrics: dict[str, Any]
 
-    def scalar_loss(self, labels: Any, predictions: Any) -> Any:
-        loss = self.loss(labels, predictions)
-        if loss.shape.rank:
-            found = f"one of the shape {loss.shape}"
-            raise checks.invalid("loss_fn, result", "a loss that gives a scalar", found)
-        return tf.cast(loss, tf.float32)
+    def own_loss_of(self, batch: Batch, training: Any) -> OwnLoss:
+        """For a Keras model."""
+        network = cast(KerasReconstructionModel, self.model).network
+        return objectives.own_loss_of(network.model, cast(Losses, self.loss), batch, training)
+
+    def loss_of(self, output: Output, labels: Any) -> Any:
+        """Without the penalties."""
+        loss = output.own_loss
+        return self.loss(labels, output.predictions) if loss is None else loss
+
+    def on_variables(self, element: Any, training: bool) -> tuple[Output, Any, Any]:
+        """The model's output, the labels and the number of examples."""
+        if not isinstance(self.model, KerasReconstructionModel):
+            found = self.model.forward_pass(element, training=training)
+            return Output(found.predictions, [], []), found.labels, found.num_examples
+        batch = split_batch(element)
+        own_loss = self.own_loss_of(batch, training)
+        output = unconverted(self.model.network.on_variables)(batch.x, training, own_loss)
+        return output, batch.y, keras_metrics.rows_of(batch.x)
 
 
 class _State(NamedTuple):
@@ -69,7 +84,8 @@ class Stages(ClientModel):
     def _counted(self, state: _State, loss: Any) -> _State:
         if self._is_reconstructing:
             return state
-        return state._replace(loss_total=state.loss_total + loss, batches=state.batches + 1)
+        total = state.loss_total + objectives.reported(loss)
+        return state._replace(loss_total=total, batches=state.batches + 1)
 
     def _named(self, values: Sequence[Any], state: _State) -> Any:
         metrics = collections.OrderedDict(zip(self._parts.metrics, values, strict=True))
@@ -108,14 +124,15 @@ class VariableStages(Stages):
         def forward_and_back() -> Any:
             with loss_scales.tape_for(loss_scale, watch_accessed_variables=False) as tape:
                 tape.watch(variables if training else [])
-                output = parts.model.forward_pass(batch, training=training)
-                loss = parts.scalar_loss(output.labels, output.predictions)
+                output, labels, rows = parts.on_variables(batch, training)
+                loss = parts.loss_of(output, labels)
+                total = objectives.minimised(loss, output.penalties)
             for metric in metrics:
-                metric.update_state(output.labels, output.predictions)
+                keras_metrics.feed(metric, labels, output.predictions)
             gradients = []
             if training and variables:
-                gradients = loss_scales.gradients_of(tape, loss, variables, loss_scale)
-            return gradients, loss, output.num_examples
+                gradients = loss_scales.gradients_of(tape, total, variables, loss_scale)
+            return gradients, loss, rows
 
         if training:
             _assign(variables, trainable)
@@ -123,6 +140,10 @@ class VariableStages(Stages):
         rows = tf.reshape(tf.cast(rows, tf.int64), [])
         stepped = list(map(tf.convert_to_tensor, variables))
         return StepResult(gradients, self._counted(state, loss), rows, stepped)
+
+    def non_trainable(self, state: Any) -> Sequence[Any]:
+        variables = structure.flatten(self._parts.model.global_non_trainable_variables)
+        return list(map(tf.convert_to_tensor, variables))
 
     def report(self, state: Any, examples: Any) -> Any:
         metrics = self._parts.metrics.values()
@@ -167,13 +188,15 @@ class PureStages(Stages):
         groups = stores_of(network.trainable), stores_of(network.non_trainable)
         changing, constant = ([values[id(variable)] for variable in group] for group in groups)
         key = seeds.key_of((state.key, batch)) if network.is_random else ()
+        own_loss = self._parts.own_loss_of(Batch(inputs, labels), training)
         with loss_scales.tape_for(loss_scale, watch_accessed_variables=False) as tape:
             tape.watch(trainable if training else [])
-            output = network(changing, constant, self._seed_states, key, inputs, training)
-            loss = self._parts.scalar_loss(labels, output.predictions)
+            output = network(changing, constant, self._seed_states, key, inputs, training, own_loss)
+            loss = self._parts.loss_of(output, labels)
+            total = objectives.minimised(loss, output.penalties)
         gradients = []
         if training and trainable:
-            gradients = loss_scales.gradients_of(tape, loss, list(trainable), loss_scale)
+            gradients = loss_scales.gradients_of(tape, total, list(trainable), loss_scale)
 
         metrics = state.metrics
         if not self._is_reconstructing:
@@ -183,6 +206,10 @@ class PureStages(Stages):
         others = [values[id(variable)] for variable in self._others]
         state = self._counted(state._replace(non_trainable=others, key=key, metrics=metrics), loss)
         return StepResult(gradients, state, keras_metrics.rows_of(inputs), trainable)
+
+    def non_trainable(self, state: Any) -> Sequence[Any]:
+        """The global ones come first."""
+        return state.non_trainable
 
     def report(self, state: Any, examples: Any) -> Any:
         return self._named(state.metrics, state)

@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.learning.metrics import keras_metrics
-from fedcore.learning.models.descriptions import ModelDescription
+from fedcore.learning.models.descriptions import ModelDescription, floats_among, named_statistics
+from fedcore.learning.models.keras.losses import Losses
 from fedcore.learning.models.keras.network import Network, Output
 from fedcore.learning.models.reconstruction import ReconstructionModel
 from fedcore.learning.models.reconstruction_clients import Parts, PureStages, Stages, VariableStages
-from fedcore.learning.models.reconstruction_keras import KerasReconstructionModel
+from fedcore.learning.models.reconstruction_keras import KerasReconstructionModel, stores_of
 from fedcore.learning.models.variable import Batch
 from fedcore.learning.models.weights import ModelWeights, type_of
 from fedcore.learning.optimizers.traits import Traits
@@ -56,6 +57,7 @@ def describe_reconstruction(
             return weights
         return ReconstructionModel.get_global_variables(model_fn())
 
+    fixed = structure.flatten(variables.non_trainable)
     description = ModelDescription(
         type_of(weights),
         model.input_spec,
@@ -64,8 +66,15 @@ def describe_reconstruction(
         at_client,
         list(map(Traits.of, structure.flatten(variables.trainable))),
         is_mixed_float16=network is not None and network.is_mixed_float16,
+        statistics=named_statistics(fixed) if network is None else _moving(network, fixed),
+        possible_statistics=floats_among(fixed) if network is None else None,
     )
     return description, list(map(Traits.of, structure.flatten(model.local_trainable_variables)))
+
+
+def _moving(network: Network, variables: Sequence[Any]) -> list[int]:
+    moving = set(map(id, stores_of(network.non_trainable[i] for i in network.statistics)))
+    return [place for place, variable in enumerate(variables) if id(variable) in moving]
 
 
 def _ids(model: ReconstructionModel) -> set[int]:
@@ -85,6 +94,10 @@ def _made(
         raise checks.mismatch("loss_fn", "a function that returns a loss", checks.brief(loss_fn))
     loss = loss_fn()
     checks.function(loss, "loss_fn, result")
+    if isinstance(model, KerasReconstructionModel):
+        loss = Losses(
+            model.network.model, loss, None, "loss_fn, result", takes_whole_functions=True
+        )
     if metrics_fn is None:
         return Parts(model, loss, {})
     checks.function(metrics_fn, "metrics_fn")
@@ -107,5 +120,5 @@ def _is_pure(network: Network, parts: Parts) -> bool:
         for metric in parts.metrics.values():
             are_pure.append(keras_metrics.try_update(metric, batch.y, output.predictions))
 
-    network.trace_trial_batch(try_metrics)
+    network.trace_trial_batch(try_metrics, parts.own_loss_of)
     return all(are_pure) and not network.impurity

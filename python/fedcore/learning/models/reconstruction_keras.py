@@ -10,7 +10,7 @@ import tensorflow as tf
 from fedcore import checks, structure
 from fedcore.learning.functions import unconverted
 from fedcore.learning.metrics.keras_metrics import rows_of
-from fedcore.learning.models.keras import seeds
+from fedcore.learning.models.keras import overrides, seeds
 from fedcore.learning.models.keras.network import Network
 from fedcore.learning.models.keras.network_2 import network_of
 from fedcore.learning.models.reconstruction import ReconstructionBatchOutput, ReconstructionModel
@@ -22,19 +22,17 @@ _VARIABLES = (keras.Variable, tf.Variable)
 
 
 def _traced_network(model: Any, input_spec: Any) -> Network:
-    network, penalties = network_of(model, input_spec), []
+    network = network_of(model, input_spec)
+    overrides.refuse_uncalled_methods(model)
     if split_batch(network.input_spec).sample_weight is not None:
         raise checks.invalid("input_spec", "(x, y), as FedRecon takes", "sample weights too")
-    network.trace_trial_batch(lambda output, _: penalties.extend(output.penalties))
+    network.trace_trial_batch(lambda *_: None)
     if private_keras.is_compiled(model):
-        _warn("is compiled. The optimizer, loss and metrics of compile() are ignored.")
-    if penalties:
-        _warn("has regularisers or losses of its own. As in TFF, FedRecon leaves them out.")
+        warnings.warn(
+            "keras_model is compiled. The optimizer, loss and metrics of compile() are ignored.",
+            stacklevel=4,
+        )
     return network
-
-
-def _warn(problem: str) -> None:
-    warnings.warn(f"keras_model {problem}", stacklevel=5)
 
 
 class KerasReconstructionModel(ReconstructionModel):

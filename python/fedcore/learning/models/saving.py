@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -10,9 +11,12 @@ import tensorflow as tf
 from fedcore import checks, structure
 from fedcore.learning.functions import unconverted
 from fedcore.learning.models.functional import FunctionalModel
+from fedcore.learning.models.layered import Forward, LayeredModel
 from fedcore.learning.models.saving_functions import Reader, Writer, as_specs
-from fedcore.learning.models.variable import BatchOutput, VariableModel, split_batch
+from fedcore.learning.models.variable import Batch, BatchOutput, VariableModel, split_batch
 from fedcore.learning.models.weights import specs_of
+from fedcore.learning.optimizers.traits import Traits
+from fedcore.tensorflow import private_keras
 
 _VARIABLE_MODEL = "fedcore-variable-model"
 _FUNCTIONAL_MODEL = "fedcore-functional-model"
@@ -52,9 +56,23 @@ def save(model: VariableModel, path: str | os.PathLike[str], input_type: Any = N
     finalizers = model.metric_finalizers()
     for number, (name, finalize) in enumerate(finalizers.items()):
         writer.add_function(f"finalize_{number}", finalize, unfinalized=metrics[name])
+    traits = map(Traits.of, structure.flatten(model.trainable_variables))
+    _add_constraints(writer, traits, model.trainable_variables)
     for group in _GROUPS:
         writer.add_variables(group, getattr(model, group))
     writer.write(folder, _VARIABLE_MODEL, _mode("predict", False), metrics=list(finalizers))
+
+
+def _add_constraints(writer: Writer, traits: Iterable[Traits], trainable: Any) -> None:
+    specs = structure.flatten(specs_of(trainable))
+    for place, (item, spec) in enumerate(zip(traits, specs, strict=True)):
+        if item.constraint is not None:
+            writer.add_function(f"constraint_{place}", item.constrained, weight=spec)
+
+
+def _constraint(saved: Reader, place: int) -> Any:
+    name = f"constraint_{place}"
+    return _bound(saved, name) if name in saved.manifest["functions"] else None
 
 
 def load(path: str | os.PathLike[str]) -> VariableModel:
@@ -69,6 +87,8 @@ class _LoadedModel(VariableModel):
     def __init__(self, saved: Reader) -> None:
         saved.make_own_variables()
         self._saved = saved
+        for place, variable in enumerate(structure.flatten(self.trainable_variables)):
+            private_keras.set_constraint(variable, _constraint(saved, place))
 
     @property
     def trainable_variables(self) -> Any:
@@ -124,7 +144,8 @@ def save_functional_model(functional_model: FunctionalModel, path: str | os.Path
         predict = functools.partial(model.predict_on_batch, training=training)
         name = _mode("predict", training)
         output = writer.add_function(name, predict, model_weights=specs_of(weights), x=inputs)
-    loss = writer.add_function("loss", model.loss, output=output, label=labels)
+    bare_loss = model.bare_loss if isinstance(model, LayeredModel) else model.loss
+    loss = writer.add_function("loss", bare_loss, output=output, label=labels)
     model.initialize_metrics_state()  # Some metrics make their variables at the first call.
     state = writer.add_function("initialize_metrics", model.initialize_metrics_state)
     result = BatchOutput(loss, output, tf.TensorSpec([], tf.int32))
@@ -132,9 +153,35 @@ def save_functional_model(functional_model: FunctionalModel, path: str | os.Path
     writer.add_function("update_metrics", model.update_metrics_state, **update)
     writer.add_function("finalize_metrics", model.finalize_metrics, state=state)
     rows = {"sample_weight": sample_weight or tf.TensorSpec([None], tf.float32)}
-    writer.add_if_possible("weighted_loss", model.loss, output=output, label=labels, **rows)
+    writer.add_if_possible("weighted_loss", bare_loss, output=output, label=labels, **rows)
     writer.add_if_possible("weighted_update_metrics", model.update_metrics_state, **update, **rows)
-    writer.write(folder, _FUNCTIONAL_MODEL, serving=None)
+    content = {}
+    if isinstance(model, LayeredModel):
+        content["layered"] = _add_layered(writer, model, weights, split_batch(batch), **rows)
+    writer.write(folder, _FUNCTIONAL_MODEL, serving=None, **content)
+
+
+def _add_layered(
+    writer: Writer, model: LayeredModel, weights: Any, batch: Batch, sample_weight: Any
+) -> dict[str, Any]:
+    """Gives the settings for the manifest."""
+
+    def forward(model_weights: Any, x: Any, label: Any, *weight: Any, training: bool) -> Any:
+        return tuple(model.forward(model_weights, Batch(x, label, *weight), training))
+
+    specs = {"model_weights": specs_of(weights), "x": batch.x, "label": batch.y}
+    for training in (False, True):
+        step, name = functools.partial(forward, training=training), _mode("forward", training)
+        writer.add_function(name, unconverted(step), **specs)
+        writer.add_if_possible(f"weighted_{name}", unconverted(step), **specs, weight=sample_weight)
+    _add_constraints(writer, model.traits, weights[0])
+    return {
+        "has_own_terms": model.has_own_terms,
+        "paths": [item.path for item in model.traits],
+        "overwritten": [item.is_overwritten for item in model.traits],
+        "statistics": list(model.statistics),
+        "is_mixed_float16": model.is_mixed_float16,
+    }
 
 
 def load_functional_model(path: str | os.PathLike[str]) -> FunctionalModel:
@@ -157,16 +204,36 @@ def load_functional_model(path: str | os.PathLike[str]) -> FunctionalModel:
             return saved.call("update_metrics", state, labels, batch_output)
         return saved.call("weighted_update_metrics", state, labels, batch_output, sample_weight)
 
-    return FunctionalModel(
-        initial_weights=saved.values("initial_weights"),
-        predict_on_batch_fn=unconverted(predict),
-        loss_fn=unconverted(loss),
-        metrics_fns=(
+    def forward(weights: Any, batch: Batch, training: Any) -> Forward:
+        name = _mode("forward", training)
+        if batch.sample_weight is None:
+            return Forward(*saved.call(name, weights, batch.x, batch.y))
+        return Forward(*saved.call(f"weighted_{name}", weights, *batch))
+
+    parts: dict[str, Any] = {
+        "initial_weights": saved.values("initial_weights"),
+        "predict_on_batch_fn": unconverted(predict),
+        "loss_fn": unconverted(loss),
+        "metrics_fns": (
             _bound(saved, "initialize_metrics"),
             unconverted(update),
             _bound(saved, "finalize_metrics"),
         ),
-        input_spec=saved.first_parameter_spec("input_spec"),
+        "input_spec": saved.first_parameter_spec("input_spec"),
+    }
+    if (layered := saved.manifest.get("layered")) is None:
+        return FunctionalModel(**parts)
+    pairs = enumerate(zip(layered["paths"], layered["overwritten"], strict=True))
+    return LayeredModel(
+        unconverted(forward),
+        layered["has_own_terms"],
+        [
+            Traits(path, _constraint(saved, i), is_overwritten)
+            for i, (path, is_overwritten) in pairs
+        ],
+        layered["statistics"],
+        layered["is_mixed_float16"],
+        **parts,
     )
 
 

@@ -32,7 +32,7 @@ class VariableModel(abc.ABC):
     @property
     @abc.abstractmethod
     def non_trainable_variables(self) -> Any:
-        """The variables that are sent to clients, and never sent back."""
+        """The variables that are sent to clients. Only moving statistics come back."""
 
     @property
     @abc.abstractmethod
@@ -76,9 +76,19 @@ class Batch(NamedTuple):
     sample_weight: Any = None
 
 
+def is_absent(part: Any) -> bool:
+    """Inside a computation, the None in a dataset's element is an empty tuple."""
+    return isinstance(part, tuple) and not part
+
+
 @unconverted
 def split_batch(batch: Any) -> Batch:
     """A batch's inputs, labels and sample weights. The last two may be None."""
+    inputs, labels, weight = _parts_of(batch)
+    return Batch(inputs, labels, None if is_absent(weight) else weight)
+
+
+def _parts_of(batch: Any) -> Batch:
     if not isinstance(batch, Mapping) and not tf.is_tensor(batch):
         names, items = containers.fields(batch) or ((), ())
         if len(items) in (2, 3):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.learning.functions import unconverted
-from fedcore.learning.models.keras.layers import layers_within
+from fedcore.learning.models.keras.layers import normalizations
 from fedcore.learning.models.variable import VariableModel
 from fedcore.learning.optimizers.traits import Traits
 from fedcore.tensorflow import keras_support, keras_versions
@@ -55,8 +55,7 @@ class ModelWeights(NamedTuple):
         for variable, tensor in pairs:
             variable.assign(tensor)
         if tf.executing_eagerly():
-            # These compute with a copy of their weights.
-            for layer in layers_within(model, keras_versions.classes("layers.Normalization")):
+            for layer in normalizations(model):
                 layer.finalize_state()
 
     def convert_variables_to_arrays(self) -> ModelWeights:

@@ -1,7 +1,6 @@
 """Makes whatever a user gives as an optimizer, Keras's included, into a pure step."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -29,18 +28,16 @@ class Adapted:
     argument: str
     traits: Sequence[Traits]
 
+    def for_weights(self, traits: Sequence[Traits]) -> "Adapted":
+        optimizer = self.optimizer
+        if isinstance(optimizer, KerasOptimizer):
+            optimizer = dataclasses.replace(optimizer, traits=traits)
+        return Adapted(optimizer, self.argument, traits)
+
     def first_hparams(self) -> Any:
         with tf.init_scope():
             specs = [tf.TensorSpec([], tf.float32)] * max(len(self.traits), 1)
             return self.optimizer.get_hparams(self.optimizer.initialize(specs))
-
-    def warn_of_constraints(self) -> None:
-        paths = [traits.path for traits in self.traits if traits.constraint is not None]
-        if paths and not isinstance(self.optimizer, KerasOptimizer):
-            warnings.warn(
-                f"{self.argument}: only a Keras optimizer applies the constraints of {paths}.",
-                stacklevel=2,
-            )
 
 
 def as_optimizer(given: Any, argument: str, traits: Sequence[Traits] = ()) -> Adapted:
@@ -55,7 +52,9 @@ def as_optimizer(given: Any, argument: str, traits: Sequence[Traits] = ()) -> Ad
         if is_keras_2 and hasattr(made, "inner_optimizer"):
             advice = "A mixed_float16 model's loss is scaled without it."
             raise Where(argument).mismatch("an unwrapped optimizer", type(made).__name__, advice)
-        if not is_keras_2 and not isinstance(made, keras.Optimizer):
+        if is_keras_2:
+            keras_2_optimizer.refuse_own_gradients(made, argument)
+        elif not isinstance(made, keras.Optimizer):
             expected = "a fedcore or Keras optimizer, or a function that returns one"
             raise Where(argument).mismatch(expected, repr(made))
         keras_support.require_backend()
@@ -65,7 +64,7 @@ def as_optimizer(given: Any, argument: str, traits: Sequence[Traits] = ()) -> Ad
     make = given if makes_new else keras_copies.copier(made, argument)
     kind = keras_2_optimizer.Keras2Optimizer if is_keras_2 else KerasOptimizer
     optimizer = kind(make, argument, traits)
-    optimizer.warn_if_names_are_missing()
+    optimizer.require_names()
     return Adapted(optimizer, argument, traits)
 
 
@@ -73,6 +72,20 @@ def step_of(optimizer: Optimizer[Any, Any, Any]) -> Step:
     """`optimizer.next`. A user's optimizer may need AutoGraph, which TFF gives it."""
     is_ours = isinstance(optimizer, Rule | KerasOptimizer)
     return optimizer.next if is_ours else with_autograph(optimizer.next)
+
+
+def constraining(step: Step, traits: Sequence[Traits]) -> Step:
+    """`step`, and then the constraint of each weight that had a gradient, as Keras applies it."""
+    if all(item.constraint is None for item in traits):
+        return step
+
+    def constrained_step(state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        state, weights = step(state, weights, gradients)
+        rows = zip(structure.flatten(weights), structure.flatten(gradients), traits, strict=True)
+        flat = [weight if g is None else item.constrained(weight) for weight, g, item in rows]
+        return state, structure.pack_sequence_as(weights, flat)
+
+    return constrained_step
 
 
 def for_server(adapted: Adapted) -> tuple[Optimizer[Any, Any, Any], Step]:
@@ -83,10 +96,12 @@ def for_server(adapted: Adapted) -> tuple[Optimizer[Any, Any, Any], Step]:
     """
     optimizer, traits = adapted.optimizer, adapted.traits
     if isinstance(optimizer, KerasOptimizer):
-        optimizer.warn_if_average_is_unused()
+        optimizer.refuse_unused_average()
         ordinary = [dataclasses.replace(item, is_overwritten=False) for item in traits]
         optimizer = dataclasses.replace(optimizer, traits=ordinary)
-    inner = step_of(optimizer)
+        inner = step_of(optimizer)
+    else:
+        inner = constraining(step_of(optimizer), traits)
     overwritten = [index for index, item in enumerate(traits) if item.is_overwritten]
 
     def step(state: Any, weights: Any, update: Any) -> tuple[Any, Any]:

@@ -6,16 +6,43 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore import structure
+from fedcore import checks, structure
 from fedcore.learning.optimizers import base
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
 from fedcore.learning.optimizers.keras_optimizer import Built, KerasOptimizer
 from fedcore.learning.optimizers.traits import Traits
 from fedcore.tensorflow import keras_versions, private_keras
 
+# The ways in which `minimize` lets an optimizer decide what the gradients are.
+_GRADIENT_METHODS = (
+    "minimize",
+    "compute_gradients",
+    "get_gradients",
+    "_compute_gradients",
+    "_get_gradients",
+    "_transform_loss",
+)
+
 
 def is_optimizer(value: Any) -> bool:
     return keras_versions.is_keras_2(value) and hasattr(value, "apply_gradients")
+
+
+def refuse_own_gradients(optimizer: Any, argument: str) -> None:
+    """TensorFlow Privacy's optimizers, for one, clip and add noise there."""
+    for name in _GRADIENT_METHODS:
+        is_class_own = any(
+            name in vars(kind) and not kind.__module__.startswith("tf_keras.")
+            for kind in type(optimizer).__mro__
+        )
+        if is_class_own or name in vars(optimizer):
+            raise checks.invalid(
+                argument,
+                "an optimizer that only applies gradients",
+                f"a {type(optimizer).__name__} with its own {name}",
+                "fedcore takes the gradients itself, and cannot call that. Change them in "
+                "apply_gradients instead.",
+            )
 
 
 class Keras2Optimizer(KerasOptimizer):

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -91,25 +90,23 @@ class KerasOptimizer(Optimizer[Any, Any, Any]):
 
         return dataclasses.replace(self, make=make)
 
-    def warn_if_names_are_missing(self) -> None:
+    def require_names(self) -> None:
         with tf.init_scope():
             needs_names = keras_copies.chooses_by_name(self.make())
         if needs_names and not any(traits.path for traits in self.traits):
-            warnings.warn(
+            raise ValueError(
                 f"{self.argument}: the optimizer picks weights by name, as "
                 "exclude_from_weight_decay and MultiOptimizer do, but these weights have no names. "
-                "It sees them as weight_0, weight_1 and so on.",
-                stacklevel=2,
+                "Put them in a mapping."
             )
 
-    def warn_if_average_is_unused(self) -> None:
+    def refuse_unused_average(self) -> None:
         with tf.init_scope():
             parts = list(keras_copies.parts(self.make()))
         if any(_averages(part) and not part.ema_overwrite_frequency for part in parts):
-            warnings.warn(
-                f"{self.argument}: use_ema has no effect at the server, whose training has no last "
-                "step. Set ema_overwrite_frequency to take the average every so many rounds.",
-                stacklevel=2,
+            raise ValueError(
+                f"{self.argument}: use_ema would have no effect at the server, whose training has "
+                "no last step. Set ema_overwrite_frequency to take it every so many rounds."
             )
 
 

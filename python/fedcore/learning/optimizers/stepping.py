@@ -65,6 +65,7 @@ def stepper_of(
         stepper = Stepper((), lambda state, *both: (state, _subtract_all(*both)))
     else:
         stepper = _of_rule(optimizer, first)
+    stepper = Stepper(stepper.first, adapting.constraining(stepper.apply, adapted.traits))
     if overwritten:
         stepper = _overwriting(stepper, overwritten)
     return _scaling_loss(stepper, overwritten) if scales_loss else stepper

@@ -38,6 +38,11 @@ class Traits:
         """Those of an array, which is named by the fields that lead to it."""
         return cls(_valid_path(key for key in keys if isinstance(key, str)))
 
+    def constrained(self, weight: Any) -> Any:
+        if self.constraint is None:
+            return weight
+        return tf.ensure_shape(tf.cast(self.constraint(weight), weight.dtype), weight.shape)
+
     def stand_in(self, spec: Any, index: int, fill: str = "zeros") -> Any:
         """A new Keras variable with these traits."""
         *layers, name = (self.path or f"weight_{index}").split("/")
@@ -53,12 +58,13 @@ class Traits:
         return variable
 
     def tf_stand_in(self, spec: Any, index: int, fill: str = "zeros") -> Any:
-        """A new `tf.Variable` with this name and constraint, for Keras 2."""
-        return tf.Variable(
-            lambda: getattr(tf, fill)(spec.shape, spec.dtype),
-            name=self.path or f"weight_{index}",
-            constraint=self.constraint,
-        )
+        """The same for Keras 2."""
+        named = dataclasses.replace(self, path=self.path or f"weight_{index}")
+        return named.tf_variable(lambda: getattr(tf, fill)(spec.shape, spec.dtype))
+
+    def tf_variable(self, value: Any) -> Any:
+        """A new `tf.Variable` with this name and constraint."""
+        return tf.Variable(value, name=self.path or None, constraint=self.constraint)
 
 
 class _Constraint(keras.constraints.Constraint):

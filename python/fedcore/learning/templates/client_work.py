@@ -9,9 +9,9 @@ import tensorflow as tf
 from fedcore import checks, structure
 from fedcore.learning import local, rates
 from fedcore.learning.metrics import sum_then_finalize
+from fedcore.learning.models import statistics
 from fedcore.learning.models.descriptions import ModelDescription, describe
 from fedcore.learning.models.functional import FunctionalModel
-from fedcore.learning.models.keras import pitfalls
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers import adapting, build_sgdm, stepping
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
@@ -23,18 +23,21 @@ from fedcore.learning.options import (
     OptimizerLike,
 )
 from fedcore.learning.rates import RateFn
+from fedcore.learning.templates import batch_statistics
 from fedcore.learning.templates.processes import ClientResult, ClientWorkProcess
 from fedcore.templates import MeasuredProcessOutput
 from fedcore.tensorflow import computation
 from fedcore.tracing import intrinsics
 from fedcore.tracing.computation import Computation
+from fedcore.tracing.dropping import federated_without
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.own_intrinsics import federated_warn
 from fedcore.tracing.values import Value
 from fedcore.types import CLIENTS, SERVER, FederatedType, Type
 from fedcore.types.core import member_of
 
-# What a client sends, its unfinalized metrics, and an int32 that is 1 if its update was dropped.
+# What a client sends, its unfinalized metrics, and an int32 that is 1 if it was dropped.
+# The first two are then zeros; see `screened`.
 ClientOutput: TypeAlias = tuple[Any, Any, Any]
 # TensorFlow code on what the server sent, the weights and the client's dataset.
 ClientFn: TypeAlias = Callable[[Any, Any, Any], ClientOutput]
@@ -45,6 +48,14 @@ _DROPPED = (
 )
 
 
+class ModelWork(ClientWorkProcess):
+    """Client work that knows what its weights' type does not say, such as their constraints."""
+
+    def __init__(self, model: ModelDescription, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.traits = model.keras_weights
+
+
 def build_model_delta_client_work(
     model_fn: ModelFn,
     optimizer: OptimizerLike,
@@ -52,16 +63,16 @@ def build_model_delta_client_work(
     metrics_aggregator: MetricsAggregator | None = None,
     *,
     loop_implementation: LoopImplementation = LoopImplementation.DATASET_REDUCE,
+    average_batch_statistics: bool | None = None,
 ) -> ClientWorkProcess:
     """Each client takes a step a batch, and sends how far its trainable weights fell.
 
-    A client whose update is not finite sends zeros, a weight of 0 and no metrics, and the round
-    warns.
+    A client whose update is not finite is left out of every aggregation of the result, and the
+    round warns. The mean change of BatchNormalization's statistics is the measurement `statistics`,
+    which `compose_learning_process` moves into the weights.
     """
     checks.instance(loop_implementation, LoopImplementation, "loop_implementation")
-    model = describe(model_fn)
-    if model.has_batch_normalization:
-        pitfalls.warn_of_stale_statistics()
+    model = statistics.averaging(describe(model_fn), average_batch_statistics)
     adapted = adapting.as_optimizer(optimizer, "optimizer", model.keras_weights)
     return training_work(model, adapted, client_weighting, metrics_aggregator)
 
@@ -73,6 +84,7 @@ def build_functional_model_delta_client_work(
     client_weighting: ClientWeighting,
     metrics_aggregator: MetricsAggregator | None = None,
     loop_implementation: LoopImplementation = LoopImplementation.DATASET_REDUCE,
+    average_batch_statistics: bool | None = None,
 ) -> ClientWorkProcess:
     """`build_model_delta_client_work` for a `FunctionalModel`."""
     checks.instance(model, FunctionalModel, "model")
@@ -82,6 +94,7 @@ def build_functional_model_delta_client_work(
         client_weighting,
         metrics_aggregator,
         loop_implementation=loop_implementation,
+        average_batch_statistics=average_batch_statistics,
     )
 
 
@@ -95,7 +108,6 @@ def training_work(
 ) -> ClientWorkProcess:
     """FedAvg's client work, or FedProx's if there is a `proximal_strength`."""
     checks.instance(weighting, ClientWeighting, "client_weighting")
-    optimizer.warn_of_constraints()
     # As in TFF, only FedAvg of a VariableModel has the optimizer's hyperparameters for its state.
     hparams = ()
     if proximal_strength is None and not model.is_functional:
@@ -119,11 +131,9 @@ def trained(
     proximal_strength: float | None = None,
 ) -> ClientOutput:
     """One client's part of FedAvg or FedProx."""
-    client_model = model.at_client(weights)
-    no_metrics = client_model.report(client_model.first_state, tf.constant(0, tf.int64))
     start = structure.flatten(weights.trainable)
     update, examples, metrics = local.train(
-        client_model,
+        model.at_client(weights),
         start,
         dataset,
         optimizer,
@@ -131,23 +141,24 @@ def trained(
         proximal_strength or 0.0,
         model.is_mixed_float16,
     )
-    # As in TFF, FedProx keeps the metrics of a client that it leaves out.
-    others = no_metrics if proximal_strength is None else metrics
-    update, (weight, metrics, is_dropped) = local.unless_finite(
-        update, (weight_of(weighting, examples), metrics, tf.constant(0)), (0.0, others, 1)
-    )
-    result = ClientResult(structure.pack_sequence_as(weights.trainable, update), weight)
-    return result, metrics, is_dropped
+    return screened(weights.trainable, update, weight_of(weighting, examples), metrics)
 
 
 def weight_of(weighting: ClientWeighting, examples: Any) -> Any:
     return tf.cast(1.0 if weighting is ClientWeighting.UNIFORM else examples, tf.float32)
 
 
-def finite_result(template: Any, update: Sequence[Any], weight: Any) -> tuple[ClientResult, Any]:
-    """The flat `update` in the containers of `template`, and 1 if it had to be dropped."""
-    update, (weight, is_dropped) = local.unless_finite(update, (weight, tf.constant(0)), (0.0, 1))
-    return ClientResult(structure.pack_sequence_as(template, update), weight), is_dropped
+def screened(template: Any, update: Sequence[Any], weight: Any, metrics: Any) -> ClientOutput:
+    """A client's output, with the flat `update` in the containers of `template`.
+
+    A client whose update is not finite is dropped.
+    """
+    metrics = structure.map_structure(tf.convert_to_tensor, metrics)
+    blank = structure.map_structure(lambda x: tf.zeros([], x.dtype), metrics)
+    update, (weight, metrics, is_dropped) = local.unless_finite(
+        update, (weight, metrics, tf.constant(0)), (0.0, blank, 1)
+    )
+    return ClientResult(structure.pack_sequence_as(template, update), weight), metrics, is_dropped
 
 
 def gradient_work(
@@ -159,7 +170,6 @@ def gradient_work(
     traits = model.keras_weights
     given = build_sgdm() if server_optimizer is None else server_optimizer
     optimizer = adapting.as_optimizer(given, "server_optimizer_fn", traits)
-    optimizer.warn_of_constraints()
     loss_scale = stepping.first_loss_scale(optimizer, model.is_mixed_float16)
 
     def client_gradient(hparams: Any, weights: ModelWeights, dataset: Any) -> ClientOutput:
@@ -167,9 +177,7 @@ def gradient_work(
         gradient, examples, metrics = local.mean_gradient(
             model.at_client(weights), flat, traits, dataset, loss_scale
         )
-        weight = tf.cast(examples, tf.float32)
-        result, is_dropped = finite_result(weights.trainable, gradient, weight)
-        return result, metrics, is_dropped
+        return screened(weights.trainable, gradient, tf.cast(examples, tf.float32), metrics)
 
     return work_of(model, client_gradient, (), metrics_aggregator)
 
@@ -198,8 +206,9 @@ def work_of(
         return MeasuredProcessOutput(state, result, measured(model, metrics_aggregator, metrics))
 
     if not first_hparams:
-        return ClientWorkProcess(initialize, client_work)
-    return ClientWorkProcess(
+        return ModelWork(model, initialize, client_work)
+    return ModelWork(
+        model,
         initialize,
         client_work,
         get_hparams_fn=computation(lambda state: state, state_type),
@@ -246,7 +255,7 @@ def scheduled_work(
         measurements = measured(model, metrics_aggregator, metrics, client_learning_rate=rate)
         return MeasuredProcessOutput(rates.following(state), result, measurements)
 
-    return ClientWorkProcess(initialize, client_work)
+    return ModelWork(model, initialize, client_work)
 
 
 def parameters_of(model: ModelDescription, initialize: Computation) -> list[Type]:
@@ -263,7 +272,7 @@ def run_clients(
     at_client = computation(client_fn, *(member_of(value.type_signature) for value in arguments))
     result, metrics, is_dropped = intrinsics.federated_map(at_client, arguments)
     federated_warn(is_dropped, _DROPPED)
-    return result, metrics
+    return federated_without(result, is_dropped), federated_without(metrics, is_dropped)
 
 
 def measured(
@@ -271,9 +280,10 @@ def measured(
 ) -> Value:
     """A client work's measurements: the clients' finalized `metrics`, and `more`.
 
-    `statistics.applied` takes `statistics` out of them again.
+    `batch_statistics.applied` takes the statistics out of them again.
     """
-    if model.averages_statistics:
-        metrics, more["statistics"] = metrics.metrics, intrinsics.federated_sum(metrics.sums)
+    if model.statistics:
+        more[batch_statistics.KEY] = batch_statistics.mean_of(metrics.changes)
+        metrics = metrics.metrics
     train = (aggregator or sum_then_finalize)(model.finalizers)(metrics)
     return intrinsics.federated_zip(collections.OrderedDict(train=train, **more))

@@ -4,6 +4,8 @@ import collections
 from typing import Any, NamedTuple
 
 from fedcore import checks
+from fedcore.learning.templates import batch_statistics
+from fedcore.learning.templates.client_work import ModelWork
 from fedcore.learning.templates.processes import (
     ClientWorkProcess,
     DistributionProcess,
@@ -11,6 +13,7 @@ from fedcore.learning.templates.processes import (
     LearningProcess,
     LearningProcessOutput,
 )
+from fedcore.learning.templates.server_work import OptimizerFinalizer
 from fedcore.templates import AggregationProcess
 from fedcore.tensorflow.tracing import deferred
 from fedcore.tracing.computation import Computation, node_of
@@ -53,6 +56,10 @@ def compose_learning_process(
     """
     parts = (model_weights_distributor, client_work, model_update_aggregator, model_finalizer)
     data_type = _check_parts(initial_model_weights_fn, *parts)
+    batch_statistics.check_passed_on(client_work.next)
+    work = batch_statistics.suited_to(model_update_aggregator, client_work.next)
+    if isinstance(client_work, ModelWork) and isinstance(model_finalizer, OptimizerFinalizer):
+        model_finalizer = model_finalizer.knowing(client_work.traits)
 
     @federated_computation
     def initialize() -> Value:
@@ -63,17 +70,20 @@ def compose_learning_process(
     def next(state: Value, client_data: Value) -> LearningProcessOutput:
         weights = state.global_model_weights
         sent = model_weights_distributor.next(state.distributor, weights)
-        worked = client_work.next(state.client_work, sent.result, client_data)
+        worked = work(state.client_work, sent.result, client_data)
         aggregated = model_update_aggregator.next(
             state.aggregator, worked.result.update, worked.result.update_weight
         )
         finalized = model_finalizer.next(state.finalizer, weights, aggregated.result)
         outputs = (sent, worked, aggregated, finalized)
-        new_state = LearningAlgorithmState(finalized.result, *(out.state for out in outputs))
         names = LearningAlgorithmState._fields[1:]
         metrics = collections.OrderedDict(
             (name, out.measurements) for name, out in zip(names, outputs, strict=True)
         )
+        weights, metrics["client_work"] = batch_statistics.applied(
+            finalized.result, worked.measurements
+        )
+        new_state = LearningAlgorithmState(weights, *(out.state for out in outputs))
         return LearningProcessOutput(federated_zip(new_state), federated_zip(metrics))
 
     state_type = initialize.type_signature.result.member

@@ -1,7 +1,7 @@
 """The server's parts of a round: sending the weights, and applying the update."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +12,7 @@ from fedcore.learning import finite
 from fedcore.learning.functions import with_autograph
 from fedcore.learning.models.weights import ModelWeights, traits_by_field
 from fedcore.learning.optimizers import adapting
+from fedcore.learning.optimizers.traits import Traits
 from fedcore.learning.options import OptimizerLike
 from fedcore.learning.templates.processes import DistributionProcess, FinalizerProcess
 from fedcore.templates import MeasuredProcessOutput
@@ -67,11 +68,28 @@ def build_apply_optimizer_finalizer(
     ):
         raise Where("model_weights_type").mismatch("the type of unplaced ModelWeights", kind)
     adapted = adapting.as_optimizer(optimizer_fn, "optimizer_fn", traits_by_field(kind.trainable))
+    return _finalizer(adapted, kind, should_reject_update)
+
+
+class OptimizerFinalizer(FinalizerProcess):
+    """A type says nothing of constraints, so one that is composed by hand learns of them later."""
+
+    rebuilt: Callable[[Sequence[Traits]], FinalizerProcess]
+    traits: Sequence[Traits]
+
+    def knowing(self, traits: Sequence[Traits]) -> FinalizerProcess:
+        matter = any(item.constraint is not None or item.is_overwritten for item in traits)
+        is_new = traits is not self.traits and len(traits) == len(self.traits)
+        return self.rebuilt(traits) if matter and is_new else self
+
+
+def _finalizer(
+    adapted: adapting.Adapted, kind: Any, reject: Callable[[Any, Any], tuple[Any, Any]]
+) -> FinalizerProcess:
     optimizer, step = adapting.for_server(adapted)
     leaves = nests.leaf_types(kind.trainable)
     specs = nests.pack(kind.trainable, (tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves))
-    if should_reject_update is not reject_non_finite_update:
-        should_reject_update = with_autograph(should_reject_update)
+    should_reject_update = reject if reject is reject_non_finite_update else with_autograph(reject)
 
     @computation
     def first_state() -> Any:
@@ -110,6 +128,9 @@ def build_apply_optimizer_finalizer(
     def set_hparams(state: Any, hparams: Any) -> Any:
         return optimizer.set_hparams(state, hparams)
 
-    return FinalizerProcess(
+    process = OptimizerFinalizer(
         initialize, finalize, get_hparams_fn=get_hparams, set_hparams_fn=set_hparams
     )
+    process.traits = adapted.traits
+    process.rebuilt = lambda traits: _finalizer(adapted.for_weights(traits), kind, reject)
+    return process

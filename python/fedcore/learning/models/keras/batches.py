@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from fedcore import checks
-from fedcore.learning.models.variable import BATCH_FORMS
+from fedcore.learning.models.variable import BATCH_FORMS, is_absent
 from fedcore.learning.models.weights import type_of
-from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow import absent_parts, keras_versions
 from fedcore.types import Type, to_type, type_to_tf_tensor_specs
 from fedcore.types.nests import Where
 
@@ -19,6 +20,7 @@ _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 def batch_spec(input_spec: Any) -> Any:
     """`input_spec` as TensorFlow specs of inputs, labels and maybe sample weights."""
     spec = type_to_tf_tensor_specs(input_spec) if isinstance(input_spec, Type) else input_spec
+    spec = absent_parts.emptied(spec)
     for leaf in tf.nest.flatten(spec):
         if not isinstance(leaf, _SPECS):
             advice = "Pass the element_spec of a client's dataset."
@@ -28,6 +30,36 @@ def batch_spec(input_spec: Any) -> Any:
     if not is_listed and not is_named:
         raise checks.invalid("input_spec", BATCH_FORMS, to_type(spec))
     return spec
+
+
+def with_absent_inputs(inputs: Any, optional: Sequence[str]) -> Any:
+    """`inputs` with None for each empty struct, and for each `optional` key that it lacks."""
+
+    def restore(part: Any) -> Any:
+        return keras.tree.MAP_TO_NONE if is_absent(part) else None
+
+    if any(map(is_absent, _parts(inputs))):
+        inputs = keras.tree.traverse(restore, inputs)
+    if optional and isinstance(inputs, Mapping):
+        return {**dict.fromkeys(optional), **inputs}
+    return inputs
+
+
+def _parts(nest: Any) -> Iterator[Any]:
+    yield nest
+    if isinstance(nest, Mapping | list | tuple):
+        for item in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from _parts(item)
+
+
+def optional_inputs(model: Any, declared: Any) -> list[str]:
+    """The keys of the `declared` inputs that a mapping may leave out."""
+    if declared is None:
+        return []
+    optional = {id(x.output) for x in model.layers if getattr(x, "optional", False) is True}
+    if isinstance(declared, Mapping):
+        return [key for key, item in declared.items() if id(item) in optional]
+    return [item.name for item in tf.nest.flatten(declared) if id(item) in optional]
 
 
 def declared_inputs(model: Any) -> Any:
@@ -40,14 +72,13 @@ def declared_inputs(model: Any) -> Any:
 
 def arrange(given: Any, declared: Any, where: Where) -> Any:
     """`given` in the containers of `declared`. Keras itself may pair mappings by position."""
-    if declared is None:
+    if declared is None or given is None:
         return given
     if not tf.nest.is_nested(declared):
         leaves = tf.nest.flatten(given)
         if len(leaves) != 1:
             raise _misfit(where, "one tensor", describe(given))
-        _check_tensor(leaves[0], declared, where)
-        return leaves[0]
+        return _checked(leaves[0], declared, where)
     if isinstance(declared, Mapping):
         items = in_order(given, list(declared), where)
         pairs = zip(declared.items(), items, strict=True)
@@ -76,11 +107,11 @@ def in_order(given: Any, names: Sequence[Any], where: Where) -> list[Any]:
     raise _misfit(where, f"one value for each of {list(names)}", describe(given))
 
 
-def _check_tensor(tensor: Any, declared: Any, where: Where) -> None:
+def _checked(tensor: Any, declared: Any, where: Where) -> Any:
     if (tensor.dtype == tf.string) != (declared.dtype == "string"):
         raise _misfit(where, f"the dtype {declared.dtype}", tensor.dtype.name)
     if tensor.shape.rank is None:
-        return
+        return _with_shape(tensor, list(declared.shape))
     expected, found = tuple(declared.shape), tuple(tensor.shape)
     # Keras adds or drops a last dimension of 1.
     padded = [
@@ -91,10 +122,19 @@ def _check_tensor(tensor: Any, declared: Any, where: Where) -> None:
         is_one_example = tensor.shape.is_compatible_with(expected[1:])
         advice = " Batch the dataset first." if is_one_example else ""
         raise _misfit(where, f"the shape {expected}", str(found), advice)
+    return tensor
+
+
+def _with_shape(tensor: Any, shape: list[int | None]) -> Any:
+    """Keras needs to know a rank. As it does, this adds a missing last dimension of 1."""
+    if len(shape) > 1 and shape[-1] == 1:
+        sizes = tf.concat([tf.shape(tensor), [1]], 0)
+        tensor = tf.reshape(tensor, sizes[: len(shape)])
+    return tf.ensure_shape(tensor, shape)
 
 
 def describe(tensors: Any) -> str:
-    return str(type_of(tensors))
+    return str(type_of(absent_parts.emptied(tensors)))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import tensorflow as tf
 from fedcore.learning.metrics import keras_metrics
 from fedcore.learning.models import loss_scales
 from fedcore.learning.models.client_models import ClientModel, StepResult
-from fedcore.learning.models.keras import seeds, shortcuts
+from fedcore.learning.models.keras import objectives, seeds, shortcuts
 from fedcore.learning.models.keras.model import KerasModel
 from fedcore.learning.models.variable import split_batch
 from fedcore.learning.models.weights import ModelWeights
@@ -73,11 +73,12 @@ class KerasClientModel(ClientModel):
                 target = logits
             if target is None:
                 target = model.losses(labels, predictions, sample_weight)
+            loss, target = target, objectives.minimised(target) if logits is None else logits
 
         rows = keras_metrics.rows_of(inputs) if classes is None else tf.size(classes, tf.int64)
         count = tf.cast(rows, tf.float32)
         if logits is None:
-            loss_total = target * count
+            loss_total = objectives.reported(loss) * count
         else:
             losses, slopes = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
                 features=logits, labels=classes
@@ -86,7 +87,7 @@ class KerasClientModel(ClientModel):
 
         def gradients_at(scale: Any) -> list[Any]:
             scale = tf.convert_to_tensor(self._scale if scale is None else scale)
-            slope = scale if logits is None else slopes * (scale / count)
+            slope = tf.cast(scale, target.dtype) if logits is None else slopes * (scale / count)
             upstream = [slope, *(scale for _ in penalties)]
             return tape.gradient([target, *penalties], trainable, upstream)
 

@@ -1,7 +1,6 @@
 """The losses of a Keras model's outputs, in the forms that `compile` takes."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedcore.learning.models.keras import batches
+from fedcore.learning.metrics import targets
+from fedcore.learning.models.keras import batches, whole_losses
 from fedcore.tensorflow import keras_versions, private_keras
 from fedcore.types.nests import Where
 
@@ -18,24 +18,35 @@ class _Term(NamedTuple):
     # A `keras.Loss`, a function, a name, or None for an output without a loss.
     loss: Any
     weight: float
+    # Whether a function is the whole loss, where Keras would weigh and reduce its result.
+    is_bare: bool = False
 
     def __call__(self, labels: Any, predictions: Any, sample_weight: Any) -> Any:
         loss = self.loss
+        if self.is_bare:
+            return loss(labels, predictions, sample_weight=sample_weight)
         if not keras_versions.is_loss(loss):
             loss = private_keras.resolve_loss(loss, labels, predictions)
+        labels, sample_weight = targets.fitted(loss, labels, predictions, sample_weight)
         weighting = () if sample_weight is None else (sample_weight,)
         with private_keras.autograph_enabled():
-            value = tf.cast(loss(labels, predictions, *weighting), tf.float32)
+            value = loss(labels, predictions, *weighting)
+        value = value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
         return value if self.weight == 1 else self.weight * value
 
 
 class Losses:
     """The weighted sum of the outputs' losses, without penalties."""
 
-    # Keras asks the losses of a compiled model for their metrics.
-    metrics = ()
-
-    def __init__(self, model: Any, given: Any, weights: Any, argument: str) -> None:
+    def __init__(
+        self,
+        model: Any,
+        given: Any,
+        weights: Any,
+        argument: str,
+        takes_whole_functions: bool = False,
+    ) -> None:
+        """With `takes_whole_functions`, one that takes `sample_weight` is called as it is."""
         self.given = given
         self._model = model
         self._argument = argument
@@ -53,10 +64,15 @@ class Losses:
             self._terms[key] = _Term(_checked(loss, where), float(factors[key]))
         self.lone = self._terms[None].loss if None in self._terms else None
         self.is_empty = all(term.loss is None for term in self._terms.values())
+        self._is_whole: bool | None = None
+        if takes_whole_functions and _takes_sample_weight(given):
+            self._terms[None], self._is_whole = _Term(given, 1.0, is_bare=True), True
 
     def __call__(self, labels: Any, predictions: Any, sample_weight: Any = None) -> Any:
         pairs = self.pair(labels, predictions, sample_weight)
         values = [term(*arguments) for term, *arguments in pairs if term.loss is not None]
+        if len({value.dtype for value in values}) > 1:
+            values = [tf.cast(value, tf.float64) for value in values]
         return sum(values[1:], values[0]) if values else tf.constant(0.0)
 
     def pair(self, labels: Any, predictions: Any, sample_weight: Any = None) -> list[Any]:
@@ -65,8 +81,8 @@ class Losses:
             return []
         terms = self._terms
         is_for_one = list(terms) == [0] and len(tf.nest.flatten(predictions)) == 1
-        is_for_each = self.lone is not None and not keras_versions.is_loss(self.lone)
-        if is_for_one or (None in terms and not (is_for_each and tf.nest.is_nested(predictions))):
+        is_for_each = self._is_for_each(labels, predictions)
+        if is_for_one or (None in terms and not is_for_each):
             if isinstance(predictions, list) and isinstance(labels, tuple):
                 labels = list(labels)
             return [(term, labels, predictions, sample_weight) for term in terms.values()]
@@ -77,7 +93,9 @@ class Losses:
             names = list(getattr(self._model, "output_names", None) or range(len(outputs)))
         if is_for_each:
             terms = dict.fromkeys(names, terms[None])
-        by_position = 0 in terms
+            if not tf.nest.is_nested(labels):
+                labels = dict.fromkeys(names, labels)
+        by_position = 0 in terms and not is_for_each
         keys = list(range(len(outputs))) if by_position else names
         # Keras and its users disagree on the order of a mapping, so there it must not matter.
         is_unordered = isinstance(predictions, Mapping)
@@ -101,17 +119,22 @@ class Losses:
         columns = (batches.in_order(labels, names, where), outputs, weights)
         return list(zip((terms[key] for key in keys), *columns, strict=True))
 
-    def warn_if_outputs_are_stacked(self, predictions: Any) -> None:
-        is_keras_own = keras_versions.is_loss(self.lone) and type(self.lone).__module__.startswith(
-            ("keras.", "tf_keras.")
-        )
-        if is_keras_own and len(tf.nest.flatten(predictions)) > 1:
-            warnings.warn(
-                f"{self._argument}: as in TFF, a lone {type(self.lone).__name__} gets all the "
-                "outputs at once, where Keras's fit would add up a loss for each. For that, give "
-                "a list or mapping of losses.",
-                stacklevel=2,
-            )
+    def _is_for_each(self, labels: Any, predictions: Any) -> bool:
+        """As in Keras, a lone loss goes to each output, unless it takes them apart itself."""
+        if self.lone is None or not tf.nest.is_nested(predictions):
+            return False
+        if self._is_whole is None:
+            if not keras_versions.is_loss(self.lone) or targets.is_keras_own(self.lone):
+                return True
+            self._is_whole = whole_losses.takes_outputs_apart(self.lone, labels, predictions)
+        return not self._is_whole
+
+
+def _takes_sample_weight(loss: Any) -> bool:
+    if not callable(loss) or inspect.isclass(loss) or keras_versions.is_loss(loss):
+        return False
+    parameters = inspect.signature(loss).parameters.values()
+    return any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _keyed(given: Any) -> dict[Any, Any]:

@@ -1,6 +1,5 @@
 """`from_keras_model`: a Keras model, its losses and its metrics as a `VariableModel`."""
 
-import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +9,8 @@ import tensorflow as tf
 from fedcore import structure
 from fedcore.learning.functions import inlined_method, unconverted
 from fedcore.learning.metrics import keras_metrics
-from fedcore.learning.metrics.keras_metrics import rows_of, weighting
-from fedcore.learning.models.keras import batches, graphs, overrides, pitfalls
+from fedcore.learning.metrics.keras_metrics import rows_of
+from fedcore.learning.models.keras import batches, graphs, objectives, overrides, pitfalls
 from fedcore.learning.models.keras.losses import Losses
 from fedcore.learning.models.keras.network import Network, Output, OwnLoss
 from fedcore.learning.models.keras.network_2 import network_of
@@ -44,8 +43,8 @@ def from_keras_model(
         input_spec: The specs of a batch, such as a dataset's `element_spec`: `(x, y)`,
             `(x, y, sample_weight)`, or a mapping with those keys.
         loss_weights: A factor for each of several losses.
-        metrics: Keras metrics, or functions that make them. `loss`, `num_examples` and
-            `num_batches` are added. Regularisers are minimised but left out of the `loss` metric.
+        metrics: Keras metrics, their names, or functions that make them. `loss`, `num_examples`
+            and `num_batches` are added. Regularisers are minimised but are no part of `loss`.
         weighted_metrics: More metrics. As in Keras's `compile`, only these get the sample weights.
 
     Returns:
@@ -65,8 +64,8 @@ def from_keras_model(
             "keras_model is compiled. The optimizer, loss and metrics of compile() are ignored.",
             stacklevel=2,
         )
-    pitfalls.warn_of_layers(keras_model)
-    overrides.warn_of_ignored_methods(keras_model)
+    pitfalls.warn_of_dropped_masks(keras_model)
+    overrides.refuse_uncalled_methods(keras_model)
     losses = Losses(keras_model, loss, loss_weights, "loss")
     weighted = keras_metrics.listed(weighted_metrics, "weighted_metrics")
     return KerasModel(
@@ -93,17 +92,12 @@ class KerasModel(VariableModel):
         self._metrics = {**metrics, "loss": self._loss_metric}
         for counter in counters:
             self._metrics.setdefault(counter.name, counter)
-        self.has_own_loss = overrides.has_own(network.model, "compute_loss")
         graph = network.trace_trial_batch(self._check, self.own_loss_of)
         self.has_linear_gradients = graphs.has_linear_gradients(graph)
         self._warn_of_unreported_metrics()
 
     def own_loss_of(self, batch: Batch, training: Any) -> OwnLoss:
-        """The model's `compute_loss` for a batch, if it has its own."""
-        if not self.has_own_loss or batch.y is None:
-            return None
-        model = self.network.model
-        return functools.partial(overrides.own_loss, model, self.losses, batch, training)
+        return objectives.own_loss_of(self.network.model, self.losses, batch, training)
 
     def weight_for(self, metric: Any, batch: Batch) -> Any:
         return batch.sample_weight if id(metric) in self._weighted else None
@@ -116,19 +110,12 @@ class KerasModel(VariableModel):
         )
         if sample_weight is not None:
             both += f", weighted by {batches.describe(sample_weight)}"
-        loss = output.own_loss
-        if loss is None:
+        if output.own_loss is None:
             if self.losses.is_empty and not output.penalties:
                 raise ValueError("loss: found None, and the model has no loss of its own.")
             self.losses.pair(labels, output.predictions, sample_weight)
             with batches.explained(f"The loss cannot compare {both}"):
-                loss = self.losses(labels, output.predictions, sample_weight)
-            self.losses.warn_if_outputs_are_stacked(output.predictions)
-        if loss.shape.rank:
-            source = "compute_loss" if self.has_own_loss else "loss"
-            raise ValueError(
-                f"{source}: expected a scalar, found the shape {loss.shape}. Reduce it."
-            )
+                self.losses(labels, output.predictions, sample_weight)
         # The others are the model's own, which it feeds when it is called.
         self._fed = {n: m for n, m in self.own_metrics.items() if not self.network.updates(m)}
         for name, metric in self._fed.items():
@@ -191,12 +178,10 @@ class KerasModel(VariableModel):
             loss = self.losses(labels, predictions, weight)
         for name, metric in self._metrics.items():
             if metric is self._loss_metric:
-                metric.update_state(loss, rows)
+                metric.update_state(objectives.reported(loss), rows)
             elif name in self._fed or name not in self.own_metrics:
-                weights = weighting(self.weight_for(metric, batch))
-                with private_keras.autograph_enabled():
-                    metric.update_state(labels, predictions, **weights)
-        return BatchOutput(sum(penalties, loss), predictions, rows)
+                keras_metrics.feed(metric, labels, predictions, self.weight_for(metric, batch))
+        return BatchOutput(objectives.minimised(loss, penalties), predictions, rows)
 
     @inlined_method
     def report_local_unfinalized_metrics(self) -> Any:

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from fedcore import checks
-from fedcore.learning.models.keras import batches, graphs, seeds
+from fedcore.learning.models.keras import batches, graphs, layers, seeds
 from fedcore.learning.models.keras.scope import FirstScope, Scope
 from fedcore.learning.models.variable import Batch, split_batch
 from fedcore.tensorflow import keras_support, keras_versions, private_keras
@@ -51,7 +51,7 @@ class Network:
         if all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(inputs)):
             problem = f"The model cannot be built for the inputs {batches.describe(inputs)}"
             with batches.explained(problem):
-                self.model(tf.nest.map_structure(_symbolic, inputs))
+                self.model(batches.with_absent_inputs(tf.nest.map_structure(_symbolic, inputs), ()))
 
     def _weights(self) -> tuple[list[Any], list[Any], list[Any]]:
         """The trainable weights, the others, and the states of random generators."""
@@ -67,8 +67,10 @@ class Network:
 
     def _list_variables(self) -> None:
         self._inputs = batches.declared_inputs(self.model)
+        self._optional = batches.optional_inputs(self.model, self._inputs)
         self.trainable, self.non_trainable, self.seeds = self._weights()
         self._variables = [*self.trainable, *self.non_trainable, *self.seeds]
+        self._normalizations = layers.normalizations(self.model)
         self.is_random = bool(self.seeds)
         # Why the model is no pure function, as the end of "The model ...".
         self.impurity: str | None = None
@@ -120,7 +122,8 @@ class Network:
         return output
 
     def _predict(self, inputs: Any, training: Any) -> Any:
-        predictions = self.model(self._arranged(inputs), training=training)
+        with layers.reading_their_weights(self._normalizations):
+            predictions = self.model(self._arranged(inputs), training=training)
         # A variable stands for its present value only until the scope ends.
         if any(isinstance(x, _VARIABLES) for x in tf.nest.flatten(predictions)):
             predictions = tf.nest.map_structure(_read, predictions)
@@ -139,7 +142,23 @@ class Network:
         changed = set(map(id, self.changed))
         return any(id(v) in changed or _handle_id(v) in self._captured for v in metric.variables)
 
+    @property
+    def statistics(self) -> list[int]:
+        """The places of the non-trainable floats that training moves."""
+        moving = set(map(id, self.changed))
+        if self.impurity:
+            # Its trial batch may not have shown every change.
+            kind = keras_versions.classes("layers.BatchNormalization")
+            live = (x for x in layers.layers_within(self.model, kind) if x.trainable)
+            moving.update(id(value_of(w)) for x in live for w in x.non_trainable_weights)
+        return [
+            place
+            for place, weight in enumerate(self.non_trainable)
+            if tf.as_dtype(weight.dtype).is_floating and {id(weight), id(value_of(weight))} & moving
+        ]
+
     def _arranged(self, inputs: Any) -> Any:
+        inputs = batches.with_absent_inputs(inputs, self._optional)
         return batches.arrange(inputs, self._inputs, Where("input_spec", ("x",)))
 
     def trace_trial_batch(
@@ -234,4 +253,6 @@ def _read(value: Any) -> Any:
 
 
 def _symbolic(spec: Any) -> Any:
+    if spec.shape.rank is None:
+        raise ValueError("their rank is unknown. Give the model a keras.Input, or build it first.")
     return keras.KerasTensor(tuple(spec.shape), spec.dtype.name)

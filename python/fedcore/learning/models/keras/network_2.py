@@ -9,7 +9,7 @@ from fedcore.learning.models.keras import batches
 from fedcore.learning.models.keras.layers import layers_within
 from fedcore.learning.models.keras.network import Network, Output, OwnLoss
 from fedcore.learning.models.keras.scope import Scope
-from fedcore.tensorflow import keras_versions, private, private_keras
+from fedcore.tensorflow import keras_versions, private_keras
 
 
 def network_of(model: Any, input_spec: Any) -> Network:
@@ -21,7 +21,8 @@ class Keras2Network(Network):
 
     def _build(self, inputs: Any) -> None:
         with batches.explained(f"The model cannot take the inputs {batches.describe(inputs)}"):
-            tf.function(lambda x: self.model(x, training=False)).get_concrete_function(inputs)
+            call = tf.function(lambda x: self.model(x, training=False))
+            call.get_concrete_function(batches.with_absent_inputs(inputs, ()))
 
     def _weights(self) -> tuple[list[Any], list[Any], list[Any]]:
         trainable, fixed = (
@@ -43,10 +44,3 @@ class Keras2Network(Network):
         private_keras.restore_keras_2_classes(layers)
         with private_keras.keras_2_seeds_from(layers, scope.next_seed):
             return super()._call_within(scope, inputs, training, own_loss)
-
-    def _predict(self, inputs: Any, training: Any) -> Any:
-        # As in TFF, a mask stays inside the model, so padding counts in the loss and the metrics.
-        return tf.nest.map_structure(
-            lambda x: tf.identity(x) if private.has_keras_mask(x) else x,
-            super()._predict(inputs, training),
-        )

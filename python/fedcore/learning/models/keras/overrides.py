@@ -1,11 +1,12 @@
 """The parts of `fit` that a Keras model may replace with its own."""
 
 import inspect
-import warnings
 from typing import Any
 
 import keras
+import tensorflow as tf
 
+from fedcore import checks
 from fedcore.learning.models.keras.losses import Losses
 from fedcore.learning.models.variable import Batch
 from fedcore.tensorflow import keras_versions, private_keras
@@ -31,13 +32,14 @@ def has_own(model: Any, method: str) -> bool:
     return function is not getattr(keras.Model, method)
 
 
-def warn_of_ignored_methods(model: Any) -> None:
+def refuse_uncalled_methods(model: Any) -> None:
     if names := [name for name in _NOT_CALLED if has_own(model, name)]:
-        warnings.warn(
-            f"{type(model).__name__} has its own {', '.join(names)}, which fedcore does not call. "
-            "Put a loss of your own in compute_loss and metrics in metrics=, or write a "
-            "VariableModel or a custom algorithm.",
-            stacklevel=3,
+        raise checks.invalid(
+            "keras_model",
+            "one that trains and evaluates with Keras's own methods",
+            f"a {type(model).__name__} with its own {', '.join(names)}",
+            "fedcore cannot call that. Put a loss of your own in compute_loss and metrics in "
+            "metrics=, or write a VariableModel.",
         )
 
 
@@ -45,8 +47,17 @@ def own_loss(model: Any, losses: Losses, batch: Batch, training: Any, prediction
     """The model's `compute_loss`, as if the model were compiled with `losses`."""
     takes_training = "training" in inspect.signature(model.compute_loss).parameters
     options = {"training": training} if takes_training else {}
-    with private_keras.compiled_with(model, losses.given, None if losses.is_empty else losses):
+    dtype = model.dtype if keras_versions.is_keras_2(model) else keras.config.floatx()
+
+    # Keras adds the penalties to this, so it must have their dtype.
+    def compiled(*arguments: Any) -> Any:
+        return tf.cast(losses(*arguments), dtype or tf.float32)
+
+    # Keras asks the losses of a compiled model for their metrics.
+    vars(compiled)["metrics"] = ()
+    with private_keras.compiled_with(model, losses.given, None if losses.is_empty else compiled):
         loss = model.compute_loss(batch.x, batch.y, predictions, batch.sample_weight, **options)
     if loss is None:
         raise ValueError("compute_loss: expected a scalar, found None.")
-    return keras.ops.cast(loss, "float32")
+    loss = tf.convert_to_tensor(loss)
+    return loss if loss.dtype == tf.float64 else tf.cast(loss, tf.float32)

@@ -1,0 +1,61 @@
+"""Labels and sample weights in the form in which `fit` hands them to a loss or a metric."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore.learning.functions import unconverted
+from fedcore.tensorflow import private
+from fedcore.tensorflow.keras_versions import is_keras_2, is_loss
+
+
+def is_keras_own(consumer: Any) -> bool:
+    """Whether a loss or a metric is of one of Keras's classes, and not of a user's."""
+    return type(consumer).__module__.startswith(("keras.", "tf_keras."))
+
+
+@unconverted
+def fitted(consumer: Any, labels: Any, predictions: Any, weight: Any) -> tuple[Any, Any]:
+    """The labels and the sample weights for a Keras loss or metric."""
+    if not all(isinstance(x, tf.Tensor) for x in (labels, predictions)):
+        return labels, weight
+    if not predictions.shape.rank:
+        return labels, weight
+    if labels.shape.rank is None:
+        labels = _shaped_like(predictions, labels, _takes_classes(consumer, labels, predictions))
+    if isinstance(weight, tf.Tensor) and weight.shape.rank is None:
+        steps = [-1] if predictions.shape.rank > 2 else []
+        weight = tf.reshape(weight, [tf.shape(predictions)[0], *steps])
+    if not is_keras_2(consumer):
+        return labels, weight
+    if is_keras_own(consumer) and labels.shape.rank == 1 and predictions.shape[1:] == [1]:
+        # Keras 2 would squeeze the predictions instead, and lose the logits behind a sigmoid.
+        labels = labels[:, None]
+    if private.has_keras_mask(predictions) and not is_loss(consumer):
+        # Keras 2's losses find a padding mask themselves, and its metrics are told.
+        weight = _masked(weight, tf.cast(predictions._keras_mask, tf.float32))
+    return labels, weight
+
+
+def _takes_classes(consumer: Any, labels: Any, predictions: Any) -> bool:
+    """Whether there is one label for each row of scores."""
+    function = getattr(consumer, "fn", None)
+    if "sparse" in f"{type(consumer).__name__} {getattr(function, '__name__', '')}".lower():
+        return True
+    is_dense = "categorical" in consumer.name.lower() or "binary" in consumer.name.lower()
+    return labels.dtype.is_integer and not is_dense and (predictions.shape[-1] or 0) > 1
+
+
+def _shaped_like(predictions: Any, labels: Any, are_classes: bool) -> Any:
+    """Labels of another size fail here, and are never broadcast."""
+    kept = slice(-1 if are_classes else None)
+    return tf.ensure_shape(tf.reshape(labels, tf.shape(predictions)[kept]), predictions.shape[kept])
+
+
+def _masked(weight: Any, mask: Any) -> Any:
+    if weight is None:
+        return mask
+    weight = tf.cast(weight, mask.dtype)
+    if weight.shape.rank > mask.shape.rank:
+        return weight * mask[..., None]
+    return weight[(..., *[None] * (mask.shape.rank - weight.shape.rank))] * mask

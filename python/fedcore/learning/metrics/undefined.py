@@ -1,0 +1,70 @@
+"""Without an example, a count is 0 and a loss or an accuracy is NaN, where Keras would give 0."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.aggregators import nested
+from fedcore.ir import nodes
+from fedcore.runtime.values.columns import host_array
+from fedcore.tensorflow import computation
+from fedcore.tracing.computation import Computation, node_of
+from fedcore.types import TensorType, Type, nests, tensors
+
+
+def without_examples_nan(finalize: Computation) -> Computation:
+    """`finalize`, whose floats that are no sums are NaN if all its totals are 0."""
+    kind, result = finalize.type_signature.parameter, finalize.type_signature.result
+    if not _holds_numbers(kind):
+        return finalize
+    leaves = nests.leaf_types(result)
+    is_float = [isinstance(x, TensorType) and tensors.is_floating(x.dtype) for x in leaves]
+    is_sum = _are_sums(finalize) if any(is_float) else is_float
+
+    @computation(kind)
+    def finalize_metrics(totals: Any) -> Any:
+        are_zero = [tf.reduce_all(tf.equal(x, 0)) for x in nested.flatten(totals, kind)]
+        is_empty = tf.reduce_all(are_zero)
+        rows = zip(nested.flatten(finalize(totals), result), is_float, is_sum, strict=True)
+        flat = [
+            tf.where(is_empty, tf.constant(np.nan, x.dtype), x) if floats and not sums else x
+            for x, floats, sums in rows
+        ]
+        return nested.pack(result, flat)
+
+    return finalize_metrics
+
+
+def _holds_numbers(kind: Type) -> bool:
+    leaves = nests.leaf_types(kind)
+    return bool(leaves) and all(
+        isinstance(x, TensorType) and tensors.is_numeric(x.dtype) for x in leaves
+    )
+
+
+def _are_sums(finalize: Computation) -> list[bool]:
+    """For each result, whether it doubles when the totals do. A ratio does not."""
+    node, signature = node_of(finalize), finalize.type_signature
+    assert isinstance(node, nodes.Local)
+
+    def results_at(total: int) -> list[Any]:
+        totals = [
+            np.full([size or 1 for size in leaf.shape or ()], total, leaf.dtype)
+            for leaf in nests.leaf_types(signature.parameter)
+        ]
+        with tf.init_scope():
+            return list(map(host_array, node.traced().run(totals)))
+
+    try:
+        pairs = list(zip(results_at(1), results_at(2), strict=True))
+    except (tf.errors.OpError, ValueError):  # A finalizer may refuse totals that no data gives.
+        return [False] * len(nests.leaf_types(signature.result))
+    return [_doubles(*pair) for pair in pairs]
+
+
+def _doubles(once: Any, twice: Any) -> bool:
+    if not tensors.is_floating(once.dtype) or once.shape != twice.shape:
+        return False
+    once, twice = once.astype(np.float64), twice.astype(np.float64)
+    return bool(once.any() and np.allclose(twice, 2 * once, atol=0))

@@ -1,0 +1,137 @@
+"""Brings the clients' statistics to the server, in a way that suits the updates' aggregator.
+
+Client work is built before its aggregator is known. So it puts the plain mean of the changes among
+its measurements, and whoever composes a process calls `suited_to` and `applied`.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import tensorflow as tf
+
+from fedcore import checks, structure
+from fedcore.aggregators.factory import ranks_clients
+from fedcore.ir import nodes
+from fedcore.learning.models.statistics import name_of
+from fedcore.learning.models.weights import ModelWeights
+from fedcore.learning.templates import protection
+from fedcore.templates import AggregationProcess
+from fedcore.tensorflow import computation
+from fedcore.tracing.computation import Computation, node_of, signature_of
+from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_zip
+from fedcore.tracing.own_intrinsics import federated_trimmed_mean
+from fedcore.tracing.values import Value
+from fedcore.types import StructType, Type, nests
+from fedcore.types.core import member_of
+
+KEY = "statistics"
+_LEAVE_OUT = "pass average_batch_statistics=False to keep the first statistics for good."
+
+
+class MeanChanges(NamedTuple):
+    """Named by their places among the flat non-trainable weights."""
+
+    by_place: Any
+
+
+def mean_of(changes: Value) -> Value:
+    """The measurement under `KEY`, from the clients' `Changes`."""
+
+    def mean_of_batch_statistics(changes: Value) -> Value:
+        return _divided(federated_sum(changes))
+
+    return federated_computation(mean_of_batch_statistics, changes.type_signature)(changes)
+
+
+def _is_mean(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Lambda) and node.name == "mean_of_batch_statistics"
+
+
+def _has_mean(work: Computation) -> bool:
+    return any(map(_is_mean, nodes.walk(node_of(work))))
+
+
+def _quotients(changes: Any) -> Any:
+    count, weighted = changes
+    return structure.map_structure(lambda x: x / tf.maximum(count, 1.0), weighted)
+
+
+def _divided(totals: Value) -> Value:
+    return federated_zip(MeanChanges(federated_map(computation(_quotients), totals)))
+
+
+def _secure_mean(changes: Value) -> Value:
+    return _divided(protection.secure_sum(changes))
+
+
+def _median(changes: Value) -> Value:
+    has_vote = federated_map(computation(lambda examples: examples > 0), changes.examples)
+    own = federated_map(computation(_quotients), changes)
+    return federated_zip(MeanChanges(federated_trimmed_mean(own, has_vote, 0.5)))
+
+
+def suited_to(aggregation: AggregationProcess, work: Computation) -> Computation:
+    """`work`, with statistics that are as secure or as robust as `aggregation`."""
+    if not _has_mean(work):
+        return work
+    if protection.is_private(aggregation):
+        raise checks.invalid(
+            "model_fn",
+            "a model without moving statistics, since the aggregator is private",
+            "one with those of BatchNormalization or a layer like it",
+            f"The server would get them without noise. Use GroupNormalization, or {_LEAVE_OUT}",
+        )
+    join: Callable[[Value], Value]
+    if protection.is_secure(aggregation):
+        join = _secure_mean
+    elif ranks_clients(aggregation):
+        join = _median
+    else:
+        return work
+
+    def replace(node: nodes.Node) -> nodes.Node:
+        if not _is_mean(node):
+            return node
+        kind: Any = node.type
+        return dataclasses.replace(node_of(federated_computation(join, kind.parameter)), type=kind)
+
+    return Computation(nodes.transform(node_of(work), replace), signature_of(work))
+
+
+def check_passed_on(work: Computation) -> None:
+    """Refuses client work that wraps fedcore's, and loses the statistics on the way."""
+    if _has_mean(work) and not _are_among(work.type_signature.result.measurements):
+        expected = f"measurements that keep the inner work's {KEY!r}"
+        advice = f"The server needs them for BatchNormalization. Pass them on, or {_LEAVE_OUT}"
+        raise checks.invalid("client_work", expected, "none", advice)
+
+
+def _are_among(measurements: Type) -> bool:
+    kind = member_of(measurements)
+    if not isinstance(kind, StructType) or KEY not in nests.names_of(kind):
+        return False
+    return getattr(kind[KEY], "python_container", None) is MeanChanges
+
+
+def applied(weights: Value, measured: Value) -> tuple[Value, Value]:
+    """Moves the statistics, if there are any, from the clients' measurements into the weights."""
+    if not _are_among(measured.type_signature):
+        return weights, measured
+
+    @computation
+    def add_mean_changes(non_trainable: Any, changes: Any) -> Any:
+        flat = structure.flatten(non_trainable)
+        for place, weight in enumerate(flat):
+            if (change := changes.get(name_of(place))) is not None:
+                # The median of no clients is NaN.
+                change = tf.where(tf.math.is_nan(change), tf.zeros_like(change), change)
+                flat[place] += tf.cast(change, weight.dtype)
+        return structure.pack_sequence_as(non_trainable, flat)
+
+    names = nests.names_of(cast(StructType, member_of(measured.type_signature)))
+    rest = collections.OrderedDict(zip(names, measured, strict=True))
+    moved = federated_map(add_mean_changes, (weights.non_trainable, rest.pop(KEY).by_place))
+    return federated_zip(ModelWeights(weights.trainable, moved)), federated_zip(rest)
