@@ -21,7 +21,7 @@ def takes_outputs_apart(loss: Any, labels: Any, predictions: Any) -> bool:
     specs = tf.nest.map_structure(tf.type_spec_from_value, (labels, predictions))
     try:
         tf.function(trial).get_concrete_function(*specs)
-    except (TypeError, ValueError, AttributeError):
+    except (TypeError, ValueError, AttributeError, KeyError):
         return False
     return not stacks
 
