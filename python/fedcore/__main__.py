@@ -11,7 +11,7 @@ from typing import Any
 
 import tqdm
 
-from fedcore import _core, structure
+from fedcore import _core, _extras, structure
 from fedcore.program import array_files
 from fedcore.structure.inspection import error_text
 from fedcore.structure.reports import printable
@@ -69,7 +69,7 @@ def _validate(reference: str, paths: Sequence[str], finite: bool) -> structure.V
         raise _MisuseError(error) from None
     needs_extra = any(path.lower().endswith(".safetensors") for path in [reference, *files])
     if needs_extra and not importlib.util.find_spec("safetensors"):
-        raise _MisuseError("Reading .safetensors files needs `pip install safetensors`.")
+        raise _MisuseError(_extras.advice("safetensors", "Reading a .safetensors file"))
     try:
         with array_files.opened(reference) as nest:
             expected = nest

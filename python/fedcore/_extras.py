@@ -11,7 +11,11 @@ def load(module: str, extra: str, user: str) -> Any:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != module.partition(".")[0]:
             raise
-        raise ImportError(
-            f"{user} needs the extra `fedcore[{extra}]`. In fedcore's source folder, run "
-            f'`pip install ".[{extra}]"`.'
-        ) from error
+        raise ModuleNotFoundError(advice(extra, user), name=error.name) from error
+
+
+def advice(extra: str, user: str) -> str:
+    return (
+        f"{user} needs the extra `fedcore[{extra}]`. In fedcore's source folder, run "
+        f'`pip install ".[{extra}]"`.'
+    )

@@ -3,40 +3,47 @@
 import importlib
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
-from fedcore import _manual
+from fedcore import _extras
+from fedcore._removed import errors
 
-
-def _refuse(module: str, name: str) -> NoReturn:
-    raise AttributeError(
-        f"module {module!r} has no attribute {name!r}. If it is a name from TFF, "
-        f"{_manual.page('coming-from-tff')} says what fedcore offers in its place.",
-        name=name,
-        obj=sys.modules[module],
-    )
+sys.meta_path.append(errors.RemovedModules)
 
 
 def explain_missing_names(module: str) -> None:
-    """Makes the module's AttributeErrors point to the migration page."""
+    """Makes the module's errors say what to write instead. Call it once its names are defined."""
+    _guard_loaded_names(module)
     # Set from outside, since a module-level __getattr__ would silence users' type checkers.
-    vars(sys.modules[module])["__getattr__"] = lambda name: _refuse(module, name)
+    vars(sys.modules[module])["__getattr__"] = lambda name: errors.refuse(
+        module, name, sys._getframe(1)
+    )
 
 
 def lazy_attributes(
-    package: str, sources: Mapping[str, str | None]
+    package: str, sources: Mapping[str, str | None], extra: str | None = None
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """A package's `__getattr__` and `__dir__`, which load each name on first use.
 
-    `sources` gives the module that defines each name, or None if the name is a submodule.
+    `sources` gives the module that defines each name, or None if the name is a submodule. They
+    all need the library `extra`, which the extra of that name installs.
     """
 
     def get(name: str) -> Any:
         if name not in sources:
-            _refuse(package, name)
+            errors.refuse(package, name, sys._getframe(1))
+        if extra:
+            _extras.load(extra, extra, f"{package}.{name}")
         module = importlib.import_module(sources[name] or f"{package}.{name}")
         value = module if sources[name] is None else getattr(module, name)
-        setattr(sys.modules[package], name, value)
+        setattr(sys.modules[package], name, value := errors.guarded(package, name, value))
         return value
 
+    _guard_loaded_names(package)
     return get, lambda: sorted({*sources, *getattr(sys.modules[package], "__all__", ())})
+
+
+def _guard_loaded_names(module: str) -> None:
+    loaded = vars(sys.modules[module])
+    for name in loaded.keys() & loaded.get("__all__", ()):
+        loaded[name] = errors.guarded(module, name, loaded[name])

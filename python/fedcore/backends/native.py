@@ -13,7 +13,6 @@ __all__ = [
     "set_async_local_cpp_execution_context",
     "set_sync_local_cpp_execution_context",
 ]
-explain_missing_names(__name__)
 
 
 def local_context(
@@ -71,3 +70,6 @@ def create_async_local_cpp_execution_context(
 def set_async_local_cpp_execution_context(*args: Any, **kwargs: Any) -> None:
     """Makes `create_async_local_cpp_execution_context(*args, **kwargs)` the default context."""
     set_default_context(create_async_local_cpp_execution_context(*args, **kwargs))
+
+
+explain_missing_names(__name__)

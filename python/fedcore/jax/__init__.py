@@ -8,4 +8,4 @@ if TYPE_CHECKING:
     from fedcore.jax.tracing import computation
 
 __all__ = ["computation"]
-__getattr__, __dir__ = lazy_attributes(__name__, {"computation": f"{__name__}.tracing"})
+__getattr__, __dir__ = lazy_attributes(__name__, {"computation": f"{__name__}.tracing"}, "jax")

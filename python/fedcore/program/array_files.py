@@ -13,6 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcore import _extras
 from fedcore.program.checkpoints import checkpoint_file, checkpoint_leaves, checkpoint_tree
 from fedcore.program.checkpoints.checkpoint_leaves import StoredLeaf
 
@@ -67,8 +68,7 @@ def opened(path: str) -> Iterator[Any]:
         with zipfile.ZipFile(path) as archive:
             yield _read_archive(archive, status.st_size)
     else:
-        import safetensors
-
+        safetensors = _extras.load("safetensors", "safetensors", "Reading a .safetensors file")
         with safetensors.safe_open(path, "np") as file:
             yield {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from fedcore import _core, checks
+from fedcore import _core, _extras, checks
 from fedcore._core import Struct
 
 _T = TypeVar("_T")
@@ -40,7 +40,7 @@ def register_container(
 @functools.cache
 def register_struct_with_jax() -> None:
     """Makes `Struct` a JAX pytree, for `jax.jit`, `jax.grad` and `jax.tree`. This imports JAX."""
-    from jax import tree_util
+    tree_util = _extras.load("jax.tree_util", "jax", "register_struct_with_jax")
 
     def with_keys(struct: Struct) -> tuple[list[tuple[Any, Any]], tuple[str | None, ...]]:
         names = tuple(_core.name_list_with_nones(struct))

@@ -19,8 +19,9 @@ import tensorflow as tf
 from fedcore.tensorflow.internals import keras_models
 
 KERAS_2_ROUTE = (
-    "If this code was written for Keras 2, run `pip install tf_keras` and set the environment "
-    "variable TF_USE_LEGACY_KERAS=1 before TensorFlow is imported."
+    "If this code was written for Keras 2, install the extra `fedcore[keras2]` (or run "
+    "`pip install tf_keras`), and set the environment variable TF_USE_LEGACY_KERAS=1 before "
+    "TensorFlow is imported."
 )
 # The tracebacks with which Keras 3 answers code that Keras 2 took.
 _KERAS_2_IDIOMS = (

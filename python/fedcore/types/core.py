@@ -224,6 +224,8 @@ class StructType(Type):
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_names", ()):
+            if name in vars(Type) or name in vars(StructType):
+                return object.__getattribute__(self, name)  # Its own error says more.
             raise AttributeError(f"This struct type has no field {name!r}: {dir(self)}.")
         return self._fields[name]
 

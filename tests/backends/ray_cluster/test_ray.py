@@ -47,7 +47,7 @@ def test_ray_is_never_started():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ModuleNotFoundError, match=r"pip install '\.\[ray\]'"):
+    with pytest.raises(ModuleNotFoundError, match=r"fedcore\[ray\]"):
         create()
 
 

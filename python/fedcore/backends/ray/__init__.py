@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from fedcore import _extras
 from fedcore._lazy import explain_missing_names
 from fedcore.tracing.context import set_default_context
 
@@ -47,12 +47,7 @@ def create_ray_execution_context(
         evaluator: "fused", or "plain" for the slow client-by-client reference.
         use_kernels: If False, rewritten secure sums run their TensorFlow bodies, not Rust.
     """
-    if importlib.util.find_spec("ray") is None:
-        raise ModuleNotFoundError(
-            "The Ray backend needs fedcore's extra `ray`. Install it from fedcore's folder with "
-            "`pip install '.[ray]'`.",
-            name="ray",
-        )
+    _extras.load("ray", "ray", "The Ray backend")
     from fedcore.backends.ray import execution, pools
 
     return execution.RayContext(
