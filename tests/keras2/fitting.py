@@ -22,7 +22,8 @@ def fitted(make, data, optimizer, from_logits=False):
     model = make()
     model.compile(optimizer, tf.keras.losses.SparseCategoricalCrossentropy(from_logits))
     model.fit(data, verbose=0)
-    return [weight.numpy() for weight in model.trainable_weights]
+    # An average of weights may break a constraint, which the server then applies.
+    return [(w.constraint or tf.identity)(w).numpy() for w in model.trainable_weights]
 
 
 def trained(model, clients, optimizer=None, server_optimizer=None, rounds=1):

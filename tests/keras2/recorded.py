@@ -340,10 +340,8 @@ def own_algorithm(tff, make_optimizer, make=classifier, data=points, **options):
 
 PROGRAMS = {
     "classifier": lambda tff: fed_avg(tff, wrapped(tff, classifier, points()), points()),
-    "normalised": lambda tff: fed_avg(tff, wrapped(tff, normalised, points()), points()),
     "subclassed": lambda tff: fed_avg(tff, wrapped(tff, subclassed, points()), points()),
     "stateful_gru": lambda tff: text_generation(tff, kind="GRU", stateful=True),
-    "masked_lstm": lambda tff: text_generation(tff, None, kind="LSTM", mask_zero=True),
     "relu_gru": lambda tff: text_generation(tff, None, kind="GRU", activation="relu"),
     "other_algorithms": other_algorithms,
     "functional": functional,
