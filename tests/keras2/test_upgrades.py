@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_keras
 
 import fedcore as tff
+from fedcore.learning.models.keras import shortcuts
 from fedcore.tensorflow import stateless
 from fedcore.tensorflow.internals import keras_models, keras_optimizers, keras_seeds
 
@@ -31,6 +32,14 @@ def test_it_holds_inside_a_trace(check, arguments, monkeypatch):
     monkeypatch.setattr(check, "_verdicts", {})
     tf.function(lambda: check.require(*arguments), autograph=False).get_concrete_function()
     assert check._verdicts == {arguments: True}
+
+
+def test_the_shortcuts_equal_its_loss_and_metric():
+    with tf.Graph().as_default():
+        scores = tf.nn.softmax(tf.ones([1, 2]))
+    loss = tf_keras.losses.SparseCategoricalCrossentropy()
+    assert shortcuts.crossentropy_logits(loss, scores) is scores.op.inputs[0]
+    assert shortcuts.is_accuracy(tf_keras.metrics.SparseCategoricalAccuracy())
 
 
 def test_a_renamed_generator_stops_only_programs_that_draw(monkeypatch):

@@ -16,6 +16,7 @@ from tensorflow.python.eager import context
 
 import fedcore as tff
 from fedcore import _core
+from fedcore.learning.models.keras import shortcuts
 from fedcore.tensorflow import private
 from fedcore.tensorflow.internals import datasets, graphs, running, tensors
 from fedcore.tensorflow.internals.assumptions import Assumption
@@ -260,10 +261,32 @@ def test_variables_that_no_longer_ask_the_scope(monkeypatch):
         one_round(tff.learning.optimizers.build_sgdm(0.1))
 
 
-def test_a_mask_that_cannot_be_seen_is_assumed(monkeypatch):
+def test_no_shortcut_is_taken_if_masks_cannot_be_seen(monkeypatch):
     monkeypatch.setattr(layers.Masking, "call", lambda self, inputs: inputs + 0)
     monkeypatch.setattr(layers.Masking, "compute_mask", lambda *_, **__: None)
-    assert private.has_keras_mask(tf.ones([1]))
+    assert shortcuts.class_labels(tf.constant([0]), tf.ones([1, 2])) is None
+
+
+def takes_shortcuts():
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    with tf.Graph().as_default():
+        logits = shortcuts.crossentropy_logits(loss, tf.ones([1, 2]))
+    return logits is not None, shortcuts.is_accuracy(keras.metrics.SparseCategoricalAccuracy())
+
+
+def test_shortcuts_are_taken_today():
+    assert takes_shortcuts() == (True, True)
+
+
+def test_no_shortcut_is_taken_past_a_changed_loss_or_metric(monkeypatch):
+    loss, metric = (
+        keras.losses.SparseCategoricalCrossentropy,
+        keras.metrics.SparseCategoricalAccuracy,
+    )
+    call, variables = loss.call, metric.variables
+    monkeypatch.setattr(loss, "call", lambda *given: 2 * call(*given))
+    monkeypatch.setattr(metric, "variables", property(lambda self: variables.fget(self)[::-1]))
+    assert takes_shortcuts() == (False, False)
 
 
 def doubled(call):

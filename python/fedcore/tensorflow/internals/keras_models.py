@@ -64,20 +64,16 @@ def is_compiled(model: Any) -> bool:
 
 
 def has_keras_mask(tensor: Any) -> bool:
-    """Whether a layer may have attached a mask to it."""
+    """Under Keras 3 it may miss one, unless `attached_masks` holds."""
     if "tf_keras" in sys.modules:
         attached_masks.require("tf_keras")
-    return _has_mask(tensor) or not attached_masks.holds("keras")
-
-
-def _has_mask(tensor: Any) -> bool:
     return getattr(tensor, "_keras_mask", None) is not None
 
 
 @assumption("how Keras attaches a mask to a tensor")
 def attached_masks(library: str) -> bool:
     layer = importlib.import_module(library).layers.Masking(name="probe", dtype="float32")
-    return _has_mask(layer(tf.ones([1, 1, 1])))
+    return has_keras_mask(layer(tf.ones([1, 1, 1])))
 
 
 def keras_names_issued(stem: str) -> int:

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from fedcore.tensorflow import keras_versions, private
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals import keras_models
+from fedcore.tensorflow.internals.assumptions import assumption
 
 _PLAIN_CROSSENTROPY = {
     "reduction": "sum_over_batch_size",
@@ -12,6 +15,9 @@ _PLAIN_CROSSENTROPY = {
     "axis": -1,
     "label_smoothing": 0.0,
 }
+# For comparisons with Keras. Two guesses are right, one of them by a tie.
+_CLASSES = np.array([0, 1, 0])
+_SCORES = np.array([[2, 2, -1], [0, 3, 1], [-2, 1, 4]], np.float32)
 
 
 def class_labels(labels: Any, predictions: Any) -> Any:
@@ -21,7 +27,7 @@ def class_labels(labels: Any, predictions: Any) -> Any:
     has_rows = predictions.dtype == tf.float32 and predictions.shape.rank == 2
     if not has_rows or (predictions.shape[1] or 0) < 2 or not labels.dtype.is_integer:
         return None
-    if private.has_keras_mask(predictions):
+    if keras_models.has_keras_mask(predictions) or not keras_models.attached_masks.holds("keras"):
         return None
     if labels.shape.rank == 2 and labels.shape[1] == 1:
         labels = tf.squeeze(labels, 1)
@@ -42,14 +48,36 @@ def crossentropy_logits(loss: Any, predictions: Any) -> Any:
         del config["reduction"]
     if any(config.get(name, plain) != plain for name, plain in _PLAIN_CROSSENTROPY.items()):
         return None
+    # Options that a later Keras adds are tried too.
+    options = {k: v for k, v in config.items() if isinstance(v, bool | int | float | str | None)}
+    kind: Any = type(loss)
+    if not _plain_crossentropy.holds(kind, *{**options, "name": "probe"}.items()):
+        return None
     if config["from_logits"]:
         return None if predictions.op.type in ("Softmax", "Sigmoid") else predictions
     return predictions.op.inputs[0] if predictions.op.type == "Softmax" else None
 
 
+@assumption("the arithmetic of Keras's cross-entropy")
+def _plain_crossentropy(kind: Any, *options: tuple[str, Any]) -> bool:
+    loss, logits = kind.from_config(dict(options)), tf.constant(_SCORES)
+    found = loss(_CLASSES, logits if dict(options)["from_logits"] else tf.nn.softmax(logits))
+    wanted = np.mean(tf.nn.sparse_softmax_cross_entropy_with_logits(_CLASSES, logits))
+    return np.allclose(found, wanted)
+
+
 def is_accuracy(metric: Any) -> bool:
     kinds = keras_versions.classes("metrics.SparseCategoricalAccuracy")
-    return type(metric) in kinds and metric.dtype == "float32"
+    kind: Any = type(metric)
+    return kind in kinds and metric.dtype == "float32" and _plain_accuracy.holds(kind)
+
+
+@assumption("the variables of Keras's accuracy")
+def _plain_accuracy(kind: Any) -> bool:
+    metric = kind(name="probe", dtype="float32")
+    for _ in range(2):
+        metric.update_state(tf.constant(_CLASSES), tf.constant(_SCORES))
+    return [float(variable.numpy()) for variable in metric.variables] == [4, 6]
 
 
 def count_correct(classes: Any, predictions: Any) -> Any:
