@@ -195,11 +195,13 @@ def test_the_most_clients_at_a_bound_do_not_wrap(size, value):
     np.testing.assert_allclose(found, value * 2**28, rtol=1e-6)
 
 
-def test_the_secure_aggregator_clips_weights_above_its_limit():
+@pytest.mark.parametrize("weight", [1e-4, 1.0, 2.0**21])
+def test_the_secure_aggregator_neither_clips_nor_rounds_weights(weight):
     factory = tff.learning.secure_aggregator(zeroing=False, clipping=False)
     process = factory.create(*[tff.TensorType(np.float32)] * 2)
-    output = first_round(process, [1e-6] * 2, [2.0**20 - 1, 2.0**20])
-    assert output.measurements["mean_weight"]["secure_upper_clipped_count"] == 1
+    values, weights = [2 / weight, 6 / weight], [weight, 3 * weight]
+    found = first_round(process, values, weights).result
+    np.testing.assert_allclose(found, np.average(values, weights=weights), rtol=1e-5)
 
 
 MIXED = collections.OrderedDict(a=np.float32, b=np.float64)

@@ -10,6 +10,7 @@ from fedcore.aggregators import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
+from fedcore.aggregators.secure import UnclippedSumFactory
 from fedcore.aggregators.wrapping import Factory
 from fedcore.templates import EstimationProcess
 from fedcore.tracing.federated import federated_computation
@@ -48,7 +49,7 @@ def secure_aggregator(
 ) -> AggregationFactory:
     """As `robust_aggregator`, with secure sums alone. fedcore simulates them, and gives no privacy.
 
-    The elements of a weighted update are clipped to an adaptive bound, and weights to `2**20 - 1`.
+    The elements of a weighted update are clipped to an adaptive bound. Weights are summed whole.
 
     Args:
         zeroing: Whether to zero extreme updates.
@@ -61,7 +62,7 @@ def secure_aggregator(
     updates = SecureSumFactory(_quantile(50.0, 0.95, 1.0, multiplier=2.0, secure_estimation=True))
     mean: AggregationFactory
     if weighted:
-        mean = aggregators.MeanFactory(updates, SecureSumFactory(2.0**20 - 1, 0.0))
+        mean = aggregators.MeanFactory(updates, UnclippedSumFactory(2.0**20 - 1, 0.0, [0]))
     else:
         mean = aggregators.UnweightedMeanFactory(updates, SecureSumFactory(1, 0))
     return guarded(mean, zeroing, clipping, is_secure=True)
