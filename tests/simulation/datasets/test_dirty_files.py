@@ -120,3 +120,47 @@ def test_text_that_is_meant_stays_text(text):
 def test_lines_with_more_cells_than_the_header():
     with pytest.raises(ValueError, match=r"column 'y': .*index_col=False"):
         read("pandas", "user,x,y\nal,1,2,\nbo,3,4,\n")
+
+
+@pytest.mark.parametrize("library", READERS)
+def test_a_client_may_be_called_total(library):
+    assert read(library, CLEAN + "Total,7,2,1\n", label="y") == {**WANTED, "Total": [([7, 2], 1)]}
+    for totals in ("Total,8,,\n", "Total,,,\n"):
+        with pytest.raises(ValueError, match="adds up the others"):
+            read(library, CLEAN + totals)
+
+
+def test_codes_categories_and_lists_of_digits_are_text():
+    rooms = ["1", "2", "none"]
+    for text, column in [
+        (["0150", "5003", "-"], pd.Series),
+        (rooms, pd.Categorical),
+        (rooms, lambda x: pa.array(x).dictionary_encode()),
+        (list("3.1"), list),
+    ]:
+        data = ClientData.from_arrays(column(text), [0] * 3)
+        assert everything(data) == {0: np.array(text, "S").tolist()}
+    frame = pd.DataFrame({"user": 0, "x": 1.0, "y": pd.Categorical(rooms)})
+    for given in (frame, pa.table(frame)):
+        with pytest.raises(ValueError, match=r"column 'y', row 2: .* 'none'"):
+            ClientData.from_dataframe(given, "user", label="y")
+
+
+def test_an_empty_last_column_is_not_always_a_shift():
+    files = pd.read_csv(io.StringIO(CLEAN.replace("\n", ",\n")))
+    joined = pd.concat([files[:2], files[2:].reset_index(drop=True)])
+    dated = pd.read_csv(io.StringIO(CLEAN)).set_axis(pd.date_range("2024", periods=4))
+    for frame in (joined, dated.assign(note=np.nan)):
+        data = ClientData.from_dataframe(frame, "user", features=["x", "w"], label="y")
+        assert everything(data) == WANTED
+
+
+def test_a_files_index_is_no_feature_after_a_column_is_put_before_it():
+    frame = pd.read_csv(io.StringIO(pd.read_csv(io.StringIO(CLEAN)).to_csv()))
+    frame.insert(0, "user", frame.pop("user"))
+    assert everything(ClientData.from_dataframe(frame, "user", label="y")) == WANTED
+
+
+def test_dummies_beside_numbers_are_one_matrix():
+    frame = pd.get_dummies(pd.DataFrame({"x": [0.5, 2], "town": ["a", "b"]}))
+    assert everything(ClientData.from_arrays(frame, [0, 0])) == {0: [[0.5, 1, 0], [2, 0, 1]]}

@@ -261,3 +261,14 @@ def test_shuffled_data_is_not_split(options, is_opaque):
 
     with pytest.raises(ValueError, match="before you shuffle"):
         sized_clients(True).preprocess(shuffled).split_rows(0.5)
+
+
+@pytest.mark.parametrize("options", [{}, {"driver": "core", "backing_store": False}])
+def test_views_of_a_closed_hdf5_file(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with h5py.File("data.h5", "w", **options) as file:
+        file["x"], file["town"] = [1, 2], ["Oslo", "Lima"]
+        data = ClientData.from_arrays((file["town"].asstr(), file["x"].astype("f4")), [0, 1])
+    monkeypatch.chdir(tmp_path.parent)
+    assert data.element_type_structure[1].dtype == np.float32
+    assert everything(data) == {0: [(b"Oslo", 1)], 1: [(b"Lima", 2)]}

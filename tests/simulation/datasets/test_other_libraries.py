@@ -297,3 +297,9 @@ def test_hugging_faces_own_kinds_of_column(hugging_face):
     with pytest.raises(ValueError, match=r"column 'y', row 2: expected a class other than -1"):
         examples_of(data, features="image", label="y")
     assert examples_of(hugging_face.Dataset.from_pandas(FRAME), label="y")[1] == ([7], 1)
+
+
+def test_no_format_fills_an_integer_that_a_list_lacks(hugging_face):
+    data = hugging_face.Dataset.from_dict({"user": [0, 0], "x": [[[1, 2]], [[3, None]]]})
+    with pytest.raises(ValueError, match=r"column 'x', row 1: .* a missing value"):
+        examples_of(data.with_format("numpy"))

@@ -42,7 +42,7 @@ def read(column: Any, origin: Origin) -> Array | UnevenRows:
         levels.append(arrow.compute.list_value_length(values).to_numpy().astype(np.int64))
         values = arrow.compute.list_flatten(values)
     flat = _scalars(values, origin)
-    if not levels and len(flat) and "string" in str(kind):
+    if not levels and len(flat) and "string" in str(kind) and not _is_chosen_text(kind, origin):
         text_cells.check(flat, origin)
     for depth in reversed(range(len(levels))):
         lengths = levels[depth]
@@ -58,6 +58,11 @@ def read(column: Any, origin: Origin) -> Array | UnevenRows:
         else:
             return UnevenRows.of_lengths(flat, lengths)
     return flat
+
+
+def _is_chosen_text(kind: Any, origin: Origin) -> bool:
+    """A file's reader does not fall back on categories."""
+    return _arrow().types.is_dictionary(kind) and not origin.needs_numbers
 
 
 def _arrow() -> Any:

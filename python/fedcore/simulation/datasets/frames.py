@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,6 +22,8 @@ _Readers: TypeAlias = dict[Any, Callable[[], object]]
 # How far down a header is looked for.
 _TOP_ROWS = 20
 _TOTALS = ("total", "total:", "totals", "grand total")
+# How far a shown total may be from the sum of the shown cells.
+_ROUNDED = 0.01
 
 
 class Roles(NamedTuple):
@@ -60,25 +62,37 @@ def split_frame(given: Any, client_column: Name, roles: Roles) -> tuple[groups.G
     if arrow_columns.is_needed(ids):
         ids = arrow_columns.read(ids, origin)
     owners = groups.group_rows(ids, origin)
-    _refuse_totals(owners, origin)
     others = [name for name in frame.columns if name != client_column]
     if not others:
         raise checks.invalid("frame", f"a column besides {client_column!r}", "none")
+    _refuse_totals(owners, origin, (frame.columns[name]() for name in others))
     if all(role is None for role in roles):
         return owners, Table.of(collections.OrderedDict((str(x), frame.read(x)) for x in others))
     return owners, Table.of(_examples(frame, others, roles))
 
 
-def _refuse_totals(owners: groups.Groups, origin: Origin) -> None:
-    """A spreadsheet's last row would be a client with huge values."""
+def _refuse_totals(owners: groups.Groups, origin: Origin, columns: Iterable[object]) -> None:
+    """A spreadsheet's last row would be a client with huge values. A client may have its name."""
     last = int(owners.counts.sum()) - 1
     for word in (
         case(x) for x in _TOTALS for case in (str.lower, str.capitalize, str.title, str.upper)
     ):
         position = owners.find(word)
-        if position is not None and owners.rows(np.array([position])).tolist() == [last]:
+        is_last = position is not None and owners.rows(np.array([position])).tolist() == [last]
+        if is_last and any(map(_ends_as_totals_do, columns)):
             advice = "The last row probably adds up the others. Drop it, or rename the client."
             raise ValueError(origin.mismatch(last, "a client's id", repr(word), advice))
+
+
+def _ends_as_totals_do(column: object) -> bool:
+    """Whether its last number is the sum of several others, or is the only one left out."""
+    values = np.asarray(column)
+    if values.ndim != 1 or values.dtype.kind not in "iuf":
+        return False
+    above, last = values[:-1].astype(np.float64), values[-1]
+    if np.isnan(last):
+        return not np.isnan(above).any()
+    return bool(np.count_nonzero(above) > 1 and np.isclose(last, np.nansum(above), _ROUNDED))
 
 
 def _as_frame(frame: Any) -> _Frame:
@@ -105,8 +119,8 @@ def _of_pandas(frame: Any) -> _Frame:
     names, index = frame.columns.tolist(), frame.index
     columns, aside = _sorted_out(frame, names, is_empty)
     # Where each line has more cells than the header, pandas takes the first for the index.
-    is_unnamed = len(frame) and names and not any(index.names)
-    if is_unnamed and not (index.dtype.kind in "iu" and index.is_unique) and is_empty(names[-1]):
+    is_unnamed = len(frame) and names and not any(index.names) and not headers.is_blank(names[-1])
+    if is_unnamed and not _is_usual_index(index) and is_empty(names[-1]):
         advice = (
             "The file's lines probably end in a separator that its header lacks, which moves each "
             "column. Read it with `index_col=False`, or else drop this column."
@@ -115,6 +129,11 @@ def _of_pandas(frame: Any) -> _Frame:
     for name in filter(lambda name: name is not None, index.names):
         aside[name] = functools.partial(index.get_level_values, name)
     return _Frame(frame, columns, aside, lambda: frame.head(_TOP_ROWS).to_csv().splitlines()[1:])
+
+
+def _is_usual_index(index: Any) -> bool:
+    """Times, or rows' numbers."""
+    return index.dtype.kind in "mM" or (index.dtype.kind in "iu" and bool(index.is_unique))
 
 
 def _of_hugging_face(dataset: Any) -> _Frame:

@@ -39,7 +39,7 @@ def index_columns(frame: Any, names: Sequence[Any]) -> list[Any]:
     return [
         name
         for name in names
-        if name in (*leading, *noted.get("index_columns", ()))
+        if name in (*leading, *noted.get("index_columns", ()), "Unnamed: 0")
         or re.fullmatch(r"__index_level_\d+__", str(name))
     ]
 

@@ -71,9 +71,16 @@ def _formatted(dataset: Any, name: str) -> object:
     if not hasattr(feature, "decode_example"):
         stored = stored_column(dataset, name)
         # Arrow's nulls are refused, where another format would make them NaN.
-        if dataset.format["type"] in _AS_STORED or stored.null_count:
+        if dataset.format["type"] in _AS_STORED or _has_nulls(stored):
             return stored
     return _unnarrowed(dataset[name][:])
+
+
+def _has_nulls(column: Any) -> bool:
+    """At any depth of lists."""
+    if column.null_count or not hasattr(column.type, "value_field"):
+        return bool(column.null_count)
+    return any(_has_nulls(chunk.flatten()) for chunk in getattr(column, "chunks", [column]))
 
 
 def _unnarrowed(column: object) -> object:

@@ -1,5 +1,6 @@
 """Other libraries' arrays on disk, such as h5py's and Zarr's, which are read where selected."""
 
+import copy
 import math
 import os
 import sys
@@ -29,7 +30,8 @@ def is_lazy(array: Any) -> bool:
     in_memory = members & {"__array_interface__", "__dlpack__", "isna", "numpy"}
     if not is_indexed or in_memory or not isinstance(getattr(array, "dtype", None), np.dtype):
         return False
-    return not _is_hdf5(array) or array.file.driver not in ("core", "fileobj")
+    stored = _behind(array)
+    return not _is_hdf5(stored) or stored.file.driver not in ("core", "fileobj")
 
 
 class LazyRows:
@@ -38,7 +40,7 @@ class LazyRows:
     def __init__(self, array: Any, origin: Origin) -> None:
         self._array, self._origin = _anchored(array), origin
         # Programs often close the file once they have made their data.
-        self._reopen = _hdf5_opener(array, origin) if _is_hdf5(array) else None
+        self._reopen = _hdf5_opener(array, origin) if _is_hdf5(_behind(array)) else None
         is_small = math.prod(array.shape[1:]) * array.dtype.itemsize <= _MOST_SAMPLED_BYTES
         self.sample = np.array(array[: int(is_small)])
         self._folder = os.stat(os.curdir)
@@ -87,7 +89,7 @@ class LazyRows:
 
     def _opened(self) -> Any:
         with _REOPENING:
-            if self._reopen is not None and not self._array.id.valid:
+            if self._reopen is not None and not _behind(self._array).id.valid:
                 self._array = self._reopen()
             if not os.path.samestat(folder := os.stat(os.curdir), self._folder):
                 # Some libraries take a relative path anew, and give zeros for a missing file.
@@ -108,6 +110,11 @@ def _is_hdf5(array: object) -> bool:
     return isinstance(array, getattr(sys.modules.get("h5py"), "Dataset", ()))
 
 
+def _behind(array: Any) -> Any:
+    """The data set of a view, such as h5py's `asstr()` or `astype(...)`."""
+    return getattr(array, "_dset", array)
+
+
 def _anchored(array: Any) -> Any:
     """A Zarr array in a relative folder, opened again by the absolute one."""
     zarr: Any = sys.modules.get("zarr")
@@ -117,7 +124,8 @@ def _anchored(array: Any) -> Any:
     return zarr.open_array(array.store.root.resolve(), path=array.path, mode="r")
 
 
-def _hdf5_opener(array: Any, origin: Origin) -> Callable[[], Any]:
+def _hdf5_opener(given: Any, origin: Origin) -> Callable[[], Any]:
+    array = _behind(given)
     file, name, layout = array.file, array.name, (array.shape, array.dtype)
     path, identity = os.path.realpath(file.filename), None
     if file.driver == "sec2":
@@ -133,6 +141,10 @@ def _hdf5_opener(array: Any, origin: Origin) -> Callable[[], Any]:
         if not _is_hdf5(found) or (found.shape, found.dtype) != layout:  # type: ignore[union-attr]
             expected = f"the data set {name} that {path} held when the data was made"
             raise checks.invalid(origin.name, expected, "another", "Make the data again.")
-        return found
+        if given is array:
+            return found
+        view = copy.copy(given)
+        view._dset = found
+        return view
 
     return reopen

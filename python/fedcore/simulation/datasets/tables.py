@@ -138,10 +138,16 @@ def _as_matrix(frame: Any, name: str) -> Array:
         names = [column for column in names if column not in index]
         frame = frame[names] if hasattr(frame, "iloc") else frame.select(names)
     # Once they are side by side, what is missing is NaN, and no column has a name.
-    for column in names:
-        origin = Origin.of(f"{name}, column {column!r}", frame)
-        read_leaf(frame[column], len(frame), origin)
-    return np.asarray(frame)
+    leaves = [
+        read_leaf(frame[column], len(frame), Origin.of(f"{name}, column {column!r}", frame))
+        for column in names
+    ]
+    matrix = np.asarray(frame)
+    # pandas makes objects of booleans beside numbers, as after `get_dummies`.
+    kinds = {leaf.dtype.kind if len(leaf.shape) == 1 else "O" for leaf in leaves}
+    if matrix.dtype == object and "b" in kinds and kinds <= set("biuf"):
+        return matrix.astype(np.result_type(*(leaf.dtype for leaf in leaves)))
+    return matrix
 
 
 def read_leaf(column: Any, count: int, origin: Origin) -> Leaf:
@@ -169,7 +175,10 @@ def _as_leaf(column: Any, origin: Origin) -> Leaf:
         warnings.warn(message, stacklevel=2)
     array = cells.as_rows(column, origin, "a value")
     if array.dtype == object:
-        return _from_objects(array, origin, narrow=isinstance(column, list))
+        # A file's reader does not fall back on these, so their strings are meant.
+        is_list = isinstance(column, list)
+        is_chosen = is_list or hasattr(getattr(column, "dtype", None), "categories")
+        return _from_objects(array, origin, narrow=is_list, is_chosen=is_chosen)
     _check_dtype(array.dtype, origin)
     if array.dtype.kind == "U" and array.ndim == 1 and len(array) and origin.ends is None:
         text_cells.check(array, origin)
@@ -185,7 +194,9 @@ def _check_dtype(dtype: tensors.DType, origin: Origin) -> None:
         ) from None
 
 
-def _from_objects(array: Array, origin: Origin, narrow: bool) -> Array | UnevenRows:
+def _from_objects(
+    array: Array, origin: Origin, narrow: bool, is_chosen: bool = False
+) -> Array | UnevenRows:
     """A typed array. With `narrow`, Python's numbers are 32-bit, as they are in TensorFlow."""
     items = array.ravel().tolist()
     classes = set(map(type, items))
@@ -209,7 +220,11 @@ def _from_objects(array: Array, origin: Origin, narrow: bool) -> Array | UnevenR
         expected = f"{first}, as in {origin.row(0)}" if first else _VALUE
         raise refuse(TypeError, index, expected, _CONVERT)
     if kinds == {"a string"}:
-        if array.ndim == 1 and isinstance(items[0], str):
+        if (
+            array.ndim == 1
+            and isinstance(items[0], str)
+            and (origin.needs_numbers or not is_chosen)
+        ):
             text_cells.check(items, origin)
         try:
             encoded = [item.encode() if isinstance(item, str) else item for item in items]

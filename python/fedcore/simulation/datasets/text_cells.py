@@ -13,6 +13,8 @@ from fedcore.types.arrays import Array
 Cells: TypeAlias = Sequence[Any] | Array
 
 _GAP = re.compile(r"\s+|\s*([?.\u2013\u2014]|-+|n/?a|nan|null|none|#[a-z/0]+[!?]?)\s*", re.I)
+# No number is written so, but postal codes and the like are.
+_CODE = re.compile(r"0\d+")
 _CAUSES = {
     r"[\u2212\u2013][\d.,]+|\([\d.,]+\)|[\d.,]+-": "Write negative numbers with a plain - sign.",
     r"[-+]?\d[\d.,' ]*[.,' ]\d+(e[-+]?\d+)?": (
@@ -31,7 +33,8 @@ def check(items: Cells, origin: Origin) -> None:
     """Refuses a column of text that should be numbers, or is numbers but for its marked gaps."""
     if origin.needs_numbers:
         raise error(items, origin)
-    if not are_mostly_numbers(items[:_SAMPLE]):
+    sample = items[:_SAMPLE]
+    if not are_mostly_numbers(sample) or any(_CODE.fullmatch(_text(item)) for item in sample):
         return
     others = [_text(item) for item in set(items) if not _is_number(item)]
     if others and all(_GAP.fullmatch(text) or _is_header(text, origin) for text in others):
