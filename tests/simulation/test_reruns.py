@@ -152,3 +152,29 @@ def test_the_last_round_is_evaluated_and_saved_however_it_came_to_be_last(tmp_pa
         assert [table[key] for key in (3, 5, 6)] == [("2", "3"), ("4", ""), ("5", "6")]
     assert (memory.values()[6]["loss"], memory.values()[6]["evaluation/seen"]) == (5, 6)
     assert not list(tmp_path.glob("*earlier*"))
+
+
+def test_a_run_that_failed_in_its_first_round_cuts_no_earlier_file(tmp_path):
+    def managers():
+        return [program.CSVFileReleaseManager(tmp_path / "metrics.csv")]
+
+    run_training_process(COUNTING, int, 5, metrics_managers=managers())
+    before = (tmp_path / "metrics.csv").read_bytes()
+    options = {"rounds_per_saving_program_state": 10}
+    with pytest.raises(ZeroDivisionError):
+        train(COUNTING, tmp_path, 2, lambda n: n / 0, metrics_managers=managers(), **options)
+    train(COUNTING, tmp_path, 2, metrics_managers=managers(), **options)
+    assert (tmp_path / "metrics.csv.earlier-1").read_bytes() == before
+
+
+def test_a_changed_schedule_counts_from_the_first_resumed_round(tmp_path):
+    def stopping(at):
+        def rate(step):
+            return keras.ops.cast(step < at, "float32")
+
+        return fed_avg(server=optimizers.schedule_learning_rate(optimizers.build_sgdm(1.0), rate))
+
+    cohorts = SOURCE.selection_fn(2)
+    before = train(stopping(9), tmp_path, 1, cohorts).global_model_weights
+    after = train(stopping(1), tmp_path, 2, cohorts).global_model_weights
+    np.testing.assert_equal(after.trainable, before.trainable)

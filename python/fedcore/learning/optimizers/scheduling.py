@@ -44,6 +44,8 @@ class _Scheduled(Optimizer[Any, Any, Any]):
 
     def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
         state = as_mapping(state)
+        # The rate in a checkpoint's state may be that of another schedule.
+        state = self._at(state["round_num"], state["optimizer"])
         inner, weights = self._inner.next(state["optimizer"], weights, gradients)
         return self._at(state["round_num"] + 1, inner), weights
 

@@ -23,7 +23,9 @@ class RunAware:
 
     def _start_run(self, saved: int | None, rounds_per_save: int) -> None:
         self._is_new_run = saved is None
-        self._own_keys = range(0) if saved is None else range(saved, saved + rounds_per_save + 1)
+        # A run that saved only its first state may have stopped before it put other values aside.
+        later = rounds_per_save if saved else 0
+        self._own_keys = range(0) if saved is None else range(saved, saved + later + 1)
 
 
 def unused(stem: Path) -> Path:
