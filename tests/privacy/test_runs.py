@@ -9,11 +9,12 @@ import types
 import dp_accounting
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 
 import fedcore as tff
 from fedcore import aggregators as agg
-from fedcore.privacy import declare_sampling, epsilon_by_round
+from fedcore.privacy import declare_sampling, epsilon_by_round, observing
 from fedcore.privacy.record import Record
 from privacy.runs import DATA, FIXTURES, SOURCE, STORED, Private, epsilons, fed_avg, model_fn
 
@@ -206,6 +207,7 @@ def changed_in_place(number):
         (lambda n: HALF(n + 7), (0.5, 0.5)),
         (lambda n: [dataset.take(1) for dataset in HALF(n)], (0.5, 0.5)),
         (lambda n: [DATA.create_tf_dataset_for_client(i).batch(1) for i in IDS(n)], (0.5, 0.5)),
+        (lambda n: [DATA.dataset_computation(i).batch(1) for i in IDS(n)], (0.5, 0.5)),
         (lambda n: SOURCE.poisson_selection_fn(n / 4)(n), (0.25, 0.5)),
         (declare_sampling(lambda n: list(SOURCE.cohort([n])), 0.1), (0.1, 0.1)),
         (lambda n: HALF(1), (0.5, 1)),
@@ -319,3 +321,85 @@ def test_training_with_empty_rounds_and_dropped_clients_is_accounted_for():
     with pytest.warns(RuntimeWarning, match="dropped"):
         found = last(fed_avg(tff.learning.dp_aggregator(2.0, 40)), cohorts, 12)
     assert found == spent((2, 0.3, 12))
+
+
+def test_an_array_that_python_changes_in_place_is_followed():
+    def step(state, cohort):
+        state, metrics = training.next(state, cohort)
+        state.global_model_weights.trainable[0][...] += metrics["client_work"]["train"]["loss"]
+        return state, metrics
+
+    training = fed_avg(gaussian())
+    with pytest.raises(ValueError, match=r"trainable\[0\] was learnt"):
+        last(types.SimpleNamespace(initialize=training.initialize, next=step))
+
+
+@pytest.mark.filterwarnings("ignore:A private round was given the same client")
+def test_a_client_that_is_listed_thrice_has_three_chances(plain):
+    datasets = tff.program.DatasetDataSource([*SOURCE.cohort([0, 0, 0, 1, 2])], seed=0)
+    assert last(plain, datasets.poisson_selection_fn(0.5), 4) == spent((2, 0.875, 4))
+    ids = tff.program.ClientIdDataSource(list("00012"), seed=0).poisson_selection_fn(0.1)
+    by_id = adding(gaussian(), kind=tff.FederatedType(np.str_, tff.CLIENTS))
+    assert last(by_id, ids) == spent((2, 0.271, 2))
+
+
+@pytest.mark.parametrize("bounds", [(9.0, 5.0), (3e9,)])
+def test_a_secure_sum_that_lengthens_updates_is_charged_for_it(bounds):
+    secure = agg.SecureSumFactory(*bounds)
+    alone = secure.create(SCALAR)
+    moved = alone.next(alone.initialize(), [1.0]).result
+    assert moved > 1.3
+    found = last(adding(gaussian(record_aggregation_factory=secure)))
+    assert claim(2 / moved, 0.5)(2) < found < claim(1.5 / moved, 0.5)(2)
+
+
+class WithoutNotes(tff.program.ProgramStateManager):
+    def __init__(self):
+        self.states = {}
+
+    async def get_versions(self):
+        return sorted(self.states) or None
+
+    async def load(self, version, structure):
+        return self.states[version]
+
+    async def save(self, program_state, version):
+        self.states[version] = program_state
+
+
+@pytest.mark.parametrize(
+    ("factory", "multiplier"),
+    [
+        (lambda: tff.learning.dp_aggregator(2.0, 40), 2),
+        (lambda: agg.zeroing_factory(private_median(), gaussian()), math.sqrt(2)),
+        (Own, 0),
+    ],
+)
+def test_rounds_without_a_record_cost_what_the_state_shows(factory, multiplier):
+    process, kept = adding(factory()), tff.program.MemoryReleaseManager()
+    options = {"program_state_manager": WithoutNotes(), "metrics_managers": [kept], "delta": DELTA}
+    tff.simulation.run_training_process(process, HALF, 2, **options)
+    with pytest.warns(UserWarning, match="no record of 2 of its rounds"):
+        tff.simulation.run_training_process(process, HALF, 3, **options)
+    assert kept.values()[3]["epsilon"] == spent((multiplier, 1, 2), (multiplier, 0.5, 1))
+
+
+def test_an_old_checkpoint_alone_keeps_its_clip(tmp_path):
+    shutil.copy(FIXTURES / "fixed/program_state_2.npz", tmp_path)
+    with pytest.raises(ValueError, match="l2_norm_clip: expected 1"):
+        last(fed_avg(Private.gaussian_fixed(4.0, 20, 0.5, seed=1)), rounds=3, folder=tmp_path)
+
+
+def test_distributed_noise_is_charged_at_least_its_exact_divergences():
+    process = tff.learning.ddp_secure_aggregator(2.0, 40, 9, zeroing=False).create(SCALAR)
+    state, calls = process.initialize(), []
+    with observing.listening(calls.append):
+        process.next(state, [0.0])
+    charged = next(n.multiplier for n in calls[-1].noises if n.mechanism == "skellam")
+    query = state[0][0]["inner_agg"]["inner_agg_process"].query_state
+    variance, shift = 40 * float(query.local_stddev) ** 2, int(query.l2_norm_bound)
+    totals = np.arange(-40, 41)
+    without, with_one = (scipy.special.ive(totals - moved, variance) for moved in (0, shift))
+    for order in (2, 3, 8):
+        exact = math.log(np.sum(without * (with_one / without) ** order)) / (order - 1)
+        assert 0 < exact <= order / charged**2 / 2

@@ -1,18 +1,28 @@
 """How a private factory tells a run's account of its noise."""
 
 import math
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from fedcore import checks
+from fedcore.aggregators import value_types
+from fedcore.aggregators.encodings import Floats
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import SumFactory
 from fedcore.aggregators.secure import SecureSumFactory
-from fedcore.tracing.intrinsics import federated_value
+from fedcore.privacy.bounds import DECLARED
+from fedcore.tensorflow import computation
+from fedcore.tracing.intrinsics import federated_map, federated_value
 from fedcore.tracing.operands import Operands
 from fedcore.tracing.own_intrinsics import federated_private
 from fedcore.tracing.values import Value
 from fedcore.types import SERVER, TensorType, tensors
+from fedcore.types.core import member_of
+
+# Rounding is charged in such steps of the logarithm, so that few multipliers differ.
+_STEPS_PER_LOG = 100_000
 
 
 def declare_noise(value: object, noise_multiplier: float | Value) -> Value:
@@ -33,19 +43,39 @@ def declare_noise(value: object, noise_multiplier: float | Value) -> Value:
     call.placed(value, "value", SERVER)
     if not isinstance(noise_multiplier, Value):
         number = checks.nonnegative(noise_multiplier, "noise_multiplier")
-        return federated_private(value, federated_value(np.float64(number), SERVER))
+        noise_multiplier = federated_value(np.float64(number), SERVER)
     kind = call.placed(noise_multiplier, "noise_multiplier", SERVER).type.member
     if not (isinstance(kind, TensorType) and kind.shape == () and tensors.is_floating(kind.dtype)):
         raise call.where("noise_multiplier").mismatch("a floating-point scalar", kind)
-    return federated_private(value, noise_multiplier)
+    return federated_private(value, noise_multiplier, mechanism=DECLARED)
 
 
 def declare_sum(
-    factory: UnweightedAggregationFactory, noisy: Value, noise_multiplier: Value, key: Value
+    factory: UnweightedAggregationFactory, total: Any, noisy: Value, scales: Value, key: Value
 ) -> None:
-    """For noise on what `factory` made of clipped records."""
-    if type(factory) in (SumFactory, SecureSumFactory):
-        federated_private(noisy, noise_multiplier, key)
+    """For noise on the `total` that `factory` made of clipped records.
+
+    `scales` holds the noise's multiplier, and the least clip of any part of a record.
+    """
+    if type(factory) is SumFactory:
+        federated_private(noisy, scales[0], key)
+    elif type(factory) is SecureSumFactory:
+        size, measured = (
+            value_types.size(member_of(total.result.type_signature)),
+            total.measurements,
+        )
+
+        @computation
+        def after_rounding(multiplier: Any, clip: Any, lower: Any, upper: Any) -> Any:
+            _, _, origin, step, _ = Floats(spans_zero=False).grid(lower, upper)
+            growth = math.sqrt(size) * (tf.abs(origin) + step / 2) / tf.cast(clip, tf.float64)
+            steps = tf.floor(tf.math.log1p(growth) * _STEPS_PER_LOG)
+            return multiplier * tf.exp(-(steps + tf.sign(steps)) / _STEPS_PER_LOG)
+
+        bounds = measured.secure_lower_threshold, measured.secure_upper_threshold
+        federated_private(
+            noisy, federated_map(after_rounding, (scales[0], scales[1], *bounds)), key
+        )
     else:
         # One client may move another kind of aggregate by more than the clip. So nothing is
         # covered, and nothing is spent.

@@ -49,6 +49,11 @@ def joint_multiplier(states: Sequence[GaussianState], built_with: float) -> Any:
     return tf.where(tf.abs(found - exact) <= _ROUNDING * exact, exact, found)
 
 
+def scales(states: Sequence[GaussianState], built_with: float) -> tuple[Any, Any]:
+    """The `joint_multiplier`, and the least clip."""
+    return joint_multiplier(states, built_with), tf.reduce_min([clip for clip, _ in states])
+
+
 def quantile_state(
     estimate: float, quantile: float, learning_rate: float, noise: tuple[float, float] | None
 ) -> QuantileState:

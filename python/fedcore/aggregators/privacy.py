@@ -207,8 +207,8 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return mean, AverageState(after, clients), self._event(before), metrics, noise.key
 
         @computation
-        def noise_multiplier(state: Any) -> Any:
-            return mechanisms.joint_multiplier(self._gaussians(state), self._joint_multiplier)
+        def noise_scales(state: Any) -> Any:
+            return mechanisms.scales(self._gaussians(state), self._joint_multiplier)
 
         def joint_state(query: Any, of_sum: Any, event: Any, is_first: bool, key: Any) -> Any:
             fields = query, of_sum, event, federated_value(is_first, SERVER)
@@ -230,8 +230,8 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             key = state.noise_key if is_seeded else federated_value((), SERVER)
             noisy = federated_map(add_noise, (state.query_state, total.result, key))
             if self._noise_multiplier:
-                multiplier = federated_map(noise_multiplier, state.query_state.numerator_state)
-                declare_sum(self._sum_factory, noisy, multiplier, key)
+                scales = federated_map(noise_scales, state.query_state.numerator_state)
+                declare_sum(self._sum_factory, total, noisy, scales, key)
             mean, query, event, metrics, key = noisy
             return MeasuredProcessOutput(
                 joint_state(query, total.state, event, False, key),

@@ -76,9 +76,9 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
             return mechanisms.after_noisy_votes(state, total, draws), draws.key
 
         @computation
-        def noise_multiplier(state: Any) -> Any:
+        def noise_scales(state: Any) -> Any:
             gaussian = state.below_estimate_state.numerator_state
-            return mechanisms.joint_multiplier([gaussian], 2 * float(below_estimate_stddev or 0))
+            return mechanisms.scales([gaussian], 2 * float(below_estimate_stddev or 0))
 
         vote_sum = factory.create(vote.type_signature.result)
 
@@ -99,7 +99,7 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
             key = state[2] if keys else federated_value((), SERVER)
             noisy = federated_map(move_estimate, (state[0], total.result, key))
             if noise and noise[0]:
-                declare_sum(factory, noisy, federated_map(noise_multiplier, state[0]), key)
+                declare_sum(factory, total, noisy, federated_map(noise_scales, state[0]), key)
             moved, key = noisy
             return federated_zip((moved, total.state, key) if keys else (moved, total.state))
 

@@ -12,6 +12,8 @@ from fedcore import _extras, checks
 
 Accountant: TypeAlias = Literal["rdp", "pld"]
 GAUSSIAN, SKELLAM = "gaussian", "skellam"
+# Gaussian noise of a user's factory, whose state need not hold its multiplier.
+DECLARED = "declared"
 
 # PLD's time and memory grow with epsilon, and past this a bound promises nothing anyway.
 _MAX_PLD_EPSILON = 100

@@ -46,9 +46,9 @@ class Call:
 
     def ran_on(self, cohort: Sequence[object]) -> bool:
         """Whether its clients were these, and no others."""
-        if self.clients != len(cohort):
-            return False
         wanted = set(repeats.identities(cohort))
+        if self.clients != len(wanted):
+            return False
         rosters = repeats.rosters_of(self._plan, self._arguments)
         return not wanted or any(set(roster) == wanted for roster in rosters)
 

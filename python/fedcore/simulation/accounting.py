@@ -11,12 +11,11 @@ from fedcore.privacy.accounting import Claim
 from fedcore.privacy.bounds import Accountant
 from fedcore.privacy.record import Record
 from fedcore.program import values
+from fedcore.program.checkpoints import settings
 from fedcore.simulation.observed_round import ObservedRound
 
 # A claim may be written with a few digits. What is reported is never less than the record's.
 _TOLERANCE = 1e-3
-# Before rounds were recorded, the aggregators with these fields let clients steer without noise.
-_ONCE_STEERED = frozenset({"zeroing_norm", "scale_factor"})
 _USE_DELTA = "Give `delta=` in its place for the epsilon of what ran."
 _NO_CHANCE = (
     "A cohort counts as drawn by chance if it is all of one new draw of `poisson_selection_fn`, "
@@ -42,21 +41,22 @@ class Account:
         # Why the latest round had no bound.
         self._reason = ""
 
-    def resume(self, stored: values.JsonData, rounds: int, state: object) -> None:
+    def resume(self, stored: values.JsonData, rounds: int, state: object, first: object) -> None:
         if stored is not None:
             self.record = Record.from_stored(stored)
         self._unrecorded = max(rounds - self.record.rounds, 0)
         if self._unrecorded:
-            paths = (path for path, _ in values.leaves(state))
-            self._may_have_leaked = not all(map(_ONCE_STEERED.isdisjoint, paths))
+            self._may_have_leaked = _may_be_steered(state, first)
 
     def add(self, watched: ObservedRound, cohort: object, state: object) -> None:
         kind, self._reason = watched.outcome(cohort, state, self.record)
         if self._unrecorded:
-            # Their noise came from the same state. Nothing tells how their cohorts were drawn.
+            # Built-in noise came from the same state. Nothing tells how the cohorts were drawn.
+            is_vouched = watched.is_declared(cohort)
+            is_unknown = self._may_have_leaked or (watched.has_declared_noise and not is_vouched)
             earlier = kind._replace(
-                noise_multiplier=0.0 if self._may_have_leaked else kind.noise_multiplier,
-                sampling_rate=kind.sampling_rate if watched.is_declared(cohort) else 1.0,
+                noise_multiplier=0.0 if is_unknown else kind.noise_multiplier,
+                sampling_rate=kind.sampling_rate if is_vouched else 1.0,
             )
             self.record.add(earlier, self._unrecorded, is_observed=False)
             if self.is_reported and earlier != kind:
@@ -117,6 +117,15 @@ class Account:
                     advice = _NO_CHANCE * (name == "sampling_rate" and ran == 1) + _USE_DELTA
                     expected = f"{ran:.6g}, which round {number} had"
                     raise checks.invalid(f"epsilon_fn, {name}", expected, claimed, advice)
+
+
+def _may_be_steered(state: object, first: object) -> bool:
+    """In version 0.1, distributed noise and an adaptive zeroing norm told of the clients."""
+    now, before = settings.of(state), settings.of(first)
+    zeroing = [name for name in now if "zeroing_norm" in name.split("/")]
+    has_moved = any(now[name] != before.get(name) for name in zeroing)
+    is_noisy = any(name.endswith("/stddev") for name in zeroing)
+    return (has_moved and not is_noisy) or any(name.endswith("/scale_factor") for name in now)
 
 
 def _unrecorded_rounds(rounds: int, charged: bounds.Round) -> str:

@@ -1,6 +1,7 @@
 """Watches one round, to learn how its cohort was drawn and what noise covers its new state."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,8 @@ _REPEATED_CLIENT = (
 )
 _UNCOVERED = (
     "the state's {} was learnt from the clients without noise. A count of them, their weights "
-    "and an adaptive norm around a private factory all need noise too"
+    "and an adaptive norm around a private factory all need noise too. So does what Python puts "
+    "in the state after the private call, since it may come from the metrics: set it before"
 )
 
 
@@ -35,8 +37,9 @@ class ObservedRound:
     anything with those, so once one is out, only values that are known by identity stay trusted.
     """
 
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, runs_python: bool) -> None:
         self._first_state = state
+        self._runs_python = runs_python
         self._draws: dict[Place, Draw] = {}
         self._declared: DeclaredDraw | None = None
         self._replaced: list[DrawWithReplacement] = []
@@ -44,7 +47,7 @@ class ObservedRound:
         self._noises: list[Noise] = []
         self._ran_on_draw = True
         self._has_exposed = False
-        self._trusted: dict[int, object] = {}
+        self._trusted: dict[int, tuple[object, int]] = {}
 
     def __call__(self, event: object) -> None:
         if isinstance(event, Draw):
@@ -72,10 +75,22 @@ class ObservedRound:
             self._ran_on_draw &= len(draws) == 1 and all(call.ran_on(d.cohort()) for d in draws)
 
     def _trust(self, leaves: Iterator[object]) -> None:
-        self._trusted.update((id(leaf), leaf) for leaf in leaves)
+        self._trusted.update((id(leaf), (leaf, self._checksum(leaf))) for leaf in leaves)
 
     def _is_trusted(self, leaf: object) -> bool:
-        return not self._has_exposed or leaf is None or id(leaf) in self._trusted
+        if not self._has_exposed or leaf is None:
+            return True
+        return id(leaf) in self._trusted and self._trusted[id(leaf)][1] == self._checksum(leaf)
+
+    def _checksum(self, leaf: object) -> int:
+        """An array that is changed in place keeps its identity."""
+        if self._runs_python and isinstance(leaf, np.ndarray):
+            return zlib.crc32(leaf.tobytes())
+        return 0
+
+    @property
+    def has_declared_noise(self) -> bool:
+        return any(noise.mechanism == bounds.DECLARED for noise in self._noises)
 
     def is_declared(self, cohort: object) -> bool:
         return self._declared is not None and self._declared.cohort is cohort
@@ -100,7 +115,7 @@ class ObservedRound:
         # Releases from one cohort are one mechanism, whose vector joins theirs.
         least = min(multipliers)
         joint = least / math.hypot(*(least / multiplier for multiplier in multipliers))
-        is_gaussian = all(noise.mechanism == bounds.GAUSSIAN for noise in self._noises)
+        is_gaussian = all(noise.mechanism != bounds.SKELLAM for noise in self._noises)
         return bounds.Round(joint, rate, bounds.GAUSSIAN if is_gaussian else bounds.SKELLAM), ""
 
     def _sampling_rate(self, cohort: object, record: Record) -> float:

@@ -16,6 +16,7 @@ from fedcore.simulation.accounting import Account
 from fedcore.simulation.observed_round import ObservedRound
 from fedcore.simulation.resuming import Checkpoints
 from fedcore.templates import IterativeProcess
+from fedcore.tracing.computation import Computation
 
 ROUND_NUMBER_KEY = "round_number"
 ROUND_TIME_KEY = "round_time_in_seconds"  # As in TFF, the loop does not report this.
@@ -93,6 +94,7 @@ def run_training_process(
     evaluate = _evaluator(evaluation_fn, evaluation_selection_fn, rounds_per_evaluation)
     account = Account(epsilon_fn, delta, accountant)
     managers = _listed(metrics_managers)
+    runs_python = not isinstance(training_process.next, Computation)
 
     with event_loops.private_loop() as wait:
 
@@ -118,8 +120,8 @@ def run_training_process(
             finish(0, state, collections.OrderedDict())
         else:
             _LOGGER.info("Resuming after round %d", done)
+            account.resume(checkpoints.notes.get("privacy"), done, saved, state)
             state, saved = saved, None
-            account.resume(checkpoints.notes.get("privacy"), done, state)
             # A run that was to go further may have stopped at what is now its last round.
             if evaluate is not None and done == total_rounds and not checkpoints.has_later_rounds:
                 was_due = done % rounds_per_evaluation == 0
@@ -128,7 +130,7 @@ def run_training_process(
 
         with progress.progress_bar(done, total_rounds) as advance:
             for round_number in range(done + 1, total_rounds + 1):
-                start, watched = time.perf_counter(), ObservedRound(state)
+                start, watched = time.perf_counter(), ObservedRound(state, runs_python)
                 with observing.listening(watched):
                     cohort = training_selection_fn(round_number)
                     state, metrics = _state_and_metrics(training_process.next(state, cohort))

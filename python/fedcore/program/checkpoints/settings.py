@@ -20,7 +20,14 @@ Settings: TypeAlias = dict[str, str]
 _WEIGHTS = frozenset({"global_model_weights", "trainable", "non_trainable"})
 _MAX_LISTED = 16
 # What no round changes in a private aggregator's state.
-_CONSTANTS = ("noise_multiplier", "denominator", "target_quantile", "numerator_state/stddev")
+_CONSTANTS = (
+    "noise_multiplier",
+    "denominator",
+    "target_quantile",
+    "numerator_state/stddev",
+    "numerator_state/l2_norm_clip",
+    "quantile_estimator_state/learning_rate",
+)
 
 
 def of(state: object) -> Settings:

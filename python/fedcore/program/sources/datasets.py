@@ -130,6 +130,9 @@ class DatasetDataSource(SampledSource):
         sampler = self._sampler.restarted()
         return DatasetDataSourceIterator._over(self._clients, self._federated_type, sampler)
 
+    def _identities(self) -> list[object]:
+        return [vars(dataset)[CLIENT_MARK] for dataset in self._clients]
+
 
 def _checked_type(federated_type: Any) -> types.FederatedType:
     if not isinstance(federated_type, types.FederatedType):

@@ -1,6 +1,8 @@
 """What the built-in sources and iterators share: a sequence of clients and a `Sampler`."""
 
-from collections.abc import Callable, Sequence
+import collections
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -74,4 +76,14 @@ class SampledSource(_Sampled, FederatedDataSource):
 
         See `FederatedDataSource.poisson_selection_fn`.
         """
-        return self._sampler.poisson_by_round(rate, lambda indices, _: self._cohort(indices))
+        return self._sampler.poisson_by_round(
+            rate, lambda indices, _: self._cohort(indices), self._most_copies
+        )
+
+    @functools.cached_property
+    def _most_copies(self) -> int:
+        """How often the same client is listed."""
+        return max(collections.Counter(self._identities()).values(), default=1)
+
+    def _identities(self) -> Iterable[object]:
+        return self._clients if isinstance(self._clients, tuple) else ()

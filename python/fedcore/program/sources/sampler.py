@@ -75,22 +75,24 @@ class Sampler:
         )
 
     def poisson_by_round(
-        self, rate: float, cohort_of: Callable[[NDArray[np.uint64], int], _Cohort]
+        self, rate: float, cohort_of: Callable[[NDArray[np.uint64], int], _Cohort], copies: int = 1
     ) -> Callable[[int], _Cohort]:
         """A function from a round's number to `cohort_of(indices, number)`.
 
-        Each index is there with the probability `rate`, in rising order.
+        Each index is there with the probability `rate`, in rising order. One client has up to
+        `copies` of them, and so many chances to come.
         """
         rate = checks.probability(rate, "rate")
         if (expected := rate * self.population) > MAX_COHORT:
             wanted = f"at most {MAX_COHORT:,} clients a round on average"
             raise checks.invalid("rate", wanted, f"{expected:,.0f}")
+        chance = rate if copies == 1 else 1 - (1 - rate) ** copies
 
         def draw(round_number: int) -> _Cohort:
             number = checks.integer(round_number, "round_number", minimum=0)
             indices = _core.draw_each(self._key("poisson", number), self.population, rate)
             cohort = functools.partial(cohort_of, indices, number)
-            observing.tell(Draw(rate, Place.of("poisson", self.seed, number), cohort))
+            observing.tell(Draw(chance, Place.of("poisson", self.seed, number), cohort))
             return cohort()
 
         return draw

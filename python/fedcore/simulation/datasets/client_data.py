@@ -14,7 +14,7 @@ from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import cells, frames, groups, sources, tables
 from fedcore.simulation.datasets.batching import Batching
 from fedcore.simulation.datasets.row_splits import RowSplit, check_repeatable
-from fedcore.tracing.computation import Computation, PolymorphicComputation
+from fedcore.tracing.computation import Computation, PolymorphicComputation, node_of, signature_of
 from fedcore.types import TensorType, tensors
 from fedcore.types.arrays import Array, to_array
 from fedcore.types.nests import Where
@@ -140,7 +140,8 @@ class ClientData(abc.ABC):
         def dataset_computation(client_id: Any) -> Any:
             return self.serializable_dataset_fn(client_id)
 
-        return computation(dataset_computation, self._id_dtype())
+        traced = computation(dataset_computation, self._id_dtype())
+        return _DatasetOfClient(node_of(traced), signature_of(traced))
 
     def datasets(self, limit_count: int | None = None, seed: Seed = None) -> Iterator[Dataset]:
         """Yields the clients' datasets in a random order, up to `limit_count` of them."""
@@ -326,6 +327,18 @@ class _Preprocessed(ClientData):
 
     def _id_dtype(self) -> Any:
         return self._base._id_dtype()
+
+
+class _DatasetOfClient(Computation):
+    """Notes whose dataset a call gives, so that a private round can tell."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        import tensorflow as tf
+
+        dataset = super().__call__(*args, **kwargs)
+        if tf.executing_eagerly() and isinstance(dataset, tf.data.Dataset):
+            columns.mark_client(dataset, cells.plain_id(*args, *kwargs.values()))
+        return dataset
 
 
 def _deferred(dataset: Dataset, client_id: object) -> Dataset:
