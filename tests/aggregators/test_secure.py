@@ -204,6 +204,18 @@ def test_the_secure_aggregator_neither_clips_nor_rounds_weights(weight):
     np.testing.assert_allclose(found, np.average(values, weights=weights), rtol=1e-5)
 
 
+@pytest.mark.parametrize("size", [3, 50_000])
+def test_the_secure_aggregator_gives_the_mean_whatever_the_weights(size):
+    scalar = tff.TensorType(np.float32)
+    process = tff.learning.secure_aggregator().create(tff.TensorType(np.float32, [size]), scalar)
+    values = np.random.default_rng(0).uniform(-1, 1, (3, size)).astype(np.float32) / size**0.5
+    for weights in ([1.0, 2.0, 3.0], [10.0, 600.0, 90_000.0], [1.0, 2.0**20, 2.0**30]):
+        found = first_round(process, list(values), weights).result
+        np.testing.assert_allclose(found, np.average(values, 0, weights), 1e-5, 1e-7)
+    with pytest.raises(OverflowError, match="Scale the values or their weights down"):
+        first_round(process, list(values), [1.0, 1.0, 1e15])
+
+
 MIXED = collections.OrderedDict(a=np.float32, b=np.float64)
 PAIR = tff.TensorType(np.float32, [2])
 

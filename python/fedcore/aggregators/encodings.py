@@ -83,6 +83,31 @@ class Floats(Encoding):
         return tf.cast(result, lower.dtype)
 
 
+class ScaledFloats(Floats):
+    """Takes only its step from the bounds. A second digit shows if the sum can have wrapped."""
+
+    _UNIT, _MAX_UNITS = 2.0**31, 2**30
+
+    def encode(self, tensor: Any, grid: Sequence[Any]) -> Any:
+        step = grid[3]
+        peak = tf.maximum(tf.maximum(tf.reduce_max(tensor), -tf.reduce_min(tensor)), 0)
+        units = tf.math.ceil(tf.cast(peak, tf.float64) / step / self._UNIT)
+        steps = tf.math.rint(tf.cast(tensor, tf.float64) / step)
+        return tf.cast(steps, tf.int64), tf.cast(tf.minimum(units, self._MAX_UNITS), tf.int64)
+
+    def decode(self, total: Any, count: Any, grid: Sequence[Any], place: str) -> Any:
+        (steps, units), (_, upper, _, step, _) = total, grid
+        message = (
+            f"{place}: expected magnitudes that add up to less than 2**30 times the learnt bound, "
+            f"{SLOT}, found more. Scale the values or their weights down."
+        )
+        shown = [tf.strings.format("{}", upper)]
+        with tf.control_dependencies(
+            [require(units < self._MAX_UNITS, OverflowError, message, shown)]
+        ):
+            return tf.cast(_signed(steps) * step, upper.dtype)
+
+
 def _is_large_float32(dtype: Any, shape: Any) -> bool:
     return dtype == tf.float32 and not value_types.is_small(TensorType(dtype, shape))
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore.aggregators import nested, quantized, stateless, value_types
-from fedcore.aggregators.encodings import Encoding, Floats, Integers, unclipped
+from fedcore.aggregators.encodings import Encoding, Floats, Integers, ScaledFloats, unclipped
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
@@ -62,7 +62,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
         kind, dtype = _of_one_dtype(value_type, bounds.are_integers)
         leaves = nests.leaf_types(kind)
         choices = [int(index in self._unclipped) for index in range(len(leaves))]
-        encodings = [bounds.encoding(dtype), unclipped(dtype)][: max(choices) + 1]
+        encodings = [self._encoding(dtype), unclipped(dtype)][: max(choices) + 1]
 
         @computation(kind, dtype, dtype)
         def find_extremes(value: Any, lower: Any, upper: Any) -> Any:
@@ -95,6 +95,16 @@ class SecureSumFactory(UnweightedAggregationFactory):
             return MeasuredProcessOutput(state, total, federated_zip(measurements))
 
         return AggregationProcess(initialize, secure_sum)
+
+    def _encoding(self, dtype: Any) -> Encoding:
+        return self._bounds.encoding(dtype)
+
+
+class ScaledSumFactory(SecureSumFactory):
+    """Rounds floats as finely as their bounds allow, but clips none."""
+
+    def _encoding(self, dtype: Any) -> Encoding:
+        return ScaledFloats(spans_zero=True)
 
 
 class UnclippedSumFactory(SecureSumFactory):

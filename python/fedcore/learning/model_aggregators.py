@@ -10,7 +10,7 @@ from fedcore.aggregators import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
-from fedcore.aggregators.secure import UnclippedSumFactory
+from fedcore.aggregators.secure import ScaledSumFactory, UnclippedSumFactory
 from fedcore.aggregators.wrapping import Factory
 from fedcore.templates import EstimationProcess
 from fedcore.tracing.federated import federated_computation
@@ -49,7 +49,7 @@ def secure_aggregator(
 ) -> AggregationFactory:
     """As `robust_aggregator`, with secure sums alone. fedcore simulates them, and gives no privacy.
 
-    The elements of a weighted update are clipped to an adaptive bound. Weights are summed whole.
+    The sums clip nothing. Their adaptive bound only sets how finely an update is rounded.
 
     Args:
         zeroing: Whether to zero extreme updates.
@@ -59,7 +59,7 @@ def secure_aggregator(
     Returns:
         A factory for a learning algorithm's `model_aggregator`.
     """
-    updates = SecureSumFactory(_quantile(50.0, 0.95, 1.0, multiplier=2.0, secure_estimation=True))
+    updates = ScaledSumFactory(_quantile(50.0, 0.95, 1.0, multiplier=2.0, secure_estimation=True))
     mean: AggregationFactory
     if weighted:
         mean = aggregators.MeanFactory(updates, UnclippedSumFactory(2.0**20 - 1, 0.0, [0]))
