@@ -32,7 +32,9 @@ def test_an_empty_round_changes_nothing(factory):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("factory", [None, tff.aggregators.MedianFactory()])
+@pytest.mark.parametrize(
+    "factory", [None, tff.aggregators.MedianFactory(), tff.aggregators.UnweightedMeanFactory()]
+)
 def test_a_dropped_client_leaves_every_count(factory, bad):
     process, state = started([1, 1], sum_aggregator=factory)
     with pytest.warns(RuntimeWarning, match="left out 1"):

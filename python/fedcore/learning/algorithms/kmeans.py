@@ -25,6 +25,7 @@ from fedcore.learning.templates.processes import (
 from fedcore.learning.templates.server_work import NO_STATE, build_broadcast_process
 from fedcore.templates import MeasuredProcessOutput
 from fedcore.tensorflow import computation
+from fedcore.tracing.dropping import federated_without
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_value, federated_zip
 from fedcore.tracing.own_intrinsics import federated_warn
@@ -125,6 +126,7 @@ def _work(centroids_type: Type, data_type: Type) -> ClientWorkProcess:
         result, examples, is_dropped = federated_map(assign_points, (centroids, client_data))
         federated_warn(is_dropped, _DROPPED)
         measurements = collections.OrderedDict(num_examples=federated_sum(examples))
+        result = federated_without(result, is_dropped)
         return MeasuredProcessOutput(state, result, federated_zip(measurements))
 
     return ClientWorkProcess(federated_computation(nothing), work)
