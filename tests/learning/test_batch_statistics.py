@@ -117,7 +117,7 @@ def test_a_user_may_leave_them_out():
 
 def test_a_secure_run_makes_no_plain_sum():
     secure = {
-        "model_aggregator": tff.learning.secure_aggregator(zeroing=False, clipping=False),
+        "model_aggregator": tff.learning.secure_aggregator(clipping=False),
         "metrics_aggregator": tff.learning.metrics.secure_sum_then_finalize,
     }
     averaging = algorithms.build_weighted_fed_avg(model_fn, SGD, **secure)
@@ -138,6 +138,29 @@ def test_one_wild_client_cannot_move_them_past_a_median():
     found = statistics_after(process, 1, linear.datasets(rows))
     np.testing.assert_allclose(found, expected, atol=1e-5)
     np.testing.assert_equal(statistics_after(process, 1, []), FIRST)
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        tff.learning.robust_aggregator(),
+        tff.learning.secure_aggregator(),
+        tff.aggregators.clipping_factory(1.0, tff.aggregators.MeanFactory()),
+    ],
+    ids=["robust", "secure", "clipping"],
+)
+def test_a_wild_client_cannot_move_them_behind_zeroing_or_clipping(factory):
+    process = algorithms.build_weighted_fed_avg(model_fn, SGD, model_aggregator=factory)
+    wild = linear.datasets([[1e4 * part for part in ROWS[0]]])
+    with tff.framework.get_context_stack().install(tff.backends.test.local_context()):
+        with pytest.warns(RuntimeWarning, match="batch statistics of 1 of"):
+            assert_averaged(process, [*COHORT, *wild, *[wild[0].take(0)] * 3])
+        # Data that is large at every client is no outlier.
+        large = [(1e3 * x, y) for x, y in ROWS]
+        expected = np.average([moved(FIRST, x) for x, _ in large], 0, [2, 6])
+        found = statistics_after(process, 1, linear.datasets(large))
+        np.testing.assert_allclose(found, expected, 1e-4)
+        np.testing.assert_equal(statistics_after(process, 1, []), FIRST)
 
 
 @pytest.mark.parametrize("chosen", [{}, {"average_batch_statistics": True}])

@@ -15,8 +15,10 @@ from fedcore.aggregators import nested, norms, stateless, value_types, wrapping
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.aggregators.wrapping import Factory
+from fedcore.ir import nodes
 from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 from fedcore.tensorflow import computation
+from fedcore.tracing.computation import node_of
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
@@ -98,6 +100,12 @@ def zeroing_factory(
         sum_or_default(zeroed_count_sum_factory, "zeroed_count_sum_factory"),
     )
     return wrapping.around(inner_agg_factory, limiter)
+
+
+def limits_norms(process: AggregationProcess) -> bool:
+    """Whether a round zeroes or clips, behind whatever else."""
+    steps = nodes.walk(node_of(process.next))
+    return any(isinstance(x, nodes.Local) and x.name in ("zeroing", "clipping") for x in steps)
 
 
 def _estimator(limit: Any, argument: str) -> EstimationProcess:

@@ -6,17 +6,17 @@ its measurements, and whoever composes a process calls `suited_to` and `applied`
 
 import collections
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.aggregators.factory import ranks_clients
+from fedcore.aggregators.robust import limits_norms
 from fedcore.ir import nodes
 from fedcore.learning.models.statistics import name_of
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.learning.templates import protection
+from fedcore.learning.templates import outliers, protection
 from fedcore.templates import AggregationProcess
 from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation, node_of, signature_of
@@ -63,10 +63,6 @@ def _divided(totals: Value) -> Value:
     return federated_zip(MeanChanges(federated_map(computation(_quotients), totals)))
 
 
-def _secure_mean(changes: Value) -> Value:
-    return _divided(protection.secure_sum(changes))
-
-
 def _median(changes: Value) -> Value:
     has_vote = federated_map(computation(lambda examples: examples > 0), changes.examples)
     own = federated_map(computation(_quotients), changes)
@@ -84,13 +80,16 @@ def suited_to(aggregation: AggregationProcess, work: Computation) -> Computation
             "one with those of BatchNormalization or a layer like it",
             f"The server would get them without noise. Use GroupNormalization, or {_LEAVE_OUT}",
         )
-    join: Callable[[Value], Value]
-    if protection.is_secure(aggregation):
-        join = _secure_mean
-    elif ranks_clients(aggregation):
-        join = _median
-    else:
+    is_secure, is_limited = protection.is_secure(aggregation), limits_norms(aggregation)
+    is_ranked = ranks_clients(aggregation) and not is_secure
+    if not (is_secure or is_limited or is_ranked):
         return work
+    add = protection.secure_sum if is_secure else federated_sum
+
+    def join(changes: Value) -> Value:
+        if is_ranked:
+            return _median(changes)
+        return _divided(add(outliers.left_out(changes, add) if is_limited else changes))
 
     def replace(node: nodes.Node) -> nodes.Node:
         if not _is_mean(node):

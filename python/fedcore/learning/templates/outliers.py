@@ -1,0 +1,61 @@
+"""Finds the clients whose batch statistics are far beyond the others', with sums alone.
+
+An aggregator's norms cannot: statistics have the scale of the data, and a client with wild inputs
+sends an ordinary update, since they are normalised. So the bound comes from the round's median.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore import structure
+from fedcore.learning.models.statistics import Changes
+from fedcore.tensorflow import computation
+from fedcore.tracing.intrinsics import federated_broadcast, federated_map
+from fedcore.tracing.own_intrinsics import federated_warn
+from fedcore.tracing.values import Value
+
+# At Keras's momentum, more batches alone can make a change 100 times as large. This allows 256.
+_DOUBLINGS_ALLOWED = 8
+_EXPONENTS = 64
+_LEFT_OUT = (
+    "This round left out the batch statistics of {} of its clients, because they moved hundreds "
+    "of times as far as the others'. Look at the scale of their data."
+)
+
+
+def left_out(changes: Value, add: Callable[[Value], Value]) -> Value:
+    """The clients' `Changes`, with zeros for the outliers. `add` sums over the clients."""
+    exponents = federated_map(computation(_exponent), changes)
+    votes = add(federated_map(computation(_vote), exponents))
+    bound = federated_broadcast(federated_map(computation(_bound), votes))
+    kept, is_out = federated_map(computation(_unless_beyond), (changes, exponents, bound))
+    federated_warn(is_out, _LEFT_OUT)
+    return kept
+
+
+def _exponent(changes: Changes) -> Any:
+    """Of the power of 2, from 1 up, that covers the largest change. It is -1 without examples."""
+    count, weighted = changes
+    largest = tf.reduce_max([tf.reduce_max(tf.abs(x)) for x in structure.flatten(weighted)])
+    size = tf.maximum(largest / tf.maximum(count, 1.0), 1.0)
+    exponent = tf.math.ceil(tf.experimental.numpy.log2(size))
+    return tf.where(count > 0, tf.cast(tf.minimum(exponent, _EXPONENTS - 1), tf.int32), -1)
+
+
+def _vote(exponent: Any) -> Any:
+    return tf.one_hot(exponent, _EXPONENTS)
+
+
+def _bound(votes: Any) -> Any:
+    # A secure sum of floats is not exact.
+    up_to = tf.cumsum(tf.round(votes))
+    median = tf.reduce_sum(tf.cast(2 * up_to < up_to[-1], tf.int32))
+    return median + _DOUBLINGS_ALLOWED
+
+
+def _unless_beyond(changes: Changes, exponent: Any, bound: Any) -> tuple[Any, Any]:
+    is_out = exponent > bound
+    kept = structure.map_structure(lambda x: tf.where(is_out, tf.zeros([], x.dtype), x), changes)
+    return kept, tf.cast(is_out, tf.int32)
