@@ -221,6 +221,8 @@ def test_a_loss_for_each_example(route):
     [
         ("keras", 2, losses.SparseCategoricalCrossentropy(), CLASSES),
         ("functional", 2, losses.CategoricalCrossentropy(), np.eye(2, dtype=np.float32)[CLASSES]),
+        ("keras", 2, losses.SparseCategoricalCrossentropy(), np.float32(CLASSES)),
+        ("keras", 2, MSE, np.eye(2, dtype=np.int32)[CLASSES]),
         ("FedRecon", 1, losses.BinaryCrossentropy(), np.float32(CLASSES)),
     ],
 )
@@ -232,10 +234,11 @@ def test_metrics_by_name_and_batches_of_unknown_rank(route, units, loss, labels)
         return tuple(tf.numpy_function(np.copy, [part], part.dtype) for part in batch)
 
     data = batched(X, labels)
-    names = ["accuracy"] if labels is CLASSES else ["accuracy", "mae"]
+    are_classes = labels.ndim < units
+    names = ["accuracy"] if are_classes else ["accuracy", "mae"]
     assert_like_fit(route, make, loss, data, names)
-    if labels is CLASSES and not IS_KERAS_2:
-        names = ["sparse_categorical_accuracy"]
+    if are_classes and not IS_KERAS_2:
+        names.append("sparse_categorical_accuracy")
     assert_like_fit(route, make, loss, data, names, given=data.map(forget_shapes))
 
 

@@ -23,13 +23,25 @@ def resolved(given: Any, where: Where) -> Any:
         found = _named(metrics, given, where)
         if keras_versions.is_metric(found):
             return type(found)(name=given)
-        return metrics.MeanMetricWrapper(found, name=given)
+        return _mean_of(metrics, found, given)
     if keras_versions.is_metric(given) or not callable(given):
         return given
     if _needs_two_arguments(given):
         name = getattr(given, "name", None) or getattr(given, "__name__", type(given).__name__)
-        return metrics.MeanMetricWrapper(given, name=name)
+        return _mean_of(metrics, given, name)
     return given()
+
+
+def is_chosen_by_shape(metric: Any) -> bool:
+    """Whether it takes classes or one-hot labels, whichever it is given, as "accuracy" does."""
+    return getattr(getattr(metric, "fn", None), "__module__", None) == __name__
+
+
+def _mean_of(metrics: Any, function: Any, name: str) -> Any:
+    metric = metrics.MeanMetricWrapper(function, name=name)
+    # Keras's losses show their function so, and its metrics do not.
+    vars(metric)["fn"] = function
+    return metric
 
 
 def _named(metrics: Any, name: str, where: Where) -> Any:

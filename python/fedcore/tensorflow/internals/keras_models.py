@@ -70,10 +70,17 @@ def has_keras_mask(tensor: Any) -> bool:
     return getattr(tensor, "_keras_mask", None) is not None
 
 
+def keras_2_mask(tensor: Any) -> Any:
+    """The mask that a layer of Keras 2 attached to it, or None."""
+    attached_masks.require("tf_keras")
+    return getattr(tensor, "_keras_mask", None)
+
+
 @assumption("how Keras attaches a mask to a tensor")
 def attached_masks(library: str) -> bool:
     layer = importlib.import_module(library).layers.Masking(name="probe", dtype="float32")
-    return has_keras_mask(layer(tf.ones([1, 1, 1])))
+    masked = layer(tf.constant([[[1.0], [0.0]]]))
+    return bool(masked._keras_mask.numpy().tolist() == [[True, False]])
 
 
 def keras_names_issued(stem: str) -> int:
