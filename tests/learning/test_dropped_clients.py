@@ -220,3 +220,20 @@ def test_a_true_loss_of_0_is_reported():
     process, zeros = algorithms.build_fed_eval(measuring), np.zeros((2, 3), np.float32)
     metrics = process.next(process.initialize(), linear.datasets([(zeros, zeros[:, :1])])).metrics
     assert metrics["client_work"]["eval"]["current_round_metrics"]["loss"] == 0
+
+
+def test_metrics_that_stay_at_0_on_real_data_are_reported():
+    metrics = {"precision": tf.keras.metrics.Precision}
+    model = tff.learning.models.functional_model_from_keras(
+        linear.network(), "mse", linear.SPEC, metrics
+    )
+    zeros = np.zeros((2, 3), np.float32)
+    (negatives,) = linear.datasets([(zeros, zeros[:, :1])])
+    training, evaluation = algorithms.build_fed_sgd(model), algorithms.build_fed_eval(model)
+    for cohort, expected in ([negatives], 0), ([negatives.take(0)], np.nan), ([], np.nan):
+        trained = training.next(training.initialize(), cohort).metrics["client_work"]["train"]
+        both = evaluation.next(evaluation.initialize(), cohort).metrics["client_work"]["eval"]
+        np.testing.assert_equal([x["precision"] for x in (trained, *both.values())], [expected] * 3)
+    weights = training.get_model_weights(training.initialize())
+    columns = algorithms.build_per_client_eval(model)(weights, [negatives, negatives.take(0)])
+    np.testing.assert_equal(columns["precision"], [0, np.nan])

@@ -63,3 +63,11 @@ def test_an_evaluation_can_sample_its_clients_metrics():
     losses = [np.mean(y**2) for _, y in rows]
     np.testing.assert_allclose(found["current_round_metrics"]["loss"], losses[1:], 1e-5)
     np.testing.assert_allclose(found["total_rounds_metrics"]["loss"], losses, 1e-5)
+
+
+def test_the_total_of_all_rounds_does_not_wrap():
+    process = metrics.SumThenFinalizeFactory(FINALIZERS).create(KIND)
+    state = process.next(process.initialize(), [client(2**62)]).state
+    assert process.next(state, [client(2**62 - 1)]).result[1]["seen"] == 2**63 - 1
+    with pytest.raises(OverflowError, match=r"metrics\.seen does not fit in int64"):
+        process.next(state, [client(2**62)])

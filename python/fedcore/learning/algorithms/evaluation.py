@@ -12,7 +12,7 @@ from fedcore.aggregators.stateless import nothing
 from fedcore.learning import local
 from fedcore.learning.algorithms import assembly
 from fedcore.learning.metrics import SumThenFinalizeFactory
-from fedcore.learning.metrics.aggregation import finalizer
+from fedcore.learning.metrics.aggregation import finalizer, uncounted
 from fedcore.learning.models.descriptions import ModelDescription, describe
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.options import LoopImplementation, ModelFn
@@ -141,6 +141,7 @@ def evaluation_process(
 def _evaluation_work(
     model: ModelDescription, evaluate_client: Computation, aggregation: AggregationProcess | None
 ) -> ClientWorkProcess:
+    is_default = aggregation is None
     if aggregation is None:
         factory = SumThenFinalizeFactory(model.finalizers)
         aggregation = factory.create(evaluate_client.type_signature.result)
@@ -154,9 +155,8 @@ def _evaluation_work(
     def client_work(
         state: Value, model_weights: Value, client_data: Value
     ) -> MeasuredProcessOutput:
-        output = aggregation.next(
-            state, federated_map(evaluate_client, (model_weights, client_data))
-        )
+        measured = federated_map(evaluate_client, (model_weights, client_data))
+        output = aggregation.next(state, measured if is_default else uncounted(measured))
         current, total = output.result
         metrics = collections.OrderedDict(current_round_metrics=current, total_rounds_metrics=total)
         return MeasuredProcessOutput(

@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore import checks, structure
-from fedcore.aggregators import UnweightedAggregationFactory
+from fedcore import checks
+from fedcore.aggregators import UnweightedAggregationFactory, nested
 from fedcore.aggregators.means import sum_or_default
 from fedcore.learning.metrics.signatures import Finalizers
-from fedcore.learning.metrics.undefined import without_examples_nan
+from fedcore.learning.metrics.undefined import Counted, is_counted, without_examples_nan
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
+from fedcore.tensorflow import computation, sums
 from fedcore.tracing import intrinsics
 from fedcore.tracing.computation import Computation, PolymorphicComputation
 from fedcore.tracing.federated import federated_computation
@@ -22,6 +22,7 @@ from fedcore.types import (
     FederatedType,
     Type,
     containers,
+    nests,
     structure_from_tensor_type_tree,
 )
 from fedcore.types.core import member_of
@@ -43,6 +44,7 @@ def check_finalizers(finalizers: Finalizers) -> None:
 
 def finalizer(finalizers: Finalizers, kind: Type) -> Computation:
     def finalize_metrics(totals: Any) -> Any:
+        totals = totals.metrics if is_counted(kind) else totals
         if callable(finalizers):
             return finalizers(totals)
         functions, values = by_name(finalizers), by_name(totals)
@@ -54,6 +56,11 @@ def finalizer(finalizers: Finalizers, kind: Type) -> Computation:
         return collections.OrderedDict((name, f(values[name])) for name, f in functions.items())
 
     return without_examples_nan(computation(finalize_metrics, kind))
+
+
+def uncounted(metrics: Value) -> Value:
+    """The clients' metrics as their model gave them, which is what a user's aggregator expects."""
+    return metrics.metrics if is_counted(member_of(metrics.type_signature)) else metrics
 
 
 def sum_then_finalize(
@@ -90,9 +97,11 @@ class SumThenFinalizeFactory(UnweightedAggregationFactory):
         self._inner = sum_or_default(inner_summation_factory, "inner_summation_factory")
 
     def create(self, local_unfinalized_metrics_type: Type) -> AggregationProcess:
-        kind = local_unfinalized_metrics_type
+        given: Any = local_unfinalized_metrics_type
+        # The state has no room for a count, so both results go by that of this round.
+        kind = given.metrics if is_counted(given) else given
         inner = self._inner.create(kind)
-        finalize = finalizer(self._finalizers, kind)
+        finalize = finalizer(self._finalizers, given)
 
         @computation
         def first_totals() -> Any:
@@ -102,18 +111,26 @@ class SumThenFinalizeFactory(UnweightedAggregationFactory):
 
         @computation(kind, kind)
         def add(totals: Any, current: Any) -> Any:
-            return structure.map_structure(tf.add, totals, current)
+            pairs = (nested.flatten(value, kind) for value in (totals, current))
+            names = (containers.path_text(path) for path, _ in nests.leaves(kind, ("metrics",)))
+            rows = zip(*pairs, names, strict=True)
+            added = (sums.add(a, b, "SumThenFinalizeFactory", name) for a, b, name in rows)
+            return nested.pack(kind, added)
 
         @federated_computation
         def initialize() -> Value:
             totals = intrinsics.federated_eval(first_totals, SERVER)
             return intrinsics.federated_zip((inner.initialize(), totals))
 
-        @federated_computation(initialize.type_signature.result, FederatedType(kind, CLIENTS))
+        @federated_computation(initialize.type_signature.result, FederatedType(given, CLIENTS))
         def aggregate_metrics(state: Value, unfinalized_metrics: Value) -> MeasuredProcessOutput:
-            summed = inner.next(state[0], unfinalized_metrics)
+            summed = inner.next(state[0], uncounted(unfinalized_metrics))
             totals = intrinsics.federated_map(add, (state[1], summed.result))
-            results = tuple(intrinsics.federated_map(finalize, x) for x in (summed.result, totals))
+            both = [summed.result, totals]
+            if is_counted(given):
+                examples = intrinsics.federated_sum(unfinalized_metrics.examples)
+                both = [intrinsics.federated_zip(Counted(x, examples)) for x in both]
+            results = tuple(intrinsics.federated_map(finalize, x) for x in both)
             return MeasuredProcessOutput(
                 intrinsics.federated_zip((summed.state, totals)),
                 intrinsics.federated_zip(results),

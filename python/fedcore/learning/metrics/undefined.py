@@ -1,6 +1,6 @@
 """Without an example, a count is 0 and a loss or an accuracy is NaN, where Keras would give 0."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +11,17 @@ from fedcore.runtime.values.columns import host_array
 from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.types import TensorType, Type, nests, tensors
+
+
+class Counted(NamedTuple):
+    """Unfinalized metrics that may be all 0 after some examples, as those of `Precision` may."""
+
+    metrics: Any
+    examples: Any
+
+
+def is_counted(kind: Type) -> bool:
+    return getattr(kind, "python_container", None) is Counted
 
 
 def without_examples_nan(finalize: Computation) -> Computation:

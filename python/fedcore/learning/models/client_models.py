@@ -10,6 +10,7 @@ import tensorflow as tf
 from fedcore import structure
 from fedcore.learning.functions import unconverted, with_autograph
 from fedcore.learning.metrics.keras_metrics import rows_of, weighting
+from fedcore.learning.metrics.undefined import Counted
 from fedcore.learning.models import loss_scales
 from fedcore.learning.models.functional import FunctionalModel
 from fedcore.learning.models.layered import Forward, LayeredModel
@@ -157,7 +158,7 @@ class FunctionalClientModel(ClientModel):
         return state[1]
 
     def report(self, state: Any, examples: Any) -> Any:
-        return state[0]
+        return Counted(state[0], examples) if structure.flatten(state[0]) else state[0]
 
 
 def forward(model: FunctionalModel, weights: Any, batch: Batch, training: Any) -> Forward:

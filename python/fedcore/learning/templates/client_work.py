@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.learning import local, rates
-from fedcore.learning.metrics import sum_then_finalize
+from fedcore.learning.metrics import finalize_then_sample, sum_then_finalize
+from fedcore.learning.metrics.aggregation import uncounted
 from fedcore.learning.models import statistics
 from fedcore.learning.models.descriptions import ModelDescription, describe
 from fedcore.learning.models.functional import FunctionalModel
@@ -285,5 +286,7 @@ def measured(
     if model.statistics:
         more[batch_statistics.KEY] = batch_statistics.mean_of(metrics.changes)
         metrics = metrics.metrics
+    if aggregator not in (None, sum_then_finalize, finalize_then_sample):
+        metrics = uncounted(metrics)
     train = (aggregator or sum_then_finalize)(model.finalizers)(metrics)
     return intrinsics.federated_zip(collections.OrderedDict(train=train, **more))
