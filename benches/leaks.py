@@ -55,8 +55,11 @@ JOBS = {
     "modular_sum": lambda n: kernels.modular_sum(listed, 7),
     "uniform_arrays": lambda n: _core.uniform_arrays(listed),
     "shuffle and group": lambda n: (
-        _core.shuffled(places, 2, (1, 2), n % 9),
-        _core.group_by_key(places, 2),
+        _core.shuffle_each(places.copy(), np.array([len(places), 2, 1, 2, n % 9])),
+        _core.cut_runs(places, places, places),
+        _core.group_by_shapes((places[:1], places[:1], None), places),
+        _core.plan_turns((places[:1], places[:1], None), places, np.zeros(1, np.int64)),
+        _core.draw_keyed("normal", np.ones(3, np.uint64), np.empty(5, np.uint32)),
     ),
     "client and table rows": lambda n: (
         _core.client_rows((places, places + 1, None), places[:1], 1, None, np.empty(1, np.int64)),

@@ -1,6 +1,7 @@
 """Abbreviations that the tests of computations share."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import signal
 import threading
@@ -29,6 +30,19 @@ def mapped(local):
     """The computation that applies `local` at each client."""
     parameter = clients(local.type_signature.parameter)
     return tff.federated_computation(lambda x: tff.federated_map(local, x), parameter)
+
+
+def packed(column):
+    """A column of datasets, as the arrays that a loop over its clients reads."""
+    from fedcore.tensorflow.optimise.hoisting import Reading
+
+    reading = Reading(column.kind)
+    return column.passes(reading)[0].packed(reading.components)
+
+
+def trimmed(column):
+    """With only its own clients' rows, as a backend sends it."""
+    return dataclasses.replace(column, records=column.records.trimmed())
 
 
 def assert_same(actual, expected, rtol=1e-5):

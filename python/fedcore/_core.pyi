@@ -1,7 +1,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import GenericAlias
-from typing import Any, Final, Generic, SupportsIndex, overload
+from typing import Any, Final, Generic, SupportsIndex, TypeAlias, final, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,20 +11,24 @@ __all__ = [
     "DEBUG_BUILD",
     "IBLT_MODULUS",
     "MAX_DEPTH",
+    "ROW_BITS",
     "OutOfRange",
+    "RowTables",
     "Struct",
     "__version__",
     "bounded_sum",
     "checked_sum",
     "client_rows",
+    "cut_runs",
     "draw_each",
     "draw_indices",
+    "draw_keyed",
     "find_differences",
     "flatten",
     "flatten_with_path",
     "format_path",
     "from_container",
-    "group_by_key",
+    "group_by_shapes",
     "has_field",
     "iblt_cell_width",
     "iblt_encode",
@@ -38,12 +42,12 @@ __all__ = [
     "name_list_with_nones",
     "name_to_index_map",
     "pack_sequence_as",
+    "plan_turns",
     "register_container",
     "registered",
     "restore_struct",
-    "shuffled",
+    "shuffle_each",
     "take_items",
-    "take_rows",
     "tally_words",
     "to_elements",
     "to_odict",
@@ -148,20 +152,36 @@ def take_items(items: tuple[Any, ...], indices: NDArray[np.uint64]) -> list[Any]
 
 # Rows
 
-def shuffled(
-    items: NDArray[np.int64], buffer: int, seeds: tuple[int, int], number: int | None
-) -> NDArray[np.int64]: ...
+ROW_BITS: Final[int]
+_Indices: TypeAlias = NDArray[np.int64]
+_Runs: TypeAlias = tuple[_Indices, _Indices, _Indices | None]
+
+def shuffle_each(items: _Indices, settings: _Indices) -> None: ...
 def client_rows(
-    population: tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None],
-    clients: NDArray[np.int64],
+    population: _Runs,
+    clients: _Indices,
     most: int,
     streams: NDArray[np.uint64] | None,
-    out: NDArray[np.int64],
+    out: _Indices,
 ) -> None: ...
-def group_by_key(keys: NDArray[np.int64], limit: int) -> tuple[NDArray[np.int64], list[int]]: ...
-def take_rows(
-    table: NDArray[np.uint8], width: int, rows: NDArray[np.int64], out: NDArray[np.uint8]
-) -> None: ...
+def cut_runs(firsts: _Indices, counts: _Indices, sizes: _Indices) -> list[_Indices]: ...
+def group_by_shapes(elements: _Runs, shapes: _Indices) -> list[_Indices]: ...
+def plan_turns(elements: _Runs, shapes: _Indices, clients: _Indices) -> list[_Indices]: ...
+
+@final
+class RowTables:
+    @staticmethod
+    def of(tables: Sequence[object]) -> RowTables | None: ...
+    def take_runs(
+        self,
+        width: int,
+        order: _Indices | None,
+        starts: _Indices,
+        stops: _Indices | None,
+        out: NDArray[np.uint8],
+    ) -> None: ...
+
+def draw_keyed(distribution: str, streams: NDArray[np.uint64], out: NDArray[np.uint32]) -> None: ...
 
 # Words and their tables
 

@@ -33,7 +33,16 @@ _EnvironmentFn: TypeAlias = Callable[[], Iterable[contextlib.AbstractContextMana
 
 _UNSECURE = frozenset(
     f"federated_{name}"
-    for name in ("aggregate", "max", "mean", "min", "sum", "trimmed_mean", "weighted_mean")
+    for name in (
+        "aggregate",
+        "max",
+        "mean",
+        "min",
+        "reservoir",
+        "sum",
+        "trimmed_mean",
+        "weighted_mean",
+    )
 )
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import fedcore as tff
 from aggregators.running import create, first_round
-from shorthand import clients
+from shorthand import clients, using
 
 agg = tff.aggregators
 
@@ -46,3 +46,32 @@ def test_debug_measurements_are_numpys_weighted_statistics():
     found = first_round(process, values, weights).measurements
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
     assert np.isnan(first_round(process, [], []).measurements["std_dev_client_norm"])
+
+
+def sampler(size, seed):
+    return tff.federated_computation(
+        lambda x: tff.aggregators.federated_sample(x, size, seed=seed),
+        tff.FederatedType(np.int32, tff.CLIENTS),
+    )
+
+
+def test_a_seed_fixes_the_sample_on_any_evaluator():
+    clients = np.arange(50, dtype=np.int32)
+    first = sampler(9, 3)(clients)
+    with using(evaluator="plain"):
+        np.testing.assert_array_equal(sampler(9, 3)(clients), first)
+    assert len(set(first)) == 9 and set(first) != set(sampler(9, 4)(clients))
+    by_round = tff.federated_computation(
+        lambda x, seed: tff.aggregators.federated_sample(x, 9, seed=seed),
+        tff.FederatedType(np.int32, tff.CLIENTS),
+        tff.FederatedType(np.int32, tff.SERVER),
+    )
+    np.testing.assert_array_equal(by_round(clients, 3), first)
+    with pytest.raises(ValueError, match="seed: expected"):
+        sampler(9, -1)
+
+
+def test_a_sample_of_half_a_million_is_uniform():
+    found = sampler(500_000, 0)(np.arange(1_000_000, dtype=np.int32))
+    assert len(np.unique(found)) == 500_000
+    assert abs(np.bincount(found // 100_000) - 50_000).max() < 800

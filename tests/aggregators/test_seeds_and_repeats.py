@@ -100,6 +100,18 @@ def test_a_client_that_comes_twice_counts_once(multiplier):
         assert one_round(cohort[:2]) - noise == pytest.approx(5)
 
 
+def test_one_id_in_two_data_sets_is_refused():
+    kinds = tff.simulation.datasets
+    arrays = kinds.ClientData.from_arrays(np.float32([1, 2]), ["a", "b"])
+    toy = kinds.TestClientData({"a": [3.0]})
+    source = arrays.preprocess(lambda rows: rows.take(1)).as_data_source(1)
+    one_round = private_total(Private.gaussian_fixed(0.0, 1, 9.0), source.federated_type)
+    with pytest.raises(ValueError, match=r"Clients 0 and 2 .* the id 'a', in two `ClientData`"):
+        one_round(source.cohort(["a", "b"]) + toy.as_data_source(1).cohort(["a"]))
+    with pytest.warns(RuntimeWarning, match="counts it once"):
+        assert one_round(source.cohort(["a", "b"]) + arrays.as_data_source(1).cohort(["a"])) == 3
+
+
 def test_a_repeat_leaves_every_part_of_the_argument_and_gets_the_first_ones_result():
     process = create(Private.gaussian_fixed(0.0, 1, 1000.0))
     rows = tff.FederatedType(tff.SequenceType(np.float32), tff.CLIENTS)

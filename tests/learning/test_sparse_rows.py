@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import fedcore as tff
 from fedcore.aggregators import value_types
-from fedcore.tensorflow.chunks import across_clients
 from fedcore.tensorflow.graph import editing
+from fedcore.tensorflow.many_clients import across_clients
 
 ROWS, WIDTH, RATE = 50, 4, 0.5
 SPEC = (tf.TensorSpec([None, 3], tf.int32), tf.TensorSpec([None, 1], tf.float32))

@@ -7,6 +7,7 @@ statements give values that do not depend on the draw, so results can be compare
 draws themselves are returned beside them, and must all differ.
 """
 
+import argparse
 import contextlib
 import functools
 import random
@@ -210,6 +211,7 @@ def unhurried():
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.shuffle_and_repeat_fusion = True
     return options
 
 
@@ -242,8 +244,41 @@ DRAWS = [
 ]
 
 
-def client_dataset(rng, rows):
-    """A function that makes one client's dataset anew, and never reads from the last one."""
+def counting(dataset, state):
+    """Its map reads and changes Python's state."""
+
+    def add_count(x):
+        state.calls += 1
+        return tf.add(x, state.calls // 3)
+
+    return dataset.map(add_count).map(add_count)
+
+
+def enlarged(dataset, _):
+    wide = dataset.map(plain(lambda x: tf.fill([600_000], x))).batch(2)
+    return wide.map(plain(lambda b: b[:, -1])).unbatch()
+
+
+NOISE = keras.layers.GaussianNoise(1.0, seed=1)
+# Each draws, and changes nothing by it.
+RANDOM_MAPS = [
+    lambda x: x + tf.random.uniform([], 0, 1, tf.int64, seed=3),
+    lambda x: tf.random.shuffle(tf.stack([x, x]))[0],
+    lambda x: x + tf.cast(NOISE(tf.zeros([1]), training=True)[0] > 99, tf.int64),
+]
+FIRST_STEPS = [
+    lambda dataset, _: dataset,
+    counting,
+    lambda d, _: (
+        d.map(plain(lambda x: tf.fill([600_000], x))).shuffle(2, seed=1).map(tf.reduce_max)
+    ),
+    enlarged,
+    *(lambda dataset, _, f=f: dataset.map(f) for f in RANDOM_MAPS),
+]
+
+
+def client_dataset(rng, rows, first_step, source):
+    """For each client, a function that makes its dataset anew."""
     size, seed = rng.randint(1, 4), rng.randint(0, 9)
     before = [
         lambda d: d,
@@ -264,13 +299,15 @@ def client_dataset(rng, rows):
         *rng.choices(after, k=rng.randint(0, 2)),
     ]
 
-    def make(values, reads_ahead=True):
-        dataset = Dataset.from_tensor_slices(values)
+    def make(client, is_meaning=False):
+        dataset = (Dataset.from_tensor_slices if is_meaning else source)(rows[client])
+        dataset = first_step(dataset, argparse.Namespace(calls=client))
         for step in steps:
-            dataset = step(dataset) if reads_ahead or step is not prefetched else dataset
-        return dataset
+            dataset = dataset if is_meaning and step is prefetched else step(dataset)
+        # A function's own steps are not joined with these.
+        return dataset.take(99) if is_meaning else dataset
 
-    return [functools.partial(make, values) for values in rows]
+    return [functools.partial(make, client) for client in range(len(rows))]
 
 
 def prefetched(dataset):
@@ -355,7 +392,7 @@ class Program:
     def meaning(self, total, values, makers):
         for at_client, _, (_, aggregate), at_server in self.stages:
             pairs = zip(values, makers, strict=True)
-            values = np.array([at_client(*tensors(total, v), make(False))[0] for v, make in pairs])
+            values = np.array([at_client(*tensors(total, v), make(True))[0] for v, make in pairs])
             total = aggregate(values)
             if at_server:
                 total = at_server(*tensors(total, total))[0].numpy()
@@ -379,21 +416,32 @@ def seeded(seed):
         tf.random.set_seed(None)
 
 
-def check(tff, seed):
-    """Runs a program for two rounds on different clients, and compares it with its meaning."""
+def check(tff, seed, settings=({},)):
+    """Runs a program on different clients, twice in a context of each of these settings."""
     program, numbers, drawn = Program(seed), np.random.default_rng(seed), []
-    context = tff.backends.test.create_sync_test_cpp_execution_context()
-    with seeded(program.global_seed), tff.framework.get_context_stack().install(context):
+
+    def of_client_data(values):
+        data = tff.simulation.datasets.ClientData.from_arrays(
+            np.append(values, 0), [0] * (len(values) + 1)
+        )
+        return data.create_tf_dataset_for_client(0).take(len(values))
+
+    first_step = FIRST_STEPS[seed % len(FIRST_STEPS)]
+    source = of_client_data if seed % 2 else Dataset.from_tensor_slices
+    with seeded(program.global_seed):
         computation = program.computation(tff)
         for count in (1, 4):
             total, values = numbers.integers(0, 99, 3), numbers.integers(0, 99, (count, 3))
             rows = [numbers.integers(0, 50, numbers.choice([0, 1, 5, 5, 6])) for _ in values]
-            makers = client_dataset(program.rng, rows)
+            makers = client_dataset(program.rng, rows, first_step, source)
             expected = program.meaning(total, values, makers)
             datasets = [make() for make in makers]
-            for _ in range(2):
-                *found, draws = computation(total, values, datasets)
-                np.testing.assert_array_equal(found[0], expected[0], f"seed {seed}")
-                np.testing.assert_array_equal(found[1], expected[1], f"seed {seed}")
+            for options in 2 * [*settings[: None if count > 1 else 1]]:
+                context = tff.backends.test.create_sync_test_cpp_execution_context(**options)
+                with tff.framework.get_context_stack().install(context):
+                    *found, draws = computation(total, values, datasets)
+                np.testing.assert_equal(
+                    [found[0], np.array(found[1])], list(expected), f"seed {seed}, {options}"
+                )
                 drawn += [draw.tobytes() for stage in draws for draw in stage if draw.size]
     assert len(set(drawn)) == len(drawn), f"seed {seed} repeats a draw"

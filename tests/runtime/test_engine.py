@@ -10,8 +10,8 @@ import tensorflow as tf
 import fedcore as tff
 from fedcore.runtime import workers
 from fedcore.runtime.plan import lowering
-from fedcore.tensorflow.chunks import stacked
 from fedcore.tensorflow.graph import graphs
+from fedcore.tensorflow.many_clients import stacked
 from shorthand import clients, interrupted_after, mapped, on_both_evaluators, using
 
 local = tff.tensorflow.computation

@@ -10,10 +10,12 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import fedcore as tff
-from fedcore.tensorflow import placement, private, stopping
+from fedcore.tensorflow import executable, placement, stopping
 from fedcore.tensorflow.chunks import feeds
 from fedcore.tensorflow.data import records
-from fedcore.tensorflow.graph import executable, inlining
+from fedcore.tensorflow.data.column import DatasetColumn
+from fedcore.tensorflow.graph import inlining
+from fedcore.tensorflow.internals.graphs import op_definition
 from shorthand import mapped
 
 pytestmark = pytest.mark.skipif(not tf.test.is_built_with_gpu_support(), reason="no GPU kernels")
@@ -33,7 +35,7 @@ def has_gpu_kernel(op, attrs):
 
 
 def touches_handles(node):
-    definition = private.op_definition(node.op)
+    definition = op_definition(node.op)
     for argument in (*definition.input_arg, *definition.output_arg):
         attr = node.attr.get(argument.type_attr or argument.type_list_attr)
         if {argument.type, *([attr.type, *attr.list.type] if attr else ())} & set(HANDLES):
@@ -107,7 +109,7 @@ def test_the_executor_of_one_device_is_not_used(compiled):
 def test_what_is_made_eagerly_asks_for_the_cpu(monkeypatch):
     monkeypatch.setattr(placement, "has_accelerator", lambda: True)
     kind = tff.SequenceType(np.int64)
-    record = records.record_dataset(data := tf.data.Dataset.range(3), kind, None)
+    record = records.record_of(data := tf.data.Dataset.range(3))
     tf.config.set_soft_device_placement(False)
     try:
         # An op that followed the default device would fail, since this one does not exist.
@@ -115,7 +117,7 @@ def test_what_is_made_eagerly_asks_for_the_cpu(monkeypatch):
             with pytest.raises((RuntimeError, tf.errors.InvalidArgumentError)):
                 tf.raw_ops.OptionalNone()
             assert stopping.Progress().current_client == 0
-            assert "CPU" in feeds.feed(feeds.DatasetColumn(kind, [record] * 2))[1][0].device
+            assert "CPU" in feeds.feed(DatasetColumn(kind, [record] * 2))[1][0].device
     finally:
         tf.config.set_soft_device_placement(True)
     del data

@@ -18,14 +18,15 @@ from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
-    federated_aggregate,
     federated_eval,
     federated_map,
     federated_sum,
+    federated_value,
 )
 from fedcore.tracing.operands import Operands, at_clients
+from fedcore.tracing.own_intrinsics import federated_reservoir
 from fedcore.tracing.values import Value
-from fedcore.types import CLIENTS, TensorType, Type, nests, to_type
+from fedcore.types import CLIENTS, SERVER, TensorType, Type, nests, to_type
 from fedcore.types.core import member_of
 
 _INT32_MAX = 2**31 - 1
@@ -65,12 +66,16 @@ class UnweightedReservoirSamplingFactory(UnweightedAggregationFactory):
         return AggregationProcess(initialize, sample)
 
 
-def federated_sample(value: Value, max_num_samples: int = 100) -> Value:
+def federated_sample(
+    value: Value, max_num_samples: int = 100, *, seed: int | Value | None = None
+) -> Value:
     """Inside a federated computation: a uniform sample of a value at the clients.
 
     Args:
         value: Tensors of known shape at the clients.
         max_num_samples: The most clients to keep. None is kept twice.
+        seed: Fixes the chosen places in the cohort: an integer of at least 0, or one at the server
+            that may differ by round. Without it, each call draws anew.
 
     Returns:
         The same structure at the server, with the chosen clients on a new first axis of each
@@ -86,7 +91,18 @@ def federated_sample(value: Value, max_num_samples: int = 100) -> Value:
         order = tf.argsort(filled["random_values"])
         return nested.map_tensors(lambda x: tf.gather(x, order), filled["samples"], kind)
 
-    return federated_map(by_priority, reservoir.fill(placed))
+    return federated_map(by_priority, reservoir.fill(placed, _key_of(seed, call)))
+
+
+def _key_of(seed: int | Value | None, call: Operands) -> Value | None:
+    if seed is None:
+        return None
+    if not isinstance(seed, Value):
+        return federated_value(np.int64(checks.integer(seed, "seed", 0, 2**63 - 1)), SERVER)
+    kind = call.placed(seed, "seed", SERVER).type.member
+    if not isinstance(kind, TensorType) or kind.dtype.kind not in "iu" or kind.shape != ():
+        raise call.where("seed").mismatch("one integer", kind)
+    return seed
 
 
 def _is_non_finite(tensor: Any) -> Any:
@@ -102,11 +118,12 @@ class Reservoir:
         self._kind, self._size = kind, min(size, _INT32_MAX)
         self._leaves = nests.leaf_types(kind)
         stacks = [TensorType(leaf.dtype, [None, *leaf.shape]) for leaf in self._leaves]
+        self._stacked = value_types.with_leaves(kind, stacks)
         self.type: Type = to_type(
             OrderedDict(
                 random_seed=TensorType(np.int64, [2]),
                 random_values=TensorType(np.int32, [None]),
-                samples=value_types.with_leaves(kind, stacks),
+                samples=self._stacked,
             )
         )
 
@@ -129,27 +146,20 @@ class Reservoir:
 
         return merge_reservoirs
 
-    def fill(self, value: Value) -> Value:
-        """The reservoir at the server of a value at the clients."""
+    def fill(self, value: Value, key: Value | None = None) -> Value:
+        """The reservoir at the server of a value at the clients. `key` decides the priorities."""
 
         @computation
-        def draw_priority() -> Any:
-            return tf.random.uniform([], 0, _INT32_MAX, tf.int32)
+        def draw_key() -> Any:
+            return tf.random.uniform([], 0, 2**63 - 1, tf.int64)
 
-        @computation(self.type, (np.int32, self._kind))
-        def keep_if_chosen(reservoir: Any, client: Any) -> Any:
-            held = self._columns(reservoir)
-            new = [x[None] for x in (client[0], *nested.flatten(client[1], self._kind))]
-            # Most clients of a large cohort lose, and then nothing is copied.
-            wins = (tf.size(held[0]) < self._size) | (client[0] > tf.reduce_min(held[0]))
-            return self._pack(tf.cond(wins, lambda: self._best(held, new), lambda: held))
+        @computation((np.int32, [None]), self._stacked)
+        def as_reservoir(priorities: Any, samples: Any) -> Any:
+            return self._pack([priorities, *nested.flatten(samples, self._kind)])
 
-        return federated_aggregate(
-            (federated_eval(draw_priority, CLIENTS), value),
-            self.empty()(),
-            keep_if_chosen,
-            self.merge(),
-            computation(lambda reservoir: reservoir, self.type),
+        key = federated_eval(draw_key, SERVER) if key is None else key
+        return federated_map(
+            as_reservoir, federated_reservoir(value, key, self._size, self._stacked)
         )
 
     def _best(self, first: list[Any], second: list[Any]) -> list[Any]:

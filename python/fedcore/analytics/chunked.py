@@ -18,11 +18,11 @@ from fedcore.runtime.host import NUMPY
 from fedcore.runtime.language import Buffer, CompiledPass, Formula, Function, Language, Values
 from fedcore.runtime.plan.scheduling import Pass, bytes_of
 from fedcore.runtime.plan.steps import Apply, Block, Slot
+from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values.columns import Column, TensorColumn, host_array
 from fedcore.runtime.workers import Stopper
 from fedcore.tensorflow import computation, specs
 from fedcore.tensorflow.chunks.looping import BlockLoop
-from fedcore.tensorflow.data.elements import CannotPackError
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.tracing.values import Value
 from fedcore.types import FunctionType, SequenceType, StructType, TensorType, Type, nests

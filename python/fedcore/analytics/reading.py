@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.tensorflow import failures
-from fedcore.tensorflow.data import endless
+from fedcore.tensorflow.optimise import endless
 
 _ALL = 2**62
 

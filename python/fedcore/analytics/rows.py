@@ -5,12 +5,11 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from fedcore.runtime.sequences.tensors import check_size
 from fedcore.runtime.values import layouts
-from fedcore.runtime.values.columns import Column, PackedColumn
-from fedcore.tensorflow.chunks.feeds import DatasetColumn
-from fedcore.tensorflow.data import elements
-from fedcore.tensorflow.data.elements import CannotPackError
-from fedcore.tensorflow.data.records import PipelineRecord
+from fedcore.runtime.values.columns import Column
+from fedcore.tensorflow.data.column import passes_of
+from fedcore.tensorflow.optimise.hoisting import Reading
 from fedcore.types import SequenceType, TensorType
 from fedcore.types.arrays import Array
 
@@ -37,32 +36,12 @@ def of_clients(clients: Sequence[Sequence[Array]]) -> Rows:
 
 def of_column(column: Column, most: float) -> Rows:
     """The rows of each client's first `most` elements. Raises `CannotPackError`."""
-    kinds = layouts.component_types(cast(SequenceType, column.kind))
-    if isinstance(column, PackedColumn):
-        held = column.pack()
-        stops = np.minimum(held.stops - held.starts, most).astype(np.int64) + held.starts
-        order, ends = _ranges(held.starts, stops)
-        found = elements.from_parts(held.parts, kinds).ordered(order)
-    else:
-        assert isinstance(column, DatasetColumn)
-        pieces = [_first_pass(record, most) for record in column.records]
-        found, ends = elements.joined(pieces), np.cumsum(list(map(len, pieces)), dtype=np.int64)
-    parts = found.parts(kinds)
+    (found,) = passes_of(column, Reading(cast(SequenceType, column.kind), most=most))
+    found = found.settled()
+    check_size(sum(item.nbytes for item in found.tensors))
+    kinds, ends = layouts.component_types(cast(SequenceType, column.kind)), found.counts.cumsum()
+    parts = [x for item, kind in zip(found.tensors, kinds, strict=True) for x in item.parts(kind)]
     if all(map(layouts.is_fixed, kinds)):
         return Rows(parts, ends)
-    table, starts, stops = parts
-    order, batch_ends = _ranges(starts[:, 0], stops[:, 0])
-    return Rows([table[order]], np.append(0, batch_ends)[ends])
-
-
-def _first_pass(record: object, most: float) -> elements.Elements:
-    if not isinstance(record, PipelineRecord):
-        raise CannotPackError("it is not rows in memory, followed by steps that are known")
-    return record.pipeline.passes(1, most)[0]
-
-
-def _ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
-    """All the positions from each start to its stop, and where those of each end."""
-    lengths = stops - starts
-    ends = np.cumsum(lengths, dtype=np.int64)
-    return np.repeat(stops - ends, lengths) + np.arange(lengths.sum(), dtype=np.int64), ends
+    table, _, stops = parts
+    return Rows([table], np.append(0, stops[:, 0])[ends])

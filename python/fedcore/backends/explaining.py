@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fedcore import _providers
 from fedcore.backends.secure_rewrite import replace_secure_nodes
-from fedcore.runtime import workers
+from fedcore.runtime import optimisations, workers
 from fedcore.runtime.context import ExecutionContext
 from fedcore.runtime.language import CompiledPass, Values
 from fedcore.runtime.plan.steps import Apply
@@ -40,8 +41,11 @@ def explain(comp: Computation, /, *args: Any, **kwargs: Any) -> str:
         raise TypeError(f"{signature.name} takes a computation, so explain needs its arguments.")
     current = get_context_stack().current
     is_plain = getattr(current, "evaluator", None) == "plain"
+    disabled: frozenset[str] = (
+        frozenset() if is_plain else getattr(current, "disabled_passes", frozenset())
+    )
     context = ExecutionContext(
-        replace_secure_nodes, 0, -1, "fused", getattr(current, "use_kernels", True)
+        replace_secure_nodes, 0, -1, "fused", getattr(current, "use_kernels", True), disabled
     )
     plan = context.plan(node, arguments)
     values = plan.bind(arguments, arguments.clients or 0)
@@ -54,9 +58,11 @@ def explain(comp: Computation, /, *args: Any, **kwargs: Any) -> str:
             lines.append(f"{number}. once: {item.function.name}")
             continue
         lines.append(f"{number}. a pass over the clients, in chunks")
-        with workers.compiling:
+        with workers.compiling, optimisations.disabling(disabled):
             found = _describe(plan.compiled[item], values, arguments.clients)
             lines += [f"   {line}" for line in found]
+    if listed := [x for cohort in arguments.cohorts if isinstance(cohort, list) for x in cohort]:
+        lines += _providers.datasets().advice(listed)
     return "\n".join(lines)
 
 

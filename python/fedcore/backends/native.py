@@ -1,8 +1,10 @@
 """The default backend, which runs computations in this process."""
 
+from collections.abc import Collection
 from typing import Any
 
 from fedcore._lazy import explain_missing_names
+from fedcore.backends.passes import checked_passes
 from fedcore.runtime.context import Evaluator, ExecutionContext, refuse_secure_intrinsics
 from fedcore.tracing.context import AsyncContext, SyncContext, set_default_context
 
@@ -22,6 +24,7 @@ def local_context(
     *,
     evaluator: Evaluator = "fused",
     use_kernels: bool = True,
+    disabled_passes: Collection[str] = (),
 ) -> SyncContext:
     """A context that runs computations in this process, and refuses secure intrinsics.
 
@@ -31,6 +34,7 @@ def local_context(
         stream_structs: Without effect, since nothing is sent to another process.
         evaluator: "fused", or "plain" for the slow client-by-client reference.
         use_kernels: If False, rewritten secure sums run their TensorFlow bodies, not Rust.
+        disabled_passes: The names of optimisations to do without, such as "lockstep".
     """
     return ExecutionContext(
         refuse_secure_intrinsics,
@@ -38,6 +42,7 @@ def local_context(
         max_concurrent_computation_calls,
         evaluator,
         use_kernels,
+        checked_passes(disabled_passes),
     )
 
 

@@ -8,7 +8,7 @@ from fedcore import checks
 from fedcore._forking import refuse_after_fork
 from fedcore.ir import nodes, secure
 from fedcore.privacy import observing
-from fedcore.runtime import plain, repeats, workers
+from fedcore.runtime import optimisations, plain, repeats, workers
 from fedcore.runtime.calls import Call
 from fedcore.runtime.plan import plans
 from fedcore.runtime.plan.plans import Plan
@@ -49,6 +49,7 @@ class ExecutionContext(SyncContext):
         max_concurrent_computation_calls: int,
         evaluator: Evaluator,
         use_kernels: bool,
+        disabled_passes: frozenset[str] = frozenset(),
     ) -> None:
         self._default_clients = checks.integer(default_num_clients, "default_num_clients")
         if self._default_clients < 0:
@@ -63,6 +64,7 @@ class ExecutionContext(SyncContext):
         self.evaluator = evaluator
         self._rewrite = rewrite
         self.use_kernels = bool(use_kernels)
+        self.disabled_passes = optimisations.EVERY if evaluator == "plain" else disabled_passes
 
     def plan(self, node: nodes.Node[FunctionType], arguments: Arguments) -> Plan:
         functions = tuple(leaf for leaf in arguments.leaves if isinstance(leaf, nodes.Node))
@@ -77,7 +79,7 @@ class ExecutionContext(SyncContext):
         functions: tuple[nodes.Node[FunctionType], ...],
         copied: frozenset[int],
     ) -> Plan:
-        key = (functions, self._rewrite, self.use_kernels, copied)
+        key = (functions, self._rewrite, self.use_kernels, copied, self.disabled_passes)
         if (plan := _plans.get(node, {}).get(key)) is not None:
             return plan
         with workers.compiling:
@@ -91,6 +93,10 @@ class ExecutionContext(SyncContext):
             return made[key]
 
     def invoke(self, comp: Computation, arg: Any) -> Any:
+        with optimisations.disabling(self.disabled_passes):
+            return self._invoke(comp, arg)
+
+    def _invoke(self, comp: Computation, arg: Any) -> Any:
         node, signature = node_of(comp), signature_of(comp)
         refuse_after_fork(signature.name)
         is_eager = tensors.tensorflow_class("executing_eagerly")

@@ -148,5 +148,11 @@ class Datasets(Protocol):
 
     def sum_elements(self, given: SequenceType) -> Function: ...
 
+    def advice(self, cohort: Sequence[Any]) -> Iterator[str]:
+        """Lines for `explain` on what making these clients' datasets has cost."""
+
+    def mark_of(self, dataset: object, mark: str) -> object:
+        """That attribute of the dataset, or of the nearest that it was made from; or None."""
+
     def client_of(self, dataset: object) -> object:
         """Something that is equal only for datasets of the same client."""

@@ -9,7 +9,7 @@ from fedcore import _providers
 from fedcore.runtime.plan.plans import Plan
 from fedcore.runtime.plan.steps import Apply, Slot
 from fedcore.runtime.values.arguments import Arguments
-from fedcore.runtime.values.columns import Cohort
+from fedcore.runtime.values.columns import DATA_MARK, Cohort
 from fedcore.runtime.warning import warn_at_caller
 from fedcore.types import SequenceType, TensorType, tensors
 
@@ -28,6 +28,8 @@ def leave_out(plan: Plan, arguments: Arguments) -> list[int] | None:
     ]
     if not rosters:
         return None
+    for cohort in arguments.cohorts:
+        _refuse_namesakes(cohort)
     kept: list[int] = []
     places: list[int] = []
     seen: dict[tuple[int, object], int] = {}
@@ -44,6 +46,22 @@ def leave_out(plan: Plan, arguments: Arguments) -> list[int] | None:
     )
     arguments.keep_clients(kept)
     return places
+
+
+def _refuse_namesakes(cohort: Sequence[Any]) -> None:
+    """To merge two people would lose one, and to count one twice would spend more privacy."""
+    if isinstance(cohort, Cohort):
+        return
+    seen: dict[object, tuple[int, object]] = {}
+    for place, (name, dataset) in enumerate(zip(identities(cohort), cohort, strict=True)):
+        if (data := _providers.datasets().mark_of(dataset, DATA_MARK)) is not None:
+            first, known = seen.setdefault(name, (place, data))
+            if known is not data:
+                raise ValueError(
+                    f"Clients {first} and {place} of a private round have the id {name!r}, in two "
+                    "`ClientData`. If they are two people, give them different ids. If they are "
+                    "one, put that person's rows in one `ClientData`."
+                )
 
 
 def rosters_of(plan: Plan, arguments: Arguments) -> Iterator[Sequence[object]]:

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TypeVar
 
+from fedcore.runtime import optimisations
+
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
@@ -19,27 +21,12 @@ _thread = threading.local()
 
 # Tracing is Python, so threads gain nothing by doing it at once, and would do it twice.
 compiling = threading.RLock()
-_turn = threading.Lock()
 
 
 def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-@contextlib.contextmanager
-def taking_turns(patience: float) -> Iterator[None]:
-    """For Python that releases the GIL briefly and often, which two threads do slower than one.
-
-    After `patience` seconds a thread goes ahead, since the other is then not held up by the GIL.
-    """
-    has_turn = _turn.acquire(timeout=patience)
-    try:
-        yield
-    finally:
-        if has_turn:
-            _turn.release()
 
 
 def busy_threads() -> int:
@@ -111,11 +98,12 @@ def in_order(
     submitted: collections.deque[concurrent.futures.Future[_Result]] = collections.deque()
     try:
         tasks = iter(tasks)
-        first = list(itertools.islice(tasks, threads))
+        first, disabled = list(itertools.islice(tasks, threads)), optimisations.disabled()
 
         def work_on_share(task: _Task) -> _Result:
             _thread.busy = len(first)
-            return work(task, stopper)
+            with optimisations.disabling(disabled):
+                return work(task, stopper)
 
         for task in itertools.chain(first, tasks):
             stopper.check()

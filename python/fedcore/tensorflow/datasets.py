@@ -1,6 +1,7 @@
 """The runtime's `Datasets`: sequences as `tf.data`'s variants, and the intrinsics on them."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from fedcore.runtime.plan.steps import Block
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import Column
 from fedcore.runtime.values.layouts import PackedSequences
-from fedcore.tensorflow import absent_parts, private, specs, sums
-from fedcore.tensorflow.chunks import feeds
-from fedcore.tensorflow.data import packing, records, sequences
-from fedcore.tensorflow.internals.datasets import listed_inputs
+from fedcore.tensorflow import absent_parts, specs, sums
+from fedcore.tensorflow.data import building, records, sequences
+from fedcore.tensorflow.data.column import DatasetColumn
+from fedcore.tensorflow.data.lazy import LazyDataset
+from fedcore.tensorflow.graph import packing
+from fedcore.tensorflow.internals.datasets import dataset_inputs, listed_inputs
 from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.types import SequenceType, Type, containers, nests
@@ -29,40 +32,59 @@ def read(
     place: Callable[[int], Where],
     read_listed: Callable[[int], Buffer],
 ) -> Column:
-    known, members = records.known(kind), absent_parts.without_nones(members, kind)
+    members = absent_parts.without_nones(members, kind)
     are_all = all(issubclass(found, tf.data.Dataset) for found in set(map(type, members)))
-    found = [
-        known.get(item) or records.record_dataset(item, kind, place(client))
-        if are_all or isinstance(item, tf.data.Dataset)
-        else records.DatasetRecord(read_listed(client))
-        for client, item in enumerate(members)
-    ]
-    return feeds.DatasetColumn(kind, found)
+    found: list[Any] = records.records_of(members) if are_all else []
+    forms = set(map(operator.attrgetter("form"), found))
+    # Mostly all are datasets of a form that is known to fit as it is.
+    if not are_all or any(form.conversions.get(kind) != [] for form in forms):
+        found = [
+            records.conformed(item, kind, place(client))
+            if isinstance(item, tf.data.Dataset)
+            else records.Opaque(read_listed(client))
+            for client, item in enumerate(members)
+        ]
+    return DatasetColumn.for_call(kind, found)
 
 
 def column(kind: SequenceType, buffers: Sequence[Buffer]) -> Column:
-    return feeds.DatasetColumn(kind, list(map(records.DatasetRecord, buffers)))
+    return DatasetColumn(kind, list(map(records.Opaque, buffers)))
 
 
 def unpack(one_client: PackedSequences, kind: SequenceType) -> Buffer:
     arrays = (one_client.starts[0, ...], one_client.stops[0, ...], *one_client.parts)
     start, stop, *parts = map(specs.to_tensor, arrays)
-    return feeds.dataset_of_bundle(packing.bundle(parts, start, stop), kind)
+    return building.dataset_of_bundle(packing.bundle(parts, start, stop), kind)
 
 
 def to_dataset(buffer: Buffer, kind: SequenceType) -> object:
     return specs.to_dataset(buffer, kind)
 
 
+def advice(cohort: Sequence[Any]) -> Iterator[str]:
+    made = (x for x in cohort if isinstance(x, tf.data.Dataset) and not isinstance(x, LazyDataset))
+    # A source marks those that it holds.
+    if any(columns.CLIENT_MARK not in vars(dataset) for dataset in made):
+        yield (
+            "TensorFlow's own constructors made these datasets, at a millisecond or more each. "
+            "If each round makes new ones, make them once for a `program.DatasetDataSource`, or "
+            "start from `simulation.datasets.ClientData.from_arrays`."
+        )
+
+
 def client_of(dataset: object) -> object:
+    client = mark_of(dataset, columns.CLIENT_MARK)
+    return id(dataset) if client is None else client
+
+
+def mark_of(dataset: object, mark: str) -> object:
     listed_inputs.require()
-    source = dataset
-    while isinstance(source, tf.data.Dataset):
-        if (client := vars(source).get(columns.CLIENT_MARK)) is not None:
-            return client
-        inputs = private.dataset_inputs(source)
-        source = inputs[0] if len(inputs) == 1 else None
-    return id(dataset)
+    while isinstance(dataset, tf.data.Dataset):
+        if (found := vars(dataset).get(mark)) is not None:
+            return found
+        inputs = dataset_inputs(dataset)
+        dataset = inputs[0] if len(inputs) == 1 else None
+    return None
 
 
 def reorder(given: SequenceType, wanted: SequenceType) -> LocalFunction:

@@ -16,45 +16,36 @@ from fedcore.runtime.language import (
 )
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Block
-from fedcore.tensorflow import specs
+from fedcore.tensorflow import leaving_out, specs
+from fedcore.tensorflow.chunks.fused import FusedPass
+from fedcore.tensorflow.chunks.looping import BlockLoop
+from fedcore.tensorflow.local import LocalFunction
 from fedcore.types import Type, tensors
 
 
 class _TensorFlow(Language):
-    """Its parts are imported late, since they are all built on functions of this language."""
-
     name = "TensorFlow"
 
     def from_formula(self, name: str, formula: Formula, parameters: Sequence[Type]) -> Function:
-        from fedcore.tensorflow.local import LocalFunction
-
         return LocalFunction(name, functools.partial(formula, _cast), parameters)
 
     def hold(self, value: Buffer) -> Buffer:
         return specs.held(value)
 
     def compile_pass(self, step: Pass) -> CompiledPass:
-        from fedcore.tensorflow.chunks.fused import FusedPass
-
         return FusedPass(step)
 
     def compile_fold(self, block: Block) -> CompiledFold:
-        from fedcore.tensorflow.chunks.looping import BlockLoop
-
         return BlockLoop(block, carried=len(block.outputs))
 
     def neutralise(
         self, flags: Sequence[Type], kinds: Sequence[Type], fills: Sequence[Any] | None
     ) -> Function:
-        from fedcore.tensorflow import leaving_out
-
         return leaving_out.neutralise(flags, kinds, fills)
 
     def undo(
         self, flags: Sequence[Type], after: Sequence[Type], before: Sequence[Type]
     ) -> Function:
-        from fedcore.tensorflow import leaving_out
-
         return leaving_out.undo(flags, after, before)
 
 
@@ -62,4 +53,4 @@ def _cast(tensor: Any, dtype: tensors.DType) -> Any:
     return tf.cast(tensor, specs.tf_dtype(dtype))
 
 
-TENSORFLOW = _TensorFlow()
+TENSORFLOW = LocalFunction.language = _TensorFlow()

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.runtime import workers
+from fedcore.runtime import optimisations, workers
 from fedcore.runtime.language import Function
-from fedcore.tensorflow import failures, specs, stopping
-from fedcore.tensorflow.graph import effects, fresh_state, graphs, ordering, streams, tables
-from fedcore.tensorflow.graph.executable import Executable
-from fedcore.tensorflow.language import TENSORFLOW
+from fedcore.tensorflow import compile, failures, specs, stopping
+from fedcore.tensorflow.executable import Executable
+from fedcore.tensorflow.graph import effects, graphs
+from fedcore.tensorflow.semantics import fresh_state
 from fedcore.types import Type
 
 _LONG_OPS = ("While", "Dataset", "Iterator", "PyFunc")
@@ -21,16 +21,15 @@ _LONG_OPS = ("While", "Dataset", "Iterator", "PyFunc")
 class LocalFunction(Function):
     """`function`, which maps one tensor for each of `parameters` to a list of tensors.
 
-    It is traced when it is first needed.
+    It is traced when it is first needed. Its `language` is built on this class, and sets itself.
     """
-
-    language = TENSORFLOW
 
     def __init__(self, name: str, function: Callable[..., Any], parameters: Sequence[Type]) -> None:
         self.name = name
         self.parameters = tuple(parameters)
         self._function = function
         self._copies = itertools.count()
+        self._executables: dict[frozenset[str], Executable] = {}
 
     @classmethod
     def from_graph(
@@ -49,11 +48,7 @@ class LocalFunction(Function):
 
     @functools.cached_property
     def graph(self) -> graphs.Graph:
-        graph = graphs.from_concrete(self.concrete)
-        fresh_state.refuse_lasting_state(graph, self.name)
-        return streams.separated(
-            ordering.around_datasets(tables.made_where_filled(graph)), self.name
-        )
+        return compile.with_meaning(self.concrete, self.name)
 
     @functools.cached_property
     def is_pure(self) -> bool:
@@ -63,9 +58,11 @@ class LocalFunction(Function):
         """The graph, with random numbers that no other compiled copy of it draws."""
         return effects.with_own_random_streams(self.graph, next(self._copies))
 
-    @functools.cached_property
+    @property
     def _executable(self) -> Executable:
-        return Executable(self.graph_to_compile())
+        if (key := optimisations.disabled()) not in self._executables:
+            self._executables[key] = Executable(self.graph_to_compile())
+        return self._executables[key]
 
     @functools.cached_property
     def _may_take_long(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedcore.tensorflow import private
+from fedcore.tensorflow.internals.tensors import array_view, eager_tensor, tensor_view
 from fedcore.types import SequenceType, TensorType, Type, tensors, type_to_tf_tensor_specs
 from fedcore.types.arrays import Array
 
@@ -32,12 +32,12 @@ def leaf_specs(leaves: Iterable[Type]) -> list[Any]:
 
 def to_tensor(array: Array) -> Any:
     dtype = tf.string if array.dtype == object else tf_dtype(array.dtype)
-    return private.eager_tensor(array, dtype)
+    return eager_tensor(array, dtype)
 
 
 def lent(array: Array) -> Any:
     """As `to_tensor`, for an array that never changes, and so need not be copied."""
-    return private.tensor_view(array, tf.string if array.dtype == object else tf_dtype(array.dtype))
+    return tensor_view(array, tf.string if array.dtype == object else tf_dtype(array.dtype))
 
 
 def held(value: Any) -> Any:
@@ -47,7 +47,7 @@ def held(value: Any) -> Any:
 
 def to_array(tensor: Any) -> Array:
     """An eager tensor's memory, uncopied. It must not be written to."""
-    value = private.array_view(tensor)
+    value = array_view(tensor)
     return np.asarray(value, object if isinstance(value, bytes) else None)
 
 

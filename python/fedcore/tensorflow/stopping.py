@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from fedcore.runtime import workers
-from fedcore.tensorflow import placement, private
+from fedcore.tensorflow import placement
+from fedcore.tensorflow.internals.running import ANONYMOUS, Cancellation, limit_kernel_threads
+from fedcore.tensorflow.internals.tensors import eager_tensor
 
 STOP = 2**62
 
@@ -21,17 +23,15 @@ class Progress:
     """
 
     def __init__(self) -> None:
-        self.cancellation = private.Cancellation()
+        self.cancellation = Cancellation()
         self.finished = 0
         with placement.on_host():
-            self.handle = tf.raw_ops.VarHandleOp(
-                dtype=tf.int64, shape=[], shared_name=private.ANONYMOUS
-            )
+            self.handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=ANONYMOUS)
         self._set(0)
 
     def _set(self, count: int) -> None:
         with placement.on_host():
-            value = private.eager_tensor(count, tf.int64)
+            value = eager_tensor(count, tf.int64)
             tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
 
     def stop(self) -> None:
@@ -49,7 +49,7 @@ class Progress:
 def share_cores() -> None:
     """Kernels that spread over busy cores only wait for one another."""
     cores = tf.config.threading.get_intra_op_parallelism_threads() or workers.available_cores()
-    private.limit_kernel_threads(max(cores // workers.busy_threads(), 1))
+    limit_kernel_threads(max(cores // workers.busy_threads(), 1))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from fedcore import checks
 from fedcore.ir import nodes
 from fedcore.tensorflow import keras_support, specs, unrolling
 from fedcore.tensorflow.data import sequences
+from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.tracing import computation as computations
 from fedcore.tracing import local_results
@@ -135,12 +136,13 @@ class _TensorFlowContext(SyncContext):
         node = computations.node_of(comp)
         signature = computations.signature_of(comp)
         function = node.traced() if isinstance(node, nodes.Local) else None
-        if not isinstance(function, LocalFunction):
+        if function is None or function.language is not TENSORFLOW:
             sort = "federated" if function is None else function.language.name
             raise checks.TypeAndValueError(
                 f"The {sort} computation {signature.name} cannot be called inside a "
                 "tensorflow.computation; only other local computations in TensorFlow can."
             )
+        assert isinstance(function, LocalFunction)
         parameter = node.type.parameter
         tensors = [] if parameter is None else to_tensors(arg, parameter, signature.where)
         return from_tensors(node.type.result, function.concrete(*tensors))

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedcore.tracing.operands import Operands, at_server
 from fedcore.tracing.values import Value
-from fedcore.types import CLIENTS, SERVER, StructType
+from fedcore.types import CLIENTS, SERVER, StructType, TensorType, Type
 
 
 def federated_warn(flags: object, message: str) -> None:
@@ -48,3 +48,11 @@ def federated_trimmed_mean(value: object, votes: object, fraction: float) -> Val
     node = call.placed(value, "value", CLIENTS)
     others = call.placed(votes, "votes", CLIENTS), call.unplaced(np.array(fraction), "fraction")
     return call.emit(at_server(node.type.member), node, *others)
+
+
+def federated_reservoir(value: object, key: object, size: int, stacked: Type) -> Value:
+    """The priorities, and the values `stacked`, of at most `size` clients that `key` chooses."""
+    call = Operands("federated_reservoir")
+    operands = call.placed(value, "value", CLIENTS), call.placed(key, "key", SERVER)
+    result = at_server(StructType.unnamed(TensorType(np.int32, [None]), stacked))
+    return call.emit(result, *operands, call.unplaced(np.array(size), "size"))

@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 
 mod bulk;
 mod iblt;
+mod philox;
 mod rows;
 mod sampling;
 mod structure;
@@ -17,6 +18,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     structure::register(module)?;
     sums::register(module)?;
     rows::register(module)?;
+    philox::register(module)?;
     iblt::register(module)?;
     sampling::register(module)
 }

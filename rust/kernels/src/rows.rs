@@ -13,7 +13,7 @@ pub struct Population<'a> {
     pub order: Option<&'a [i64]>,
 }
 
-fn at<T: Copy>(items: &[T], index: i64) -> Result<T, OutOfBounds> {
+pub(crate) fn at<T: Copy>(items: &[T], index: i64) -> Result<T, OutOfBounds> {
     items.get(index as usize).copied().ok_or(OutOfBounds)
 }
 
@@ -53,69 +53,111 @@ impl Population<'_> {
     }
 }
 
-/// Writes the positions of `keys` to `out`, in a stable order of rising keys. Keys from `limit`
-/// on count as one. Gives where each key's positions end.
-pub fn group_by_key(keys: &[i64], limit: usize, out: &mut [i64]) -> Vec<usize> {
-    let bin = |key: i64| (key as usize).min(limit);
-    let mut ends = vec![0; limit + 1];
-    keys.iter().for_each(|&key| ends[bin(key)] += 1);
-    let mut start = 0;
-    for end in &mut ends {
-        start += std::mem::replace(end, start);
-    }
-    for (position, &key) in (0..).zip(keys) {
-        out[ends[bin(key)]] = position;
-        ends[bin(key)] += 1;
-    }
-    ends
+/// A row's number holds the number of its table above so many bits.
+pub const ROW_BITS: u32 = 40;
+
+const READ_AHEAD: usize = 128;
+const SHORT_RUN: usize = 32;
+
+/// Tables whose rows all take `width` bytes.
+pub struct Tables<'a> {
+    pub tables: &'a [&'a [u8]],
+    pub width: usize,
 }
 
-/// Copies the `rows` of `table`, each of `width` bytes, to `out`.
-pub fn take_rows(
-    table: &[u8],
-    width: usize,
-    rows: &[i64],
-    out: &mut [u8],
-) -> Result<(), OutOfBounds> {
-    if Some(out.len()) != rows.len().checked_mul(width) {
-        return Err(OutOfBounds);
+impl Tables<'_> {
+    /// Copies each run of rows to `out`, end to end. With an `order`, a run is of places in that.
+    pub fn take(
+        &self,
+        runs: impl Iterator<Item = (i64, i64)> + Clone,
+        order: Option<&[i64]>,
+        out: &mut [u8],
+    ) -> Result<(), OutOfBounds> {
+        // A copy of a size that is known here is a move or two, where any other is a call.
+        match self.width {
+            1 => self.take_with(1, runs, order, out),
+            4 => self.take_with(4, runs, order, out),
+            8 => self.take_with(8, runs, order, out),
+            width => self.take_with(width, runs, order, out),
+        }
     }
-    match width {
-        0 => Ok(()),
-        1 => take_small::<1>(table, rows, out),
-        2 => take_small::<2>(table, rows, out),
-        4 => take_small::<4>(table, rows, out),
-        8 => take_small::<8>(table, rows, out),
-        _ => take_runs(table, width, rows, out),
+
+    #[inline(always)]
+    fn take_with(
+        &self,
+        width: usize,
+        runs: impl Iterator<Item = (i64, i64)> + Clone,
+        order: Option<&[i64]>,
+        mut out: &mut [u8],
+    ) -> Result<(), OutOfBounds> {
+        let mut ahead = runs.clone();
+        for (index, (start, stop)) in runs.enumerate() {
+            if index % READ_AHEAD == 0 {
+                self.touch(ahead.by_ref().take(READ_AHEAD), order);
+            }
+            let count = usize::try_from(stop.wrapping_sub(start)).or(Err(OutOfBounds))?;
+            let size = count.checked_mul(width).ok_or(OutOfBounds)?;
+            // A short run is copied with what follows it, which the next runs then overwrite.
+            if order.is_none()
+                && size <= SHORT_RUN
+                && let (Some(to), Ok(from)) = (
+                    out.first_chunk_mut::<SHORT_RUN>(),
+                    self.bytes(start, width, SHORT_RUN),
+                )
+            {
+                to.copy_from_slice(from);
+                out = &mut out[size..];
+                continue;
+            }
+            let to = out.split_off_mut(..size).ok_or(OutOfBounds)?;
+            match order {
+                _ if size == 0 => {}
+                None if count == 1 => to[..width].copy_from_slice(self.bytes(start, width, width)?),
+                None => to.copy_from_slice(self.bytes(start, width, size)?),
+                Some(order) => {
+                    for (to, place) in to.chunks_exact_mut(width).zip(start..stop) {
+                        to.copy_from_slice(self.bytes(at(order, place)?, width, width)?);
+                    }
+                }
+            }
+        }
+        out.is_empty().then_some(()).ok_or(OutOfBounds)
+    }
+
+    /// Reads a byte of each run. These cache misses overlap, where those of the copies would not.
+    fn touch(&self, runs: impl Iterator<Item = (i64, i64)>, order: Option<&[i64]>) {
+        let first_byte = |(start, _)| {
+            let row = order.map_or(Ok(start), |order| at(order, start));
+            row.and_then(|row| self.bytes(row, self.width, 1))
+                .map_or(0, |bytes| bytes[0])
+        };
+        std::hint::black_box(runs.map(first_byte).fold(0, u8::wrapping_add));
+    }
+
+    #[inline(always)]
+    fn bytes(&self, row: i64, width: usize, size: usize) -> Result<&[u8], OutOfBounds> {
+        let table = at(self.tables, row >> ROW_BITS)?;
+        let start = (row as usize & ((1 << ROW_BITS) - 1)).checked_mul(width);
+        start
+            .and_then(|start| table.get(start..)?.get(..size))
+            .ok_or(OutOfBounds)
     }
 }
 
-fn take_small<const N: usize>(
-    table: &[u8],
-    rows: &[i64],
-    out: &mut [u8],
-) -> Result<(), OutOfBounds> {
-    let table = table.as_chunks::<N>().0;
-    for (to, &row) in out.as_chunks_mut().0.iter_mut().zip(rows) {
-        *to = at(table, row)?;
+/// Cuts each run of `counts[i]` places from `firsts[i]` into pieces of at most `sizes[i]`.
+///
+/// Gives where the pieces start and stop, and how many each run has.
+pub fn cut(firsts: &[i64], counts: &[i64], sizes: impl Iterator<Item = i64>) -> [Vec<i64>; 3] {
+    let [mut starts, mut stops, mut made] = [(); 3].map(|()| Vec::with_capacity(2 * firsts.len()));
+    for ((&first, &count), size) in firsts.iter().zip(counts).zip(sizes) {
+        let (before, end) = (starts.len(), first.saturating_add(count));
+        let mut start = first;
+        while start < end {
+            starts.push(start);
+            start = start.saturating_add(size.max(1)).min(end);
+            stops.push(start);
+        }
+        made.push((starts.len() - before) as i64);
     }
-    Ok(())
-}
-
-/// Rows that follow each other are copied at once.
-fn take_runs(
-    table: &[u8],
-    width: usize,
-    rows: &[i64],
-    mut out: &mut [u8],
-) -> Result<(), OutOfBounds> {
-    for run in rows.chunk_by(|row, next| row.wrapping_add(1) == *next) {
-        let from = (run[0] as usize)
-            .checked_mul(width)
-            .and_then(|start| table.get(start..)?.get(..run.len() * width))
-            .ok_or(OutOfBounds)?;
-        let to = out.split_off_mut(..from.len()).ok_or(OutOfBounds)?;
-        to.copy_from_slice(from);
-    }
-    Ok(())
+    [starts, stops, made]
 }

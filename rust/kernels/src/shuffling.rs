@@ -2,54 +2,11 @@
 //!
 //! Seeded experiments depend on these, so nothing here may change what a seed produces.
 
-/// Salmon and others' Philox4x32-10 as a stream of words, keyed as TensorFlow keys it.
-struct Philox {
-    key: [u32; 2],
-    counter: u128,
-    block: [u32; 4],
-    used: usize,
-}
-
-impl Philox {
-    fn new([seed, seed2]: [u64; 2]) -> Self {
-        Self {
-            key: [seed as u32, (seed >> 32) as u32],
-            counter: u128::from(seed2) << 64,
-            block: [0; 4],
-            used: 4,
-        }
-    }
-
-    fn next_word(&mut self) -> u32 {
-        if self.used == 4 {
-            let mut x: [u32; 4] = std::array::from_fn(|word| (self.counter >> (32 * word)) as u32);
-            let mut key = self.key;
-            for _ in 0..10 {
-                let first = u64::from(x[0]) * 0xD251_1F53;
-                let second = u64::from(x[2]) * 0xCD9E_8D57;
-                x = [
-                    (second >> 32) as u32 ^ x[1] ^ key[0],
-                    second as u32,
-                    (first >> 32) as u32 ^ x[3] ^ key[1],
-                    first as u32,
-                ];
-                key = [
-                    key[0].wrapping_add(0x9E37_79B9),
-                    key[1].wrapping_add(0xBB67_AE85),
-                ];
-            }
-            (self.block, self.used) = (x, 0);
-            self.counter = self.counter.wrapping_add(1);
-        }
-        self.used += 1;
-        self.block[self.used - 1]
-    }
-}
+use crate::philox::Philox;
 
 /// The seeds of one pass, counted from 0, over a `tf.data` shuffle that reshuffles each time.
 pub fn seeds_of_pass(seeds: [u64; 2], pass: u64) -> [u64; 2] {
-    let mut words = Philox::new(seeds);
-    words.counter = words.counter.wrapping_add(u128::from(pass / 2));
+    let mut words = Philox::new(seeds[0], u128::from(seeds[1]) << 64 | u128::from(pass / 2));
     let block: [u32; 4] = std::array::from_fn(|_| words.next_word());
     let first = (pass % 2 * 2) as usize;
     [block[first].into(), block[first + 1].into()]
@@ -57,7 +14,7 @@ pub fn seeds_of_pass(seeds: [u64; 2], pass: u64) -> [u64; 2] {
 
 /// Reorders `items` as `tf.data` does: each place takes one of the next `buffer` items at random.
 pub fn shuffle_through_buffer<T>(items: &mut [T], buffer: usize, seeds: [u64; 2]) {
-    let mut words = Philox::new(seeds);
+    let mut words = Philox::new(seeds[0], u128::from(seeds[1]) << 64);
     for place in 0..items.len() {
         let waiting = buffer.clamp(1, items.len() - place);
         items.swap(place, place + words.next_word() as usize % waiting);

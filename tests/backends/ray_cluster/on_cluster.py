@@ -88,8 +88,26 @@ def test_aggregations_and_two_passes(context, count):
         return tff.federated_sum(n), extremes, tff.federated_mean(distances), distances, shouts
 
     rng = np.random.default_rng(count)
-    numbers = rng.integers(-(2**31), 2**31, count, np.int32)
+    numbers = rng.integers(-(2**24), 2**24, count, np.int32)
     as_local(statistics, rng.random(count, np.float32), numbers, [f"a{n}" for n in numbers])
+
+
+def test_only_the_whole_total_must_fit(context):
+    kind = tff.FederatedType(np.int64, tff.CLIENTS)
+    total = tff.federated_computation(lambda x: tff.federated_sum(x), kind)
+    assert total([2**62] * 4 + [-(2**62)] * 3 + [5]) == 2**62 + 5
+    with pytest.raises(OverflowError, match="int64"):
+        total([2**62, 0, 0, 2**62])
+
+
+def test_a_zero_that_is_not_neutral_counts_once(context):
+    add, same = local(lambda a, b: a + b), local(lambda a: a)
+    total = tff.federated_computation(
+        lambda x: tff.federated_aggregate(x, 100, add, add, same),
+        tff.FederatedType(np.int32, tff.CLIENTS),
+    )
+    with pytest.warns(RuntimeWarning, match="two `zero`s"):
+        assert total([1, 2, 3, 4]) == 110
 
 
 def test_secure_sums_are_exact_and_checked(context):
@@ -373,21 +391,3 @@ def test_a_new_connection_gets_new_workers(cluster):
         assert not ray.is_initialized()
         cluster[1]()
         assert total(data) == 9
-
-
-def test_only_the_whole_total_must_fit(context):
-    kind = tff.FederatedType(np.int64, tff.CLIENTS)
-    total = tff.federated_computation(lambda x: tff.federated_sum(x), kind)
-    assert total([2**62] * 4 + [-(2**62)] * 3 + [5]) == 2**62 + 5
-    with pytest.raises(OverflowError, match="int64"):
-        total([2**62, 0, 0, 2**62])
-
-
-def test_a_zero_that_is_not_neutral_counts_once(context):
-    add, same = local(lambda a, b: a + b), local(lambda a: a)
-    total = tff.federated_computation(
-        lambda x: tff.federated_aggregate(x, 100, add, add, same),
-        tff.FederatedType(np.int32, tff.CLIENTS),
-    )
-    with pytest.warns(RuntimeWarning, match="two `zero`s"):
-        assert total([1, 2, 3, 4]) == 110

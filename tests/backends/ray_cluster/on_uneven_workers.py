@@ -137,7 +137,7 @@ def seeded_draw():
         (lambda: tf.random.uniform([], seed=1), tf.data.Dataset.shuffle, 1),
         (lambda: tf.numpy_function(np.float32, [], tf.float32), tf.data.Dataset.shuffle, 1),
         (lambda: tf.random.uniform([]), lambda d, size: d.shuffle(size, seed=1), 4),
-        (lambda: tf.random.uniform([]), lambda d, _: d.map(lambda x: x + seeded_draw()), 1),
+        (lambda: tf.random.uniform([]), lambda d, _: d.map(lambda x: x + seeded_draw()), 4),
     ],
 )
 def test_a_share_with_state_stays_whole(monkeypatch, draw, data, pieces):

@@ -54,6 +54,27 @@ def test_a_part_of_a_cohort_has_the_same_datasets(make, text):
             cohort[index]
 
 
+@pytest.mark.parametrize("rows", [np.arange, lambda size: np.arange(size).astype(bytes).tolist()])
+def test_a_population_in_one_table_gives_each_client_its_own_rows(rows):
+    slices = {str(size): {"x": rows(size)} for size in range(1, 40)}
+    toy = tff.simulation.datasets.TestClientData(slices).as_data_source(3, replace=True, seed=0)
+    own = [tf.data.Dataset.from_tensor_slices(x).batch(3) for x in slices.values()]
+    for source in toy, tff.program.DatasetDataSource(own, replace=True, seed=0):
+
+        @tff.tensorflow.computation(source.federated_type.member)
+        def text(dataset):
+            def add(text, batch):
+                x = batch["x"] if batch["x"].dtype == tf.string else tf.as_string(batch["x"])
+                return text + tf.strings.reduce_join(x)
+
+            return dataset.reduce("", add)
+
+        job = tff.federated_computation(lambda d: tff.federated_map(text, d), source.federated_type)
+        cohort = source.iterator().select(20)
+        sizes = [sum(len(each["x"]) for each in dataset) for dataset in cohort]
+        assert job(cohort) == ["".join(map(str, range(size))).encode() for size in sizes]
+
+
 def test_a_slice_still_serves_as_a_list(text):
     cohort = array_backed().as_data_source(2, seed=1).iterator().select(5)
     whole, extra = text(cohort), tf.data.Dataset.range(1).batch(1)
@@ -105,3 +126,41 @@ def test_a_cohort_by_id_is_the_one_that_a_round_would_draw(make, text):
     for unknown in (99, "x", 1.5):
         with pytest.raises(ValueError, match=r"client_ids\[1\]: expected the id of a client"):
             source.cohort([drawn.client_ids[0], unknown])
+
+
+def test_preprocess_runs_once_for_a_cohort_unless_it_looks_at_its_dataset():
+    data = tff.simulation.datasets.ClientData.from_arrays(
+        np.arange(10), [0, 0, 1, 1, 1, 2, 2, 2, 2, 2]
+    )
+    calls = []
+
+    def elements(function):
+        cohort = (
+            data.preprocess(lambda d: calls.append(1) or function(d))
+            .as_data_source()
+            .cohort([0, 1, 2])
+        )
+        calls.clear()
+        return [[x.tolist() for x in dataset.as_numpy_iterator()] for dataset in cohort]
+
+    assert elements(lambda d: d.batch(2).take(1)) == [[[0, 1]], [[2, 3]], [[5, 6]]]
+    assert len(calls) == 1
+    assert elements(lambda d: d.skip(len(d) - 1)) == [[1], [4], [9]]
+
+
+def test_a_shuffle_in_preprocess_differs_by_client_and_round_after_a_global_seed():
+    data = tff.simulation.datasets.ClientData.from_arrays(
+        np.tile(np.arange(20), 3), np.arange(60) // 20
+    )
+
+    def orders():
+        tf.random.set_seed(1)
+        try:
+            source = data.preprocess(lambda d: d.shuffle(20).batch(20)).as_data_source()
+            return [
+                next(iter(d)).numpy().tobytes() for _ in range(2) for d in source.cohort([0, 1, 2])
+            ]
+        finally:
+            tf.random.set_seed(None)
+
+    assert len(set(orders())) == 6 and orders() == orders()

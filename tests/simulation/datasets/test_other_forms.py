@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
+import shorthand
 from fedcore.types.nests import Where
 from shorthand import assert_same, mapped
 
@@ -214,7 +215,9 @@ def test_an_hdf5_file_may_be_closed_once_the_data_is_made(tmp_path):
     source = data.as_data_source(2)
     column = source.cohort(["bo"]).column(source.federated_type.member, Where("cohort"))
     assert not column.lasting_arrays()
-    assert pickle.loads(pickle.dumps(column)).pack().parts[0].tolist() == [0, 2]
+    assert shorthand.packed(pickle.loads(pickle.dumps(shorthand.trimmed(column)))).parts[
+        0
+    ].tolist() == [0, 2]
 
 
 def sized_clients(is_array):

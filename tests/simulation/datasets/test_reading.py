@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
+import shorthand
 from fedcore.simulation.datasets import ClientData
 from fedcore.types.nests import Where
 
@@ -19,7 +20,9 @@ from fedcore.types.nests import Where
 def rows_by_client(ids):
     data = ClientData.from_arrays(np.arange(len(ids)), ids)
     cohort = data.as_data_source(len(ids), replace=False).iterator().select(len(data.client_ids))
-    packed = cohort.column(data.as_data_source(1).federated_type.member, Where("cohort")).pack()
+    packed = shorthand.packed(
+        cohort.column(data.as_data_source(1).federated_type.member, Where("cohort"))
+    )
     rows = np.split(packed.parts[0], packed.parts[2][:-1, 0])
     found = dict(zip(cohort.client_ids, rows, strict=True))
     return [(client, found[client].tolist()) for client in data.client_ids]
@@ -296,7 +299,7 @@ def test_a_memory_map_is_read_only_where_it_is_selected(tmp_path):
         iterator = source.iterator()
         cohort = iterator.select(500)
         column = cohort.column(source.federated_type.member, Where("cohort"))
-        rows = column.chunk(3, 4).pack().parts[0][:, 0]
+        rows = shorthand.packed(column.chunk(3, 4)).parts[0][:, 0]
         iterator.to_bytes()
         next(iter(data.create_tf_dataset_from_all_clients()))
         peak = tracemalloc.get_traced_memory()[1]

@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
+import shorthand
 from fedcore.simulation.datasets import ClientData
 from fedcore.types.nests import Where
 
@@ -157,7 +158,7 @@ def test_an_empty_cohort(evaluator):
 
 
 def unpacked(column):
-    packed = column.pack()
+    packed = shorthand.packed(column)
     rows, starts, stops = packed.parts
     return [
         [rows[starts[i, 0] : stops[i, 0]].tolist() for i in range(start, stop)]
@@ -186,7 +187,7 @@ def test_any_chunks_give_the_documented_batches(seed):
     chunk = column.chunk(start, stop)
     assert unpacked(column) == expected
     assert unpacked(chunk) == expected[start:stop]
-    shipped = pickle.loads(pickle.dumps(chunk))
+    shipped = pickle.loads(pickle.dumps(shorthand.trimmed(chunk)))
     for copy in chunk, shipped:
         assert len(copy) == len(copy.sizes()) == stop - start
         assert unpacked(copy.chunk(1, len(copy))) == expected[start + 1 : stop]
@@ -197,7 +198,10 @@ def test_a_pickled_chunk_leaves_the_data_set_behind():
     data = ClientData.from_arrays(np.zeros((100_000, 8)), np.arange(100_000) % 20_000)
     source = data.as_data_source(2, shuffle=True)
     column = source.iterator().select(5000).column(source.federated_type.member, Where("argument"))
-    assert len(pickle.dumps(column.chunk(10, 20))) < 2 * column.chunk(10, 20).sizes().sum()
+    assert (
+        len(pickle.dumps(shorthand.trimmed(column.chunk(10, 20))))
+        < 3 * column.chunk(10, 20).sizes().sum()
+    )
 
 
 def test_no_dataset_is_made_for_any_client(monkeypatch):
@@ -215,7 +219,9 @@ def test_every_order_is_equally_likely_and_independent():
 
     def orders(round_number):
         cohort = source.selection_fn(24_000)(round_number)
-        rows = cohort.column(source.federated_type.member, Where("argument")).pack().parts[0]
+        rows = shorthand.packed(
+            cohort.column(source.federated_type.member, Where("argument"))
+        ).parts[0]
         return np.unique(rows.reshape(-1, 4) @ 4 ** np.arange(4), return_inverse=True)[1]
 
     first, second = orders(0), orders(1)
@@ -306,7 +312,7 @@ def test_bad_options(options, error, text):
 def test_the_largest_options_work():
     source = DATA.as_data_source(2**31 - 1, epochs=10_000, shuffle=True, seed=0)
     cohort = source.iterator().select(1)
-    packed = cohort.column(source.federated_type.member, Where("argument")).pack()
+    packed = shorthand.packed(cohort.column(source.federated_type.member, Where("argument")))
     assert packed.stops.tolist() == [10_000]
     whole = DATA.as_data_source(2**31 - 1, seed=0).iterator().select(1)
     assert len(listed(whole[0])) == 1

@@ -1,12 +1,15 @@
 """Small clients that take their steps together get what each would get alone."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.tensorflow.chunks import lockstepping, looping
+from fedcore.runtime.sequences import turns
+from fedcore.tensorflow.chunks import lockstep, looping
 from shorthand import assert_same, mapped, server, using
 
 local = tff.tensorflow.computation
@@ -63,6 +66,18 @@ def by_a_variable(data):
     return state
 
 
+def by_a_variable_in_a_reduction(data):
+    state = tf.Variable(0)
+
+    @tf.function
+    def run():
+        for batch in data:
+            state.assign(digest(state, batch))
+
+    run()
+    return state
+
+
 def with_branches(data):
     def step(state, batch):
         return tf.cond(
@@ -79,6 +94,7 @@ def with_branches(data):
         (lambda data: by_loop(data), None, {"epochs": 2}),
         (lambda data: by_loop(data), 3, {"epochs": 3, "shuffle": True, "max_batches": 4}),
         (by_a_variable, 2, {"epochs": 2}),
+        (by_a_variable_in_a_reduction, 4, {"epochs": 2}),
         (with_branches, 2, {"shuffle": True}),
     ],
 )
@@ -91,9 +107,8 @@ def test_each_client_gets_its_own_result(function, batch_size, options, no_loop)
 
 
 def test_every_kind_of_aggregation_in_one_pass(monkeypatch):
-    monkeypatch.setattr(lockstepping, "_MOST_CLIENTS", 128)
-    monkeypatch.setattr(lockstepping, "_COUNTED_LENGTHS", 4)
-    monkeypatch.setattr(lockstepping, "_CALL_BYTES", 4000)
+    monkeypatch.setattr(lockstep, "_MOST_CLIENTS", 128)
+    monkeypatch.setattr(turns, "CALL_BYTES", 4000)
     kind, cohort = everyone(population(), 4)
 
     @local(kind.member, np.int32, np.int32)
@@ -135,7 +150,7 @@ def test_a_failure_names_the_first_client_at_fault():
         comp(cohort)
 
 
-def test_clients_whose_loops_go_different_ways_go_one_by_one():
+def test_clients_leave_a_loop_at_different_steps(no_loop):
     @tf.function
     def until_seven(data):
         steps = 0
@@ -154,13 +169,94 @@ def test_clients_whose_loops_go_different_ways_go_one_by_one():
 def test_explain_says_why_not():
     kind, cohort = everyone(population(), 4)
     comp = mapped(local(lambda data: data.reduce(0, digest), kind.member))
-    assert "fewer than 256 clients" in tff.explain(comp, cohort[:9])
-    assert "only cohorts from" in tff.explain(comp, list(cohort))
-    assert "few clients have equally" in tff.explain(comp, everyone(population(most=999), 4)[1])
+    assert "fewer than 16 clients" in tff.explain(comp, cohort[:9])
+    uneven = everyone(population(most=999), 64)[1]
+    assert "in lockstep" in tff.explain(comp, uneven)
+    iterating = mapped(local(by_a_variable, kind.member))
+    assert "equally many examples, and it reads its dataset through an" in tff.explain(
+        iterating, uneven
+    )
     large = local(
         lambda d: d.reduce(tf.zeros([9999], tf.int32), lambda a, b: a + b[0]), kind.member
     )
     assert "tensors are large" in tff.explain(mapped(large), cohort)
+
+
+def forms_of(sizes):
+    """The same clients, handed over in each way."""
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    values = np.random.default_rng(0).integers(0, 8, len(owners), np.int32)
+    parts = np.split(values, np.cumsum(sizes)[:-1])
+    arrays, ids = ClientData.from_arrays(values, owners), range(len(sizes))
+    toy = tff.simulation.datasets.TestClientData({i: {"v": part} for i, part in enumerate(parts)})
+    ready = [tf.data.Dataset.from_tensor_slices(part).batch(4) for part in parts]
+    shifted = ClientData.from_arrays(values - 1, owners)
+    yield arrays.as_data_source(4).cohort(ids)
+    yield list(arrays.as_data_source(4).cohort(ids))
+    yield shifted.preprocess(lambda d: d.batch(4).map(lambda x: x + 1)).as_data_source().cohort(ids)
+    yield shifted.preprocess(lambda d: d.map(lambda x: x + 1)).as_data_source(4).cohort(ids)
+    yield arrays.preprocess(lambda d: d.take(len(d)).batch(4)).as_data_source().cohort(ids)
+    yield toy.preprocess(lambda d: d.map(lambda e: e["v"])).as_data_source(4).cohort(ids)
+    yield ready
+    yield [*ready[:9], *arrays.as_data_source(4).cohort(ids[9:]).copy()]
+    yield [list(dataset.as_numpy_iterator()) for dataset in ready]
+
+
+def test_clients_of_any_sizes_go_in_lockstep_however_they_are_handed_over(no_loop):
+    sizes = np.random.default_rng(1).lognormal(2, 1, 40).astype(int) + 1
+    comp = mapped(local(lambda data: data.reduce(0, digest), tff.SequenceType((np.int32, [None]))))
+    cohorts = list(forms_of(sizes))
+    expected = list(map(expected_digest, cohorts[0]))
+    for cohort in cohorts:
+        assert comp(cohort) == expected
+
+
+def test_a_function_s_own_steps_and_uneven_rows(no_loop):
+    rng = np.random.default_rng(0)
+    data = population(
+        lambda rng, count: [rng.integers(0, 8, rng.integers(1, 3), np.int32) for _ in range(count)]
+    )
+    kind, cohort = everyone(data, 2, shuffle=True)
+    comp = mapped(local(lambda d: d.reduce(0, digest), kind.member))
+    assert comp(cohort)[::7] == list(map(expected_digest, cohort[::7]))
+
+    def prepared(dataset):
+        return dataset.shuffle(4, seed=seed).repeat(2).batch(3).take(4)
+
+    kind, cohort = everyone(population())
+    seed = int(rng.integers(9))
+    comp = mapped(local(lambda d: prepared(d).reduce(0, digest), kind.member))
+    assert comp(cohort)[::7] == [expected_digest(prepared(d)) for d in cohort[::7]]
+
+
+DRAWS = {
+    "uniform": lambda n, seed: tf.random.stateless_uniform([n, 3], seed),
+    "normal": lambda n, seed: tf.random.stateless_normal([n, 3], seed),
+    "integers": lambda n, seed: tf.random.stateless_uniform([n], seed, -5, 1 + seed[0], tf.int32),
+    "wide": lambda n, seed: tf.random.stateless_uniform([n], seed, 0, 2**40, tf.int64) % 1000,
+    "bits": lambda n, seed: tf.random.stateless_uniform([n], seed, None, None, tf.int32) % 1000,
+    "doubles": lambda n, seed: tf.random.stateless_normal([n], seed, dtype=tf.float64),
+    "truncated": lambda n, seed: tf.random.stateless_truncated_normal([n], seed),
+    "categorical": lambda n, seed: tf.random.stateless_categorical([[0.0, 1.0, 2.0]], n, seed),
+    "raw": lambda n, seed: tf.raw_ops.StatelessRandomUniform(shape=[n], seed=seed),
+    "split": lambda n, seed: tf.random.stateless_uniform([n], tf.random.split(seed)[1]),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_keyed_draws_are_those_of_eager_tensorflow(name, no_loop):
+    def add(total, batch):
+        drawn = DRAWS[name](tf.size(batch), tf.stack([tf.reduce_sum(batch), -batch[0]]))
+        drawn = tf.cast(tf.reshape(drawn, [-1]), tf.float32)
+        return total + tf.reduce_sum(drawn * tf.cast(tf.range(tf.size(drawn)) + 1, tf.float32))
+
+    kind, cohort = everyone(population(), 4)
+    found = mapped(local(lambda data: data.reduce(0.0, add), kind.member))(cohort)
+    expected = [functools.reduce(add, dataset, 0.0) for dataset in cohort[::29]]
+    np.testing.assert_allclose(found[::29], expected, 1e-5, 1e-5)
+    scalars = mapped(local(lambda n: DRAWS[name](2, [n, n + 1]), np.int32))
+    expected = [DRAWS[name](2, tf.constant([n, n + 1])) for n in range(5)]
+    np.testing.assert_allclose(scalars(list(range(5))), expected, 1e-6, 1e-6)
 
 
 def features(rng, count):
@@ -176,6 +272,15 @@ def features(rng, count):
             lambda: [keras.layers.Dense(4, "relu"), keras.layers.Dense(2, "softmax")],
             "sparse_categorical_crossentropy",
             "adam",
+        ),
+        (
+            lambda: [
+                keras.layers.GaussianNoise(0.5),
+                keras.layers.Dropout(0.3),
+                keras.layers.Dense(1, "sigmoid"),
+            ],
+            "binary_crossentropy",
+            "sgd",
         ),
     ],
 )

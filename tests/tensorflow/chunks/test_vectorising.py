@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.tensorflow.chunks import rules
+from fedcore.tensorflow.many_clients import rules
 from shorthand import assert_same, clients, mapped, server
 
 local = tff.tensorflow.computation
@@ -117,6 +117,7 @@ def indices(a, b):
         sliced = a[1:, ::2] * b[0]
     ops.Assert(condition=b[0] > 0, data=[b])
     return [
+        tf.fingerprint(columns),
         *(tf.gather(a, rows), tf.gather(b, columns), tf.gather(a, whole(b), axis=-1)),
         *(tf.gather(a, columns, batch_dims=1), tf.gather(a, 1), tf.gather_nd(a, pairs)),
         *(tf.scatter_nd(pairs, b, [2, 3]), tf.tensor_scatter_nd_add(a, pairs, b)),

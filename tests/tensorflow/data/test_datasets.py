@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
+from fedcore.runtime.sequences.tensors import MAX_BYTES
 from fedcore.tensorflow import unrolling
-from fedcore.tensorflow.data import dataset_cache
-from fedcore.tensorflow.data.elements import MAX_BYTES
+from fedcore.tensorflow.data import read_once
 from shorthand import mapped, on_both_evaluators, using
 
 Dataset = tf.data.Dataset
@@ -233,6 +233,17 @@ def test_shuffles_random_maps_generators_files_and_variables_are_read_anew(eleme
     assert "2 of 6 datasets go through tf.data" in tff.explain(elements, changing)
 
 
+def test_explain_advises_only_those_who_build_their_own_datasets(elements):
+    def made():
+        return [Dataset.range(size).batch(2) for size in (3, 4)]
+
+    data = tff.simulation.datasets.ClientData.from_arrays(np.arange(4), [0, 0, 1, 1])
+    source = tff.program.DatasetDataSource(made(), replace=False)
+    assert "make them once for a `program.DatasetDataSource`" in tff.explain(elements, made())
+    for cohort in source.iterator().select(2), [each.batch(2) for each in data.datasets()]:
+        assert "make them once" not in tff.explain(elements, cohort)
+
+
 def test_endless_huge_and_failing_datasets_are_read_only_as_far_as_asked(elements):
     failing = Dataset.range(100).map(lambda x: 50 // (50 - x)).batch(1)
     rare = Dataset.range(10**15).filter(lambda x: x < 30).batch(1)
@@ -287,23 +298,22 @@ def test_the_limits_on_one_packed_dataset_at_their_edges(elements):
     def zipped(length):
         return Dataset.zip(Dataset.range(length)).batch(1)
 
-    longest = dataset_cache.MAX_DATASET_ELEMENTS
+    longest = read_once.MAX_ELEMENTS
     assert is_packed(zipped(longest))
     assert not is_packed(zipped(longest + 1))
-    # One batch takes two offsets besides its rows.
-    most = MAX_BYTES // 8 - 2
+    most = MAX_BYTES // 8
     assert is_packed(Dataset.from_tensor_slices(np.zeros(most, np.int64)).batch(most))
     assert not is_packed(Dataset.from_tensor_slices(np.zeros(most + 1, np.int64)).batch(most + 1))
 
 
 def test_the_cache_is_bounded_and_ends_with_the_dataset(elements, monkeypatch):
     gc.collect()
-    before = dataset_cache.budget.used
-    monkeypatch.setattr(dataset_cache, "MAX_TOTAL_BYTES", before + 20_000)
-    data = [Dataset.from_tensor_slices(np.full(1000, n)).batch(1000) for n in range(5)]
+    before = read_once.budget.used
+    monkeypatch.setattr(read_once, "MAX_TOTAL_BYTES", before + 20_000)
+    data = [Dataset.zip(Dataset.from_tensors(np.full(1000, n))) for n in range(5)]
     for _ in range(3):
         assert [numbers[0] for numbers in elements(data)] == list(range(5))
-    assert 0 < dataset_cache.budget.used - before <= 20_000
+    assert 0 < read_once.budget.used - before <= 20_000
     del data
     gc.collect()
-    assert dataset_cache.budget.used == before
+    assert read_once.budget.used == before

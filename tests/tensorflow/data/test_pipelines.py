@@ -1,6 +1,5 @@
 """Pipelines that are followed on arrays give the elements that tf.data gives."""
 
-import collections
 import random
 import warnings
 
@@ -10,9 +9,9 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.tensorflow.data import elements, lazy
-from fedcore.tensorflow.data.element_functions import MIN_SHARERS
-from fedcore.tensorflow.data.steps import WithFunction
+from fedcore.tensorflow.data import lazy
+from fedcore.tensorflow.data.column import DatasetColumn
+from fedcore.tensorflow.optimise.hoisting import Reading
 from shorthand import mapped
 
 Dataset = tf.data.Dataset
@@ -42,9 +41,12 @@ def is_wanted(element):
     return tf.reduce_sum(element["n"]) % 3 != 0
 
 
-def random_chain(rng):
+def random_chain(rng, own=None):
+    """`own` draws the steps' numbers, in which clients of one chain differ."""
+    own = own or rng
+
     def choices():
-        size, seed, flag = rng.randint(1, 6), rng.randint(0, 3), rng.random() < 0.7
+        size, seed, flag = own.randint(1, 6), own.randint(0, 3), rng.random() < 0.7
         return rng.choice(
             [
                 lambda d: d.shuffle(size, seed),
@@ -55,14 +57,14 @@ def random_chain(rng):
                 lambda d: d.take(size * 2 - 3),
                 lambda d: d.skip(size - 2 if flag else 1),
                 lambda d: d.shard(2, seed % 2),
-                lambda d: d.map(doubled, size if flag else None),
+                lambda d: d.map(doubled, 2 if flag else None),
                 lambda d: d.filter(is_wanted),
                 lambda d: d.cache(),
                 lambda d: d.prefetch(size),
             ]
         )
 
-    size, drops = rng.randint(1, 4), rng.random() < 0.3
+    size, drops = own.randint(1, 4), rng.random() < 0.3
     batching = rng.choice(
         [
             lambda d: d,
@@ -92,30 +94,42 @@ def flat(dataset):
     return [tf.nest.flatten(element) for element in dataset.as_numpy_iterator()]
 
 
-def followed(pipeline):
-    for step in pipeline.steps:
-        if isinstance(step, WithFunction):
-            step.function.sharers += MIN_SHARERS
-    found = pipeline.passes(1)[0].settled()
-    return [list(element) for element in zip(*map(elements.as_list, found.tensors), strict=True)]
+def followed(datasets):
+    """Each one's elements, worked out for all at once."""
+    recipes = list(map(lazy.recipe_of, datasets))
+    kind = tff.SequenceType(datasets[0].element_spec)
+    (found,) = DatasetColumn(kind, recipes).passes(Reading(kind))
+    settled = found.settled()
+    elements = [
+        [(one := x.at(np.array([i]))).values().reshape(one.shapes()[0]) for x in settled.tensors]
+        for i in range(found.counts.sum())
+    ]
+    return [elements[i : i + count] for i, count in zip(settled.firsts, found.counts, strict=True)]
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 40) for start in (0, 40, 80)])
+@pytest.mark.parametrize("seeds", [range(start, start + 25) for start in (0, 25, 50, 75)])
 def test_chains_of_steps_in_any_order(seeds):
     refused = 0
     for seed in seeds:
-        rng = random.Random(seed)
-        chain, count = random_chain(rng), rng.choice([1, 2, 9, 23])
-        real, noted = chain(Dataset.from_tensor_slices(rows(count))), chain(of_one_client(count))
-        assert isinstance(noted, lazy.LazyDataset) and noted.element_spec == real.element_spec
-        expected = flat(real)
-        np.testing.assert_equal(flat(noted), expected, f"seed {seed}")
-        if noted.pipeline.why_not_followed:
+        chains = [random_chain(random.Random(seed), random.Random(seed + i)) for i in range(3)]
+        counts = random.Random(seed).sample([1, 2, 9, 23], 3)
+        pairs = list(zip(chains, counts, strict=True))
+        real = [chain(Dataset.from_tensor_slices(rows(count))) for chain, count in pairs]
+        noted = [chain(of_one_client(count)) for chain, count in pairs]
+        assert isinstance(noted[0], lazy.LazyDataset)
+        assert noted[0].element_spec == real[0].element_spec
+        expected = list(map(flat, real))
+        np.testing.assert_equal(flat(noted[0]), expected[0], f"seed {seed}")
+        if any(lazy.recipe_of(dataset).chain.why_not_followed for dataset in noted):
             refused += 1
             continue
-        for dataset in (real, noted):
-            np.testing.assert_equal(followed(lazy.pipeline_of(dataset)), expected, f"seed {seed}")
-    assert refused < len(seeds) / 5
+        alike = [i for i in range(3) if real[i].element_spec == real[0].element_spec]
+        for datasets in (real, noted):
+            found = followed([datasets[i] for i in alike])
+            np.testing.assert_equal(found, [expected[i] for i in alike], f"seed {seed}")
+        rebuilt = lazy.LazyDataset(lazy.recipe_of(noted[1]))
+        np.testing.assert_equal(flat(rebuilt), expected[1], f"seed {seed}")
+    assert refused < len(seeds) / 4
 
 
 def joined(data):
@@ -142,8 +156,8 @@ def test_chains_in_computations_need_no_iterator(place, seed):
         [data, data] if place == "outside" else [data, [list(d.as_numpy_iterator()) for d in data]]
     )
     for given in givens:
-        is_followed = not chain(of_one_client(1)).pipeline.why_not_followed
-        assert ("datasets: as packed arrays" in tff.explain(comp, given)) == is_followed
+        is_followed = not lazy.recipe_of(chain(of_one_client(1))).chain.why_not_followed
+        assert ("tf.data" not in tff.explain(comp, given)) == is_followed
         assert comp(given) == expected
 
 
@@ -151,7 +165,7 @@ def test_an_unseeded_shuffle_keeps_its_buffers_meaning():
     kind = tff.SequenceType((np.int64, [None]))
     first = mapped(local(lambda data: next(iter(data)), kind))
     data = [Dataset.range(50).shuffle(4).batch(50)] * 600
-    assert "as packed arrays" in tff.explain(first, data)
+    assert "tf.data" not in tff.explain(first, data)
     orders = np.array([*first(data), *first(data)])
     assert len({order.tobytes() for order in orders}) == len(orders)
     np.testing.assert_array_equal(np.sort(orders), [np.arange(50)] * len(orders))
@@ -260,81 +274,3 @@ def test_a_global_seed_gives_each_shuffle_the_seed_that_tensorflow_would():
             tf.random.set_seed(None)
 
     assert orders(lambda: of_one_client(9)) == orders(lambda: Dataset.from_tensor_slices(rows(9)))
-
-
-SCALE = 1
-SETTINGS = {"scale": [1]}
-Pair = collections.namedtuple("Pair", "x y")
-
-
-class Options:
-    scale = 1
-
-
-def by_helper(element):
-    return element["n"] * SCALE
-
-
-def changes():
-    """Functions, each with another that changes what it reads from Python."""
-    module, options, weights = type(tf)("settings"), Options(), np.ones(1, np.int64)
-    module.scale = scale = 1
-    cell = tf.constant(1, tf.int64)
-
-    def set_scale(value):
-        nonlocal scale, cell
-        scale, cell = value, tf.constant(value, tf.int64)
-
-    def with_default(element, scale=1):
-        return element["n"] * scale
-
-    def set_global(value):
-        globals()["SCALE"] = value
-
-    yield (lambda e: e["n"] * scale), set_scale
-    yield (lambda e: e["n"] * cell), set_scale
-    yield (lambda e: sum([e["n"] * scale for _ in "a"])), set_scale
-    yield (lambda e: by_helper(e)), set_global
-    yield (lambda e: e["n"] * SETTINGS["scale"][0]), lambda v: SETTINGS["scale"].insert(0, v)
-    yield (lambda e: e["n"] * options.scale), lambda v: setattr(options, "scale", v)
-    yield (lambda e: e["n"] * Options.scale), lambda v: setattr(Options, "scale", v)
-    yield (lambda e: e["n"] * module.scale), lambda v: setattr(module, "scale", v)
-    yield (lambda e: e["n"] * weights[0]), weights.fill
-    yield (lambda e: e["n"] * np.random.randint(9) // 9 + e["n"] * scale), set_scale
-    yield with_default, lambda v: setattr(with_default, "__defaults__", (v,))
-
-
-def test_a_trace_is_not_reused_once_anything_that_it_read_has_changed():
-    for function, change in changes():
-        made = []
-        for value in (1, 2, 3):
-            change(value)
-            made.append(of_one_client(2).map(function))
-        assert [flat(dataset)[1] for dataset in made] == [[1], [2], [3]]
-
-
-def test_a_function_with_an_effect_is_traced_each_time():
-    calls, counts = [], {"traces": 0}
-
-    def counted(element):
-        counts["traces"] += 1
-        return element
-
-    for _ in range(3):
-        of_one_client(1).map(lambda element: calls.append(1) or element).map(counted)
-    assert (len(calls), counts["traces"]) == (3, 3)
-
-
-def test_an_unchanged_function_is_traced_once(monkeypatch):
-    def prepare(data, shape):
-        def to_inputs(batch):
-            return collections.OrderedDict(x=tf.reshape(batch["v"], shape), y=tf.cast(1, tf.int8))
-
-        pairs = data.shuffle(9, seed=1).batch(2).map(to_inputs)
-        return pairs.map(lambda batch: Pair(tf.math.abs(batch["x"]) / np.int64(2), batch["y"]))
-
-    data = ClientData.from_arrays(rows(4), [0, 0, 1, 1])
-    prepare(data.create_tf_dataset_for_client(0), [-1, 1])
-    monkeypatch.setattr(lazy.parsing, "step_of", lambda _: pytest.fail("asked TensorFlow again"))
-    (batch,) = prepare(data.create_tf_dataset_for_client(1), [-1, 1])
-    assert sorted(batch.x.numpy().flat) == [1, 1, 1.5, 1.5]

@@ -17,9 +17,9 @@ from tensorflow.python.eager import context
 import fedcore as tff
 from fedcore import _core
 from fedcore.learning.models.keras import shortcuts
-from fedcore.tensorflow import private
 from fedcore.tensorflow.internals import datasets, graphs, running, tensors
 from fedcore.tensorflow.internals.assumptions import Assumption
+from fedcore.tensorflow.internals.graphs import has_custom_gradient
 from fedcore.tensorflow.layers import gradients, substitution
 from fedcore.tracing.computation import node_of
 
@@ -68,7 +68,7 @@ def eagerly(dataset):
 PLAIN_PROGRAM = """
 import json, sys, keras, numpy as np, tensorflow as tf
 for name in '''eager.cancellation eager.lift_to_graph eager.record framework.constant_op
-framework.op_def_registry ops.handle_data_util ops.script_ops util._pywrap_util_port'''.split():
+framework.op_def_registry ops.handle_data_util ops.script_ops'''.split():
     sys.modules["tensorflow.python." + name] = None
 for name in "backend.common.global_state optimizers.base_optimizer layers.rnn.rnn".split():
     sys.modules["keras.src." + name] = None
@@ -140,8 +140,7 @@ def test_a_setting_that_means_something_else(monkeypatch):
 
 
 def test_another_order_of_shuffling(monkeypatch):
-    shuffled = _core.shuffled
-    monkeypatch.setattr(_core, "shuffled", lambda *given: shuffled(*given)[::-1].copy())
+    monkeypatch.setattr(_core, "shuffle_each", lambda items, _: items.sort())
     dataset = tf.data.Dataset.range(1, 9).shuffle(8, seed=1, reshuffle_each_iteration=False)
     assert digits_of(dataset) == [eagerly(dataset)]
 
@@ -173,7 +172,7 @@ def test_a_moved_way_to_run_functions(monkeypatch):
 
 def test_an_unmarked_custom_gradient_is_assumed(monkeypatch):
     monkeypatch.setattr(tf, "custom_gradient", lambda function: lambda x: function(x)[0])
-    assert private.has_custom_gradient(tf.compat.v1.NodeDef(op="IdentityN"))
+    assert has_custom_gradient(tf.compat.v1.NodeDef(op="IdentityN"))
 
 
 def rename_seed_variables(monkeypatch):

@@ -14,7 +14,7 @@ import tensorflow as tf
 import fedcore
 from fedcore.learning import functions
 from fedcore.runtime.values import layouts
-from fedcore.tensorflow import keras_support, private, stateless
+from fedcore.tensorflow import keras_support, stateless
 from fedcore.tensorflow.internals import (
     datasets,
     graphs,
@@ -26,6 +26,16 @@ from fedcore.tensorflow.internals import (
     tensors,
 )
 from fedcore.tensorflow.internals.assumptions import Assumption
+from fedcore.tensorflow.internals.datasets import untuned_options
+from fedcore.tensorflow.internals.graphs import FunctionDef, is_stateless_op, op_definition
+from fedcore.tensorflow.internals.running import (
+    Cancellation,
+    default_config,
+    register_function,
+    run_op,
+    unregister_function,
+)
+from fedcore.tensorflow.internals.tensors import array_view, tensor_view
 
 MODULES = [datasets, graphs, keras_models, keras_optimizers, keras_seeds, running, tensors]
 ASSUMPTIONS = {
@@ -43,7 +53,6 @@ ARGUMENTS = {
     **{n: [] for n in ("keras_2_generators", "wrapped_variables")},
     "optimizer_maps": [()] * hasattr(keras.optimizers, "MultiOptimizer"),
     "kernel_thread_limit": [()] * (sys.platform == "linux"),
-    "onednn_convolutions": [()] * running._port.IsMklEnabled(),
 }
 CASES = [(name, given) for name in ASSUMPTIONS for given in ARGUMENTS.get(name, [()])]
 
@@ -109,35 +118,35 @@ def test_a_passing_wrapper_lasts_until_its_last_user_is_done():
 
 def test_cancelling_a_function():
     concrete = tf.function(lambda x: x + 1).get_concrete_function(tf.TensorSpec([], tf.int32))
-    definition = private.FunctionDef()
+    definition = FunctionDef()
     definition.CopyFrom(concrete.function_def)
     definition.signature.name = "cancelled_function"
-    private.register_function(definition)
-    attrs = ("executor_type", "", "config_proto", private.default_config().SerializeToString())
-    cancel = private.Cancellation()
+    register_function(definition)
+    attrs = ("executor_type", "", "config_proto", default_config().SerializeToString())
+    cancel = Cancellation()
     cancel.start_cancel()
     with pytest.raises(tf.errors.CancelledError):
-        private.run_op("cancelled_function", 1, [tf.constant(1)], attrs, cancel)
-    private.unregister_function("cancelled_function")
+        run_op("cancelled_function", 1, [tf.constant(1)], attrs, cancel)
+    unregister_function("cancelled_function")
 
 
 def test_the_op_registry():
-    assert private.is_stateless_op("AddV2")
-    assert not private.is_stateless_op("RandomUniform")
-    assert private.op_definition("no_op_of_this_name") is None
+    assert is_stateless_op("AddV2")
+    assert not is_stateless_op("RandomUniform")
+    assert op_definition("no_op_of_this_name") is None
 
 
 def test_untuned_options():
     from tensorflow.core.framework import dataset_options_pb2
 
-    options = dataset_options_pb2.Options.FromString(private.untuned_options())
+    options = dataset_options_pb2.Options.FromString(untuned_options())
     assert options.autotune_options.HasField("enabled") and not options.autotune_options.enabled
 
 
 def test_a_view_of_an_array_is_not_written_to():
     array = layouts.aligned(np.zeros, (100_000,), np.dtype(np.float32))
-    view = private.tensor_view(array, tf.float32)
-    assert np.shares_memory(private.array_view(view), array)
+    view = tensor_view(array, tf.float32)
+    assert np.shares_memory(array_view(view), array)
     variable = tf.Variable(view)
     del view
     assert variable.assign_add(tf.ones(100_000))[0] == 1 and not array.any()

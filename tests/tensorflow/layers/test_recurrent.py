@@ -10,9 +10,9 @@ from keras import layers
 
 import fedcore as tff
 from fedcore.learning.models.keras import graphs as model_graphs
-from fedcore.tensorflow.graph import sequential
 from fedcore.tensorflow.graph.inlining import inline
 from fedcore.tensorflow.layers import gradients, substitution
+from fedcore.tensorflow.optimise import sequential
 from fedcore.tracing.computation import node_of
 
 # Some releases of Keras say this of their own recurrent layers.

@@ -8,9 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore.backends.ray.tensors import Recipe, StaticTable
-from fedcore.tensorflow import private
 from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.graph.graphs import Graph
+from fedcore.tensorflow.internals.graphs import FunctionDef
+from fedcore.tensorflow.internals.running import python_function, register_python_function
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.types import Type
 
@@ -37,7 +38,7 @@ def python_tokens(graph: Graph) -> list[bytes]:
 
 
 def python_functions(tokens: Sequence[bytes]) -> dict[bytes, Any]:
-    return {token: private.python_function(token.decode()) for token in tokens}
+    return {token: python_function(token.decode()) for token in tokens}
 
 
 def _table_dtypes(graph: Graph) -> Iterator[tuple[Any, Any]]:
@@ -55,14 +56,14 @@ def _rebuild(
     captures: Sequence[Any],
     callables: Mapping[bytes, Any],
 ) -> LocalFunction:
-    tokens = {old: private.register_python_function(item) for old, item in callables.items()}
+    tokens = {old: register_python_function(item) for old, item in callables.items()}
 
     def use_new_tokens(definition: Any) -> None:
         for node in definition.node_def:
             if "PyFunc" in node.op:
                 node.attr["token"].s = tokens[node.attr["token"].s].encode()
 
-    parsed = list(map(private.FunctionDef.FromString, definitions))
+    parsed = list(map(FunctionDef.FromString, definitions))
     library = {definition.signature.name: definition for definition in parsed}
     # Rewriting also renames the functions, whose names were unique only in the driver.
     graph = Graph(parsed[0], library, inputs, outputs, tuple(captures)).rewritten(use_new_tokens)

@@ -17,7 +17,8 @@ from fedcore.runtime.plan.steps import Slot
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.columns import TensorColumn
 from fedcore.tensorflow import specs
-from fedcore.tensorflow.chunks.feeds import DatasetColumn
+from fedcore.tensorflow.data.column import DatasetColumn
+from fedcore.tensorflow.data.recipes import Recipes
 from fedcore.types.arrays import Array
 
 # With fewer, a worker's threads would mostly wait for one another at the end of a piece.
@@ -113,7 +114,7 @@ def _digest(tokens: Sequence[bytes]) -> bytes:
 
 def _cutter(column: Any, pool: Pool) -> tuple[_Cutter, list[Array]]:
     """How to cut `column`, and what it tells of each client's work."""
-    if isinstance(column, DatasetColumn):
+    if isinstance(column, DatasetColumn) and not isinstance(column.records, Recipes):
         return _dataset_cutter(column, pool.store)
     sizes = column.sizes()
     measures = [sizes.astype(float)] if np.ndim(sizes) else []
@@ -125,6 +126,8 @@ def _cutter(column: Any, pool: Pool) -> tuple[_Cutter, list[Array]]:
         part = column.chunk(start, stop)
         if isinstance(part, TensorColumn) and layouts.is_fixed(part.kind):
             part = TensorColumn(part.kind, part.stacked())
+        elif isinstance(part, DatasetColumn) and isinstance(part.records, Recipes):
+            part = dataclasses.replace(part, records=part.records.trimmed())
         return part, {}
 
     return cut, measures
@@ -139,13 +142,16 @@ def _dataset_cutter(column: DatasetColumn, store: Store) -> tuple[_Cutter, list[
 
     def cut(start: int, stop: int) -> tuple[Any, dict[int, Stored]]:
         records = [stored for stored, _ in entries[start:stop]]
-        return Call(DatasetColumn, (column.kind, records)), {id(item): item for item in records}
+        draws = dataclasses.replace(column.draws, first=column.draws.first + start)
+        return Call(DatasetColumn, (column.kind, records, draws, column.compiles)), {
+            id(item): item for item in records
+        }
 
     return cut, list(np.array([sizes for _, sizes in entries], float).T)
 
 
 def _lasting_cutter(column: Any, arrays: Sequence[Array], store: Store) -> _Cutter:
-    """For a dataclass that picks its clients' rows from arrays which every round shares."""
+    """For a column that picks its clients' rows from arrays which every round shares."""
 
     def put(array: Array) -> tuple[Stored, Any]:
         # NumPy pickles only plain, contiguous arrays without a copy for each worker.
@@ -155,8 +161,6 @@ def _lasting_cutter(column: Any, arrays: Sequence[Array], store: Store) -> _Cutt
     inside = {id(array): (store.find(array) or put(array))[0] for array in arrays}
 
     def cut(start: int, stop: int) -> tuple[Any, dict[int, Stored]]:
-        part = column.chunk(start, stop)
-        fields = tuple(getattr(part, field.name) for field in dataclasses.fields(part))
-        return Call(type(part), fields), inside
+        return column.chunk(start, stop), inside
 
     return cut

@@ -13,14 +13,14 @@ import tensorflow as tf
 
 from fedcore.backends.ray import functions, parcels
 from fedcore.backends.ray.parcels import Parcel
-from fedcore.runtime import plain
+from fedcore.runtime import optimisations, plain
 from fedcore.runtime.plan import plans
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
 from fedcore.runtime.values.columns import PackedColumn
 from fedcore.runtime.workers import Stopper
-from fedcore.tensorflow.chunks.feeds import DatasetColumn
-from fedcore.tensorflow.data.records import DatasetRecord
+from fedcore.tensorflow.data.column import DatasetColumn
+from fedcore.tensorflow.data.records import Opaque
 from fedcore.types import SequenceType
 
 MAX_PASSES = 64
@@ -193,7 +193,8 @@ class Worker:
                 part = column.chunk(clients.start - first, clients.stop - first)
                 values[slots[position]] = _separate(part) if program.returns_datasets else part
             if self._evaluator == "plain":
-                return plain.run_pass(program.step, values, clients)
+                with optimisations.disabling(optimisations.EVERY):
+                    return plain.run_pass(program.step, values, clients)
             return program.compiled.run(values, clients, self._threads)
 
         # Without a loop over the clients, their data takes longer to move than to compute on.
@@ -241,4 +242,4 @@ def _separate(column: Any) -> Any:
     """A dataset made from packed sequences refers to their whole chunk, which would go along."""
     if not isinstance(column, PackedColumn):
         return column
-    return DatasetColumn(column.kind, [DatasetRecord(column.item(i)) for i in range(len(column))])
+    return DatasetColumn(column.kind, [Opaque(column.item(i)) for i in range(len(column))])

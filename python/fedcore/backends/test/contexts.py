@@ -1,7 +1,9 @@
 """The local context that rewrites secure intrinsics by itself."""
 
+from collections.abc import Collection
 from typing import Any
 
+from fedcore.backends.passes import checked_passes
 from fedcore.backends.secure_rewrite import replace_secure_nodes
 from fedcore.runtime.context import Evaluator, ExecutionContext
 from fedcore.tracing.context import AsyncContext, SyncContext, set_default_context
@@ -14,6 +16,7 @@ def local_context(
     *,
     evaluator: Evaluator = "fused",
     use_kernels: bool = True,
+    disabled_passes: Collection[str] = (),
 ) -> SyncContext:
     """As `native.local_context`, and it runs secure intrinsics.
 
@@ -25,6 +28,7 @@ def local_context(
         max_concurrent_computation_calls,
         evaluator,
         use_kernels,
+        checked_passes(disabled_passes),
     )
 
 

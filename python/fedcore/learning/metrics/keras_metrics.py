@@ -14,7 +14,9 @@ import tensorflow as tf
 from fedcore import structure
 from fedcore.learning.functions import is_in_function_within, traceable, unconverted
 from fedcore.learning.metrics import identifiers, targets
-from fedcore.tensorflow import keras_support, keras_versions, private, private_keras
+from fedcore.tensorflow import keras_support, keras_versions
+from fedcore.tensorflow.internals.graphs import autograph_enabled
+from fedcore.tensorflow.internals.keras_models import keras_2_names_issued, keras_names_issued
 from fedcore.tensorflow.keras_versions import is_keras_2, is_metric
 from fedcore.tensorflow.stateless import StatelessScope
 from fedcore.types import containers, nests
@@ -140,7 +142,7 @@ def stable_names(metrics: Sequence[Any]) -> list[str]:
             numbered[found[1]].append((int(found[2] or 0), index))
     for stem, group in numbered.items():
         is_old = is_keras_2(metrics[group[0][1]])
-        issued = private_keras.keras_2_names_issued if is_old else private.keras_names_issued
+        issued = keras_2_names_issued if is_old else keras_names_issued
         first = issued(stem) - len(group)
         if first > 0 and sorted(number - first for number, _ in group) == list(range(len(group))):
             for number, index in group:
@@ -183,7 +185,7 @@ def weighting(sample_weight: Any) -> dict[str, Any]:
 def feed(metric: Any, labels: Any, predictions: Any, sample_weight: Any = None) -> None:
     """Updates a metric with a batch, as `fit` does."""
     labels, sample_weight = targets.fitted(metric, labels, predictions, sample_weight)
-    with private_keras.autograph_enabled() if is_keras_2(metric) else contextlib.nullcontext():
+    with autograph_enabled() if is_keras_2(metric) else contextlib.nullcontext():
         metric.update_state(labels, predictions, **weighting(sample_weight))
 
 

@@ -17,7 +17,7 @@ from fedcore.learning.models.layered import Forward, LayeredModel
 from fedcore.learning.models.variable import Batch, BatchOutput, VariableModel, split_batch
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.tensorflow import stacks
-from fedcore.tensorflow.data import endless
+from fedcore.tensorflow.optimise import endless
 
 
 @dataclasses.dataclass(frozen=True)

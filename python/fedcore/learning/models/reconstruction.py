@@ -12,7 +12,7 @@ import tensorflow as tf
 from fedcore import checks, structure
 from fedcore.learning.functions import unconverted
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.tensorflow.data import endless
+from fedcore.tensorflow.optimise import endless
 
 # From a client's dataset to two: one to reconstruct the local weights with, and one for afterwards.
 ReconstructionDatasetSplitFn: TypeAlias = Callable[[Any], tuple[Any, Any]]

@@ -16,7 +16,8 @@ from fedcore.learning.models.keras.network_2 import network_of
 from fedcore.learning.models.reconstruction import ReconstructionBatchOutput, ReconstructionModel
 from fedcore.learning.models.variable import split_batch
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.tensorflow import keras_versions, private_keras
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals.keras_models import is_compiled
 
 _VARIABLES = (keras.Variable, tf.Variable)
 
@@ -27,7 +28,7 @@ def _traced_network(model: Any, input_spec: Any) -> Network:
     if split_batch(network.input_spec).sample_weight is not None:
         raise checks.invalid("input_spec", "(x, y), as FedRecon takes", "sample weights too")
     network.trace_trial_batch(lambda *_: None)
-    if private_keras.is_compiled(model):
+    if is_compiled(model):
         warnings.warn(
             "keras_model is compiled. The optimizer, loss and metrics of compile() are ignored.",
             stacklevel=4,

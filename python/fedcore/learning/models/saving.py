@@ -16,7 +16,7 @@ from fedcore.learning.models.saving_functions import Reader, Writer, as_specs
 from fedcore.learning.models.variable import Batch, BatchOutput, VariableModel, split_batch
 from fedcore.learning.models.weights import specs_of
 from fedcore.learning.optimizers.traits import Traits
-from fedcore.tensorflow import private_keras
+from fedcore.tensorflow.internals.keras_models import set_constraint
 
 _VARIABLE_MODEL = "fedcore-variable-model"
 _FUNCTIONAL_MODEL = "fedcore-functional-model"
@@ -88,7 +88,7 @@ class _LoadedModel(VariableModel):
         saved.make_own_variables()
         self._saved = saved
         for place, variable in enumerate(structure.flatten(self.trainable_variables)):
-            private_keras.set_constraint(variable, _constraint(saved, place))
+            set_constraint(variable, _constraint(saved, place))
 
     @property
     def trainable_variables(self) -> Any:

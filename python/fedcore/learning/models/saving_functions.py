@@ -11,7 +11,7 @@ from fedcore import checks
 from fedcore.learning.functions import unconverted
 from fedcore.program import saved_models, values
 from fedcore.program.saved_models import Outline
-from fedcore.tensorflow import private
+from fedcore.tensorflow.internals.graphs import call_with_captures
 from fedcore.types import to_type, type_to_tf_tensor_specs
 from fedcore.types.nests import Where
 
@@ -151,7 +151,7 @@ class Reader:
                 variable.value()  # A gradient tape watches the variables that it has seen read.
             captures.append(capture if variable is None else variable.handle)
         flat = tf.nest.flatten(tensors, expand_composites=True)
-        results = private.call_with_captures(function, flat, captures)
+        results = call_with_captures(function, flat, captures)
         return saved_models.put_together(outlines["result"], iter(results or ()))
 
 

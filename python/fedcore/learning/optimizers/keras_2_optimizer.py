@@ -11,7 +11,8 @@ from fedcore.learning.optimizers import base
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
 from fedcore.learning.optimizers.keras_optimizer import Built, KerasOptimizer
 from fedcore.learning.optimizers.traits import Traits
-from fedcore.tensorflow import keras_versions, private_keras
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals.keras_optimizers import build_keras_2_optimizer
 
 # The ways in which `minimize` lets an optimizer decide what the gradients are.
 _GRADIENT_METHODS = (
@@ -59,7 +60,7 @@ class _Built(Built):
     def __init__(self, optimizer: Any, weights: list[Any]) -> None:
         self._optimizer = optimizer
         self._weights = weights
-        rate = private_keras.build_keras_2_optimizer(optimizer, weights)
+        rate = build_keras_2_optimizer(optimizer, weights)
         self._own = collections.OrderedDict()
         if isinstance(rate, tf.Variable):
             self._own[LEARNING_RATE_KEY] = rate

@@ -7,7 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from fedcore.tensorflow import private, private_keras
+from fedcore.tensorflow.internals.keras_optimizers import (
+    keras_2_decay_exclusions,
+    optimizer_map,
+    weight_decay_exclusions,
+)
 
 # Older versions of Keras have none.
 _MULTI_OPTIMIZER: Any = getattr(keras.optimizers, "MultiOptimizer", None)
@@ -28,12 +32,12 @@ def chooses_by_name(optimizer: Any) -> bool:
 
 
 def _exempt_names(optimizer: Any) -> list[str]:
-    pattern = private.weight_decay_exclusions(optimizer)[0]
-    return private_keras.keras_2_decay_exclusions(optimizer) if pattern is None else [pattern]
+    pattern = weight_decay_exclusions(optimizer)[0]
+    return keras_2_decay_exclusions(optimizer) if pattern is None else [pattern]
 
 
 def refuse_listed_variables(optimizer: Any, argument: str) -> None:
-    if any(private.weight_decay_exclusions(part)[1] for part in parts(optimizer)):
+    if any(weight_decay_exclusions(part)[1] for part in parts(optimizer)):
         raise ValueError(
             f"{argument}: exclude_from_weight_decay(var_list=...) names the variables of one "
             "model, but each client trains a copy. Use var_names."
@@ -70,7 +74,7 @@ def copier(original: Any, argument: str) -> Callable[[], Any]:
 
 def _copy_multi_optimizer(original: Any, argument: str) -> Any:
     """Its config could not hold a function, nor an optimizer that two patterns share."""
-    choose = private_keras.optimizer_map(original)
+    choose = optimizer_map(original)
     copy_of = functools.cache(lambda inner: copier(inner, argument)())
     return type(original)(
         lambda variable: copy_of(choose(variable)), original.loss_scale_factor, original.name

@@ -12,7 +12,7 @@ from fedcore.program.sources import envelope, schemas
 from fedcore.program.sources.sampled import SampledIterator, SampledSource
 from fedcore.program.sources.sampler import Sampler
 from fedcore.runtime.values.columns import CLIENT_MARK
-from fedcore.tensorflow.data import dataset_graphs
+from fedcore.tensorflow.data import dataset_graphs, records
 
 _KIND = "DatasetDataSourceIterator"
 
@@ -162,6 +162,7 @@ def _checked(datasets: Any) -> tuple[Any, ...]:
             )
         # So that a private round knows the client again behind a `map` or a `batch`.
         vars(dataset).setdefault(CLIENT_MARK, id(dataset))
+    records.gather(clients)
     return clients
 
 

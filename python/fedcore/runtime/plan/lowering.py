@@ -22,6 +22,7 @@ from fedcore.runtime.reducers.base import AnyReducer, Collect
 from fedcore.runtime.reducers.folding import Fold
 from fedcore.runtime.reducers.integer_sum import IntegerSum, Tally
 from fedcore.runtime.reducers.ranking import TrimmedMean
+from fedcore.runtime.reducers.sampling import Sample
 from fedcore.runtime.reducers.secure_sum import SecureSum
 from fedcore.runtime.values import layouts
 from fedcore.types import (
@@ -327,6 +328,14 @@ def _trimmed_mean(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> 
         lowering.reduce(TrimmedMean(slot.type, share), [slot, votes], [], [slot.type])[0]
         for slot in values
     ]
+
+
+@_rule("federated_reservoir")
+def _reservoir(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    *values, key, size = leaves
+    reducer = Sample(_types(values), int(lowering.constants[size]))
+    flags = lowering.dropped.left_out_of(values) or [lowering.constant(np.zeros((), np.int32))]
+    return lowering.reduce(reducer, [*values, *flags], [key], flat_types(node.type.result))
 
 
 @_rule("federated_mean")

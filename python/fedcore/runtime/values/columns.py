@@ -13,7 +13,6 @@ import numpy as np
 from fedcore import _providers
 from fedcore.runtime.language import Buffer
 from fedcore.runtime.values import layouts
-from fedcore.runtime.values.layouts import Alike
 from fedcore.types import SequenceType, TensorType, arrays
 from fedcore.types.arrays import Array
 from fedcore.types.core import LeafType
@@ -22,10 +21,14 @@ from fedcore.types.nests import Where
 _T = TypeVar("_T")
 CLIENT_MARK = "_fedcore_client"
 """The attribute in which a `ClientData` notes whose dataset it has made."""
+DATA_MARK = "_fedcore_client_data"
+"""The one that stands for that `ClientData`, since an id names a client only within it."""
 
 
-def mark_client(dataset: _T, client_id: object) -> _T:
+def mark_client(dataset: _T, client_id: object, data: object = None) -> _T:
     vars(dataset)[CLIENT_MARK] = client_id
+    if data is not None:
+        vars(dataset).setdefault(DATA_MARK, vars(data).setdefault(DATA_MARK, object()))
     return dataset
 
 
@@ -68,10 +71,7 @@ class Column(abc.ABC):
         raise NotImplementedError
 
     def lasting_arrays(self) -> list[Array]:
-        """The arrays that all rounds share, which a backend may send to its workers once.
-
-        A column that has any must be a dataclass that holds them in its fields.
-        """
+        """The arrays that all rounds share, which a backend may send to its workers once."""
         return []
 
 
@@ -138,29 +138,6 @@ class PackedColumn(Column):
 
     def item(self, client: int) -> Buffer:
         return _providers.datasets().unpack(self.chunk(client, client + 1).pack(), self.kind)
-
-
-class CountedColumn(PackedColumn):
-    """Sequences in which the number of a client's examples decides the shapes of its elements."""
-
-    @abc.abstractmethod
-    def chunk(self, start: int, stop: int) -> CountedColumn: ...
-
-    @abc.abstractmethod
-    def counts(self) -> Array:
-        """That number for each client."""
-
-    @abc.abstractmethod
-    def batch_rows(self, count: int) -> int:
-        """The most examples in one element."""
-
-    @abc.abstractmethod
-    def bytes_for(self, count: int) -> int:
-        """What `alike` copies for each client."""
-
-    @abc.abstractmethod
-    def alike(self, positions: Array, count: int) -> Alike:
-        """The sequences of some clients that all have that count."""
 
 
 @dataclasses.dataclass(frozen=True)

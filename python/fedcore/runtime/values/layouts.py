@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -88,17 +88,6 @@ def pack_sequences(
     return PackedSequences(parts, stops - lengths, stops)
 
 
-class Alike(NamedTuple):
-    """The sequences of clients with equally many elements, of the same shapes.
-
-    `parts` are those of one client's `PackedSequences`, except that each part that holds
-    data has all the clients on a further first axis.
-    """
-
-    length: int
-    parts: Sequence[Array]
-
-
 @functools.lru_cache(maxsize=1024)
 def component_order(kind: SequenceType) -> tuple[int, ...]:
     """For each tensor of an element in a dataset's order, its place among the type's leaves.
@@ -162,13 +151,13 @@ def aligned(make: Callable[..., Array], shape: tuple[int, ...], dtype: tensors.D
 
 def take_rows(table: Array, rows: Array) -> Array:
     """`table[rows]`, without the GIL where it can be."""
-    if table.dtype.hasobject or not table.flags.c_contiguous:
+    if (found := _core.RowTables.of([table])) is None:
         return table[rows]
     taken = aligned(np.empty, (len(rows), *table.shape[1:]), table.dtype)
     if taken.size:
-        _core.take_rows(_bytes(table), taken.nbytes // len(rows), rows, _bytes(taken))
+        found.take_runs(taken.nbytes // len(rows), None, rows, None, as_bytes(taken))
     return taken
 
 
-def _bytes(array: Array) -> Array:
+def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedcore import checks
 from fedcore.runtime.values import columns
-from fedcore.simulation.datasets import cells, client_data, sources
+from fedcore.simulation.datasets import cells, client_data, populations
 from fedcore.simulation.datasets.client_data import ClientData, Dataset, DatasetFn, Seed
 from fedcore.simulation.datasets.groups import Groups
 from fedcore.simulation.datasets.row_splits import RowSplit
@@ -21,6 +21,7 @@ class ArrayClientData(ClientData):
     def __init__(self, groups: Groups, table: Table) -> None:
         self._groups = groups
         self._table = table
+        self._population = populations.ArrayPopulation(groups, table)
 
     @functools.cached_property
     def client_ids(self) -> list[Any]:
@@ -28,28 +29,28 @@ class ArrayClientData(ClientData):
 
     @property
     def element_type_structure(self) -> Any:
-        return self._table.datasets.element_spec
+        return self._population.datasets.element_spec
 
     @property
     def serializable_dataset_fn(self) -> DatasetFn:
-        return self._table.datasets.traceable(self._rows_of)
+        return self._population.datasets.traceable(self._position_of)
 
     def create_tf_dataset_for_client(self, client_id: Any) -> Dataset:
-        dataset = self._table.datasets.of_rows(self._rows_of(client_id))
-        return columns.mark_client(dataset, cells.plain_id(client_id))
+        dataset = self._population.datasets.of_client(self._position_of(client_id))
+        return columns.mark_client(dataset, cells.plain_id(client_id), self._population)
 
     def create_tf_dataset_from_all_clients(self, seed: Seed = None) -> Dataset:
         rows = self._groups.rows(client_data.shuffled_positions(len(self._groups), seed))
-        return self._table.datasets.of_many_rows(rows)
+        return self._population.datasets.of_many_rows(rows)
 
-    def _rows_of(self, client_id: Any) -> Array:
+    def _position_of(self, client_id: Any) -> int:
         position = self._groups.find(cells.plain_id(client_id))
         if position is None:
             raise client_data.unknown_client(client_id)
-        return self._groups.rows(np.array([position]))
+        return position
 
-    def _as_population(self) -> sources.Population:
-        return sources.ArrayPopulation(self._groups, self._table)
+    def _as_population(self) -> populations.Population:
+        return self._population
 
     def _count(self) -> int:
         return len(self._groups)

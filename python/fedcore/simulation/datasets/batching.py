@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcore import checks
+from fedcore.runtime.sequences import batches
 from fedcore.types.arrays import Array
 
 MAX_EPOCHS = 10_000
@@ -56,32 +57,11 @@ class Batching:
     def epochs_reached(self) -> int:
         return min(self.epochs, self.max_batches or self.epochs)
 
-    def limited(self, dataset: Any) -> Any:
-        return dataset if self.max_batches is None else dataset.take(self.max_batches)
-
-    def batched(self, dataset: Any) -> Any:
-        return dataset if self.batch_size is None else dataset.batch(self.batch_size)
-
-    def in_order(self, dataset: Any) -> Any:
-        """The elements without shuffling."""
-        batches = self.batched(dataset)
-        return batches if self.epochs == 1 else batches.repeat(self.epochs)
-
     def streams(self, key: int, places: Array) -> Array:
         """A random word for each epoch of each client, by its place in the round's cohort."""
-        of_client = _splitmix(np.uint64(key), places)
-        return _splitmix(of_client[:, None], np.arange(self.epochs_reached)).ravel()
+        return batches.epoch_streams(np.uint64(key), places, self.epochs_reached)
 
 
 def round_key(seed: int, round_number: int) -> int:
     digest = hashlib.sha256(f"fedcore-shuffle:{seed:x}:{round_number:x}".encode()).digest()
     return int.from_bytes(digest[:8], "little")
-
-
-def _splitmix(state: Any, index: Array) -> Array:
-    """Output number `index` of SplitMix64 from `state`, which needs none of the earlier ones."""
-    word = state + (index + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        word ^= word >> np.uint64(shift)
-        word *= np.uint64(factor)
-    return word ^ (word >> np.uint64(31))

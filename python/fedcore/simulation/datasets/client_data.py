@@ -11,7 +11,7 @@ import numpy as np
 from fedcore import checks
 from fedcore.program.sources import spellings
 from fedcore.runtime.values import columns
-from fedcore.simulation.datasets import cells, frames, groups, sources, tables
+from fedcore.simulation.datasets import cells, frames, groups, populations, sources, tables
 from fedcore.simulation.datasets.batching import Batching
 from fedcore.simulation.datasets.row_splits import RowSplit, check_repeatable
 from fedcore.tracing.computation import Computation, PolymorphicComputation, node_of, signature_of
@@ -130,7 +130,7 @@ class ClientData(abc.ABC):
         """Returns one client's examples. An id that is not in `client_ids` raises ValueError."""
         if client_id not in self.client_ids:
             raise unknown_client(client_id)
-        return _deferred(self.serializable_dataset_fn(client_id), client_id)
+        return _deferred(self.serializable_dataset_fn(client_id), client_id, self)
 
     @functools.cached_property
     def dataset_computation(self) -> Any:
@@ -164,7 +164,10 @@ class ClientData(abc.ABC):
         return clients.flat_map(self.serializable_dataset_fn)
 
     def preprocess(self, preprocess_fn: DatasetFn) -> "ClientData":
-        """Returns the same clients, with `preprocess_fn` applied to each one's dataset."""
+        """Returns the same clients, with `preprocess_fn` applied to each one's dataset.
+
+        A data source calls it once for a whole cohort, unless it reads its dataset or its length.
+        """
         check_function("preprocess_fn", preprocess_fn)
         return _Preprocessed(self, preprocess_fn)
 
@@ -237,10 +240,10 @@ class ClientData(abc.ABC):
         plan = Batching.checked(batch_size, epochs, shuffle, max_batches)
         return sources.ClientDataSource(self._as_population(), plan, replace, seed)
 
-    def _as_population(self) -> sources.Population:
+    def _as_population(self) -> populations.Population:
         ids = tuple(listed_ids(self.client_ids))
         create = self.create_tf_dataset_for_client
-        return sources.DatasetPopulation(ids, self.element_type_structure, create)
+        return populations.DatasetPopulation(ids, self.element_type_structure, create)
 
     def _count(self) -> int:
         return len(self.client_ids)
@@ -297,7 +300,7 @@ class _FromFunctions(ClientData):
     def create_tf_dataset_for_client(self, client_id: Any) -> Dataset:
         if cells.plain_id(client_id) not in self._known and client_id not in self._ids:
             raise unknown_client(client_id)
-        return _deferred(self._create(client_id), client_id)
+        return _deferred(self._create(client_id), client_id, self)
 
 
 class _Preprocessed(ClientData):
@@ -322,6 +325,10 @@ class _Preprocessed(ClientData):
     def create_tf_dataset_for_client(self, client_id: Any) -> Dataset:
         return self._preprocess_fn(self._base.create_tf_dataset_for_client(client_id))
 
+    def _as_population(self) -> populations.Population:
+        base = self._base._as_population()
+        return populations.PreprocessedPopulation(base, self._spec, self._preprocess_fn)
+
     def _first_id(self) -> Any:
         return self._base._first_id()
 
@@ -341,10 +348,10 @@ class _DatasetOfClient(Computation):
         return dataset
 
 
-def _deferred(dataset: Dataset, client_id: object) -> Dataset:
+def _deferred(dataset: Dataset, client_id: object, data: ClientData) -> Dataset:
     from fedcore.tensorflow.data import lazy
 
-    return columns.mark_client(lazy.deferred(dataset), cells.plain_id(client_id))
+    return columns.mark_client(lazy.deferred(dataset), cells.plain_id(client_id), data)
 
 
 def listed_ids(client_ids: Iterable[Any], subject: str = "client_ids") -> list[Any]:

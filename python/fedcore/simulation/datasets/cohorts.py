@@ -1,23 +1,22 @@
 """A round's clients: real datasets to whoever indexes them, and one column to the runtime."""
 
-import abc
 import copy
-import functools
 import weakref
-from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
+from collections.abc import Iterator, MutableMapping, MutableSequence
 from typing import Any
 
 import numpy as np
 
 from fedcore import _providers, structure
-from fedcore.runtime.values import columns, layouts
+from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import padding
-from fedcore.simulation.datasets.gathering import EvenColumn, GatheredColumn, Selection
-from fedcore.simulation.datasets.groups import Groups
-from fedcore.simulation.datasets.tables import Table
+from fedcore.simulation.datasets.populations import ArrayPopulation, Population, Seen
+from fedcore.simulation.datasets.selection import Selection
 from fedcore.types import SequenceType
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
+
+_ITERATED_AT_ONCE = 4096
 
 
 class SelectedClients(columns.Cohort, MutableSequence[Any]):
@@ -27,10 +26,13 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
     as a list does, but once it has been changed in place it is only that, without `client_ids`.
     """
 
-    def __init__(self, selection: Selection, made: MutableMapping[int, Any]) -> None:
-        self._selection = selection
-        # By their places in the round's whole cohort.
-        self._made = made
+    def __init__(self, selection: Selection, population: Population) -> None:
+        self._selection, self._population = selection, population
+        # All parts of a cohort share these. The datasets are by their places in the whole.
+        self._made: MutableMapping[int, Any] = weakref.WeakValueDictionary()
+        self._seen: Seen = {}
+        # A dataset's generators and resources live only as long as it does.
+        self._kept: list[Any] = []
         self._changed: list[Any] | None = None
 
     @property
@@ -41,7 +43,7 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
                 "A cohort that has been changed in place has no `client_ids`. Choose clients "
                 "with a slice, a mask or a list of positions."
             )
-        return self._ids_of(self._selection.clients)
+        return self._population.ids_of(self._selection.clients)
 
     def padded(self, length: int | None = None) -> tuple[Any, Array]:
         """Returns the clients' elements as arrays of one shape, and a mask of the real examples.
@@ -53,25 +55,67 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
             length: The elements for each client, at least as many as any has. By default it is the
                 most that any client of the data set has, and so the same for all its cohorts.
         """
-        raise TypeError(
-            "padded: expected an unchanged cohort of `ClientData.from_arrays` or `from_dataframe`, "
-            "without `preprocess`. The clients of this one are datasets, which cannot be padded."
+        whole = self._population
+        if self._changed is not None or not isinstance(whole, ArrayPopulation):
+            raise TypeError(
+                "padded: expected an unchanged cohort of `ClientData.from_arrays` or "
+                "`from_dataframe`, without `preprocess`. The clients of this one are datasets, "
+                "which cannot be padded."
+            )
+        leaves, mask = padding.padded(self._selection, whole.groups, whole.table, length)
+        return structure.pack_sequence_as(whole.table.example, leaves), mask
+
+    def _recipes(self, selection: Selection) -> Any:
+        """Those of some clients, if they need no dataset each."""
+        from fedcore.simulation.datasets import tf_datasets
+
+        if (found := self._population.all_examples(selection, self._seen)) is None:
+            return None
+        plan, are_rows = selection.batching, isinstance(self._population, ArrayPopulation)
+        if plan.shuffle and not are_rows and np.isinf(found.sequences.size()[0].length).any():
+            return None
+        places = selection.place_numbers() if plan.shuffle else 0
+        found = found.then(
+            tf_datasets.links_of(found.chain.form, plan, selection.key, places, are_rows)
         )
+        return None if found.chain.why_not_followed else found
 
-    @abc.abstractmethod
-    def _ids_of(self, clients: Array) -> list[Any]: ...
+    def _datasets(self, selection: Selection) -> Iterator[Any]:
+        from fedcore.simulation.datasets import tf_datasets
+        from fedcore.tensorflow.data.lazy import LazyDataset
 
-    @abc.abstractmethod
-    def _dataset(self, one: Selection) -> Any: ...
-
-    @abc.abstractmethod
-    def _column(self, kind: SequenceType, where: Where) -> columns.Column: ...
+        recipes = self._recipes(selection)
+        clients, places = selection.clients, selection.place_numbers().tolist()
+        given = clients.tolist() if recipes is None else recipes
+        for client, place, name in zip(
+            given, places, self._population.ids_of(clients), strict=True
+        ):
+            if (dataset := self._made.get(place)) is None:
+                if recipes is None:
+                    dataset = self._population.examples_of(client, place, self._seen)
+                    dataset = tf_datasets.for_round(
+                        dataset, selection.batching, selection.key, place
+                    )
+                    self._kept.append(dataset)
+                else:
+                    dataset = columns.mark_client(LazyDataset(client), name, self._population.root)
+                self._made[place] = columns.mark_client(dataset, name)
+            yield dataset
 
     def column(self, kind: SequenceType, where: Where) -> columns.Column | None:
-        return self._column(kind, where) if self._changed is None else None
+        from fedcore.tensorflow.data import records
+        from fedcore.tensorflow.data.column import DatasetColumn
+
+        if self._changed is not None:
+            return None
+        if (recipes := self._recipes(self._selection)) is None:
+            datasets = list(self)
+            return _providers.datasets().read(datasets, kind, where.at_client, datasets.__getitem__)
+        conformed = recipes.then(records.conversion(recipes.chain.form, kind, where))
+        return DatasetColumn.for_call(kind, conformed)
 
     def identities(self) -> list[object]:
-        return self._ids_of(self._selection.clients)
+        return self._population.ids_of(self._selection.clients)
 
     def __len__(self) -> int:
         return len(self._selection.clients if self._changed is None else self._changed)
@@ -95,12 +139,16 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
                 f"index: expected the position of one of {len(self)} clients, found {index}."
             )
         position = range(len(self))[index]
-        place = int(self._selection.places[position])
-        if (dataset := self._made.get(place)) is None:
-            one = self._selection[position : position + 1]
-            dataset = self._made[place] = one.batching.limited(self._dataset(one))
-            columns.mark_client(dataset, self._ids_of(one.clients)[0])
-        return dataset
+        dataset = self._made.get(int(self._selection.places[position]))
+        one = self._selection[position : position + 1]
+        return next(self._datasets(one)) if dataset is None else dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._changed is not None:
+            yield from self._changed
+            return
+        for start in range(0, len(self), _ITERATED_AT_ONCE):
+            yield from self._datasets(self._selection[start : start + _ITERATED_AT_ONCE])
 
     def _as_list(self) -> list[Any]:
         if self._changed is None:
@@ -161,74 +209,3 @@ def _positions(index: Any, count: int) -> Array:
             f"index: expected the position of one of {count} clients, found {position}."
         )
     return chosen.astype(np.int64) % max(count, 1)
-
-
-class DatasetCohort(SelectedClients):
-    def __init__(
-        self, selection: Selection, ids: Sequence[Any], create: Callable[[Any], Any]
-    ) -> None:
-        # They are kept, since a dataset's generators and resources live only as long as it does.
-        super().__init__(selection, {})
-        self._ids = ids
-        self._create = create
-
-    def _ids_of(self, clients: Array) -> list[Any]:
-        return [self._ids[client] for client in clients.tolist()]
-
-    def _dataset(self, one: Selection) -> Any:
-        from fedcore.simulation.datasets import tf_datasets
-
-        dataset = self._create(self._ids[one.clients.item()])
-        if one.batching.shuffle:
-            return tf_datasets.shuffled_epochs(dataset, one.streams(), one.batching)
-        return one.batching.in_order(dataset)
-
-    def _column(self, kind: SequenceType, where: Where) -> columns.Column:
-        datasets = list(map(self.__getitem__, range(len(self))))
-        return _providers.datasets().read(datasets, kind, where.at_client, datasets.__getitem__)
-
-
-class ArrayCohort(SelectedClients):
-    def __init__(
-        self, selection: Selection, groups: Groups, table: Table, kind: SequenceType
-    ) -> None:
-        super().__init__(selection, weakref.WeakValueDictionary())
-        self._groups = groups
-        self._table = table
-        self._kind = kind
-
-    def _ids_of(self, clients: Array) -> list[Any]:
-        return self._groups.keys[clients].tolist()
-
-    def _dataset(self, one: Selection) -> Any:
-        plan = one.batching
-        if self._table.is_uneven:
-            column = GatheredColumn(self._kind, one, self._groups, self._table)
-            return self._table.datasets.of_packed(column.pack(), plan.batch_size is not None)
-        examples = self._table.datasets.of_rows(one.rows(self._groups))
-        if not plan.shuffle:
-            return plan.in_order(examples)
-        if plan.batch_size is None or plan.epochs_reached == 1:
-            return plan.batched(examples)
-        # The examples hold every epoch, and no batch may span two.
-        count = min(self._groups.counts[one.clients].item(), plan.most_rows)
-        sizes = np.diff(np.arange(0, count, plan.batch_size), append=count)
-        return examples.batch(count).rebatch(sizes)
-
-    def padded(self, length: int | None = None) -> tuple[Any, Array]:
-        if self._changed is not None:
-            return super().padded(length)
-        leaves, mask = padding.padded(self._selection, self._groups, self._table, length)
-        return structure.pack_sequence_as(self._table.example, leaves), mask
-
-    def _column(self, kind: SequenceType, where: Where) -> columns.Column:
-        leaves = [self._table.leaves[index] for index in _components(self._kind, kind, where)]
-        make = GatheredColumn if self._table.is_uneven else EvenColumn
-        return make(kind, self._selection, self._groups, Table.of(tuple(leaves)))
-
-
-@functools.lru_cache(maxsize=64)
-def _components(given: SequenceType, kind: SequenceType, where: Where) -> list[int]:
-    """For each tensor of an element of `kind`, which of `given` it is; both in datasets' order."""
-    order, components = layouts.leaf_order(given, kind, where), layouts.component_order(given)
-    return [components.index(order[leaf]) for leaf in layouts.component_order(kind)]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fedcore import _core
 from fedcore.program.sources import spellings
+from fedcore.runtime.sequences.tensors import spans
 from fedcore.simulation.datasets import cells
 from fedcore.simulation.datasets.cells import Origin
 from fedcore.types.arrays import Array
@@ -63,15 +63,7 @@ class Groups:
 
         With `streams`, each group's rows are first shuffled by its own.
         """
-        positions = np.ascontiguousarray(positions, np.int64)
-        rows = np.empty(np.minimum(self.counts[positions], most).sum(), np.int64)
-        _core.client_rows((self.starts, self.counts, self.order), positions, most, streams, rows)
-        return rows
-
-
-def count_within(counts: Array) -> Array:
-    """`range(count)` for each count, end to end."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        return spans(self.starts[positions], self.counts[positions], self.order, most, streams)
 
 
 def group_rows(column: Any, origin: Origin, allow_bool: bool = False) -> Groups:

@@ -7,11 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from fedcore.runtime.sequences.tensors import Rows, Tensors
 from fedcore.runtime.values import layouts
 from fedcore.simulation.datasets.cells import stored
-from fedcore.simulation.datasets.groups import count_within
 from fedcore.simulation.datasets.lazy_arrays import LazyRows
-from fedcore.types import tensors
 from fedcore.types.arrays import Array
 
 
@@ -35,31 +34,30 @@ class UnevenRows:
     def row_bytes(self) -> int:
         return self.longest * self.values[:1].nbytes
 
-    def take(self, rows: Array) -> UnevenRows:
-        starts = self.offsets[rows]
-        lengths = self.offsets[rows + 1] - starts
-        taken = layouts.take_rows(self.values, np.repeat(starts, lengths) + count_within(lengths))
-        return UnevenRows.of_lengths(stored(taken), lengths)
-
-    def padded(self, starts: Array, stops: Array, widths: Array) -> Array:
-        """The rows from each start to its stop, each padded to that run's width, end to end."""
-        rows = np.repeat(starts, stops - starts) + count_within(stops - starts)
-        room = np.repeat(widths, stops - starts)
-        lengths = self.offsets[rows + 1] - self.offsets[rows]
-        within = count_within(lengths)
-        filled = np.full((room.sum(), *self.values.shape[1:]), _filler(self.dtype), self.dtype)
-        sources = np.repeat(self.offsets[rows], lengths) + within
-        filled[np.repeat(room.cumsum() - room, lengths) + within] = self.values[sources]
-        return filled
-
-    def longest_of(self, starts: Array, stops: Array) -> Array:
-        """The longest row in each run of rows. No run is empty."""
-        lengths = np.append(np.diff(self.offsets), 0)
-        return np.maximum.reduceat(lengths, np.stack([starts, stops], 1).ravel())[::2]
-
-
-def _filler(dtype: tensors.DType) -> object:
-    return b"" if dtype.hasobject else 0
-
 
 Leaf: TypeAlias = Array | UnevenRows | LazyRows
+
+
+class _Converted:
+    """An array whose rows TensorFlow takes only once they are `stored`."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self.dtype, self.shape = array, stored(array[:0]).dtype, array.shape
+
+    def take(self, rows: Array) -> Array:
+        return stored(layouts.take_rows(self._array, rows))
+
+
+def _rows(array: Array | LazyRows) -> Rows:
+    if isinstance(array, LazyRows):
+        return array
+    array = np.asarray(array)
+    return array if stored(array[:0]).dtype == array.dtype else _Converted(array)
+
+
+def as_tensors(leaf: Leaf) -> Tensors:
+    """One for each row. Nothing is copied."""
+    if isinstance(leaf, UnevenRows):
+        offsets = leaf.offsets.astype(np.int64, copy=False)
+        return Tensors([_rows(leaf.values)], offsets[:-1], offsets[1:])
+    return Tensors([_rows(leaf)])

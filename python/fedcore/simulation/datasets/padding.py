@@ -6,8 +6,8 @@ import numpy as np
 
 from fedcore import checks
 from fedcore.runtime.values.layouts import aligned
-from fedcore.simulation.datasets.gathering import Selection
 from fedcore.simulation.datasets.groups import Groups
+from fedcore.simulation.datasets.selection import Selection
 from fedcore.simulation.datasets.tables import Table
 from fedcore.types.arrays import Array
 

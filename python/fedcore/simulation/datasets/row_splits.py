@@ -81,11 +81,10 @@ class RowSplit:
     def of_dataset(self, dataset: Any, is_test: bool) -> Any:
         import tensorflow as tf
 
-        from fedcore.simulation.datasets import tf_datasets
         from fedcore.tensorflow.data import lazy
 
-        pipeline = lazy.pipeline_of(dataset) if tf.executing_eagerly() else None
-        if pipeline is not None and (pipeline.changes or pipeline.length == np.inf):
+        recipe = lazy.recipe_of(dataset) if tf.executing_eagerly() else None
+        if recipe is not None and (recipe.chain.changes or recipe.length == np.inf):
             raise _changing()
         count = dataset.cardinality()
         if not tf.executing_eagerly() or count < 0:
@@ -97,7 +96,5 @@ class RowSplit:
         else:
             kept = tf.reshape(tf.numpy_function(self._training_counts, [count], tf.int64), [])
         if self.key is not None:
-            dataset = tf_datasets.shuffled_epochs(
-                dataset, np.array([self.key], np.uint64), _ONE_SHUFFLE
-            )
+            dataset = lazy.shuffled(dataset, int(np.uint64(self.key).view(np.int64)))
         return dataset.skip(kept) if is_test else dataset.take(kept)

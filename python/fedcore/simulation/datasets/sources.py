@@ -1,10 +1,6 @@
 """The data source over a `ClientData`, and its iterators."""
 
-import abc
-import functools
-import hashlib
-import json
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,102 +11,12 @@ from fedcore.program.sources.data_source import FederatedDataSource, FederatedDa
 from fedcore.program.sources.sampler import Sampler
 from fedcore.simulation.datasets import batching, cells, cohorts
 from fedcore.simulation.datasets.batching import Batching
-from fedcore.simulation.datasets.gathering import Selection
-from fedcore.simulation.datasets.groups import Groups
-from fedcore.simulation.datasets.tables import Table
-from fedcore.types import CLIENTS, FederatedType, SequenceType
+from fedcore.simulation.datasets.populations import Population
+from fedcore.simulation.datasets.selection import Selection
+from fedcore.types import CLIENTS, FederatedType
 from fedcore.types.arrays import Array
 
 _KIND = "ClientDataSourceIterator"
-# Part of the stored format, through the fingerprint.
-_IDS_PER_BLOCK = 65_536
-
-
-class Population(abc.ABC):
-    """The clients that a source draws from."""
-
-    def __init__(self, ids: Any) -> None:
-        self.ids = ids
-
-    @abc.abstractmethod
-    def sequence_type(self, plan: Batching) -> SequenceType:
-        """The type of a selected client."""
-
-    @abc.abstractmethod
-    def cohort(self, selection: Selection, kind: SequenceType) -> cohorts.SelectedClients:
-        """The selected clients, as sequences of `kind`."""
-
-    def find(self, client_ids: Any) -> Array:
-        """The position of each id; -1 for one that no client has."""
-        keys = map(cells.plain_id, client_ids)
-        found = (self._positions.get(k, -1) if isinstance(k, Hashable) else -1 for k in keys)
-        return np.fromiter(found, np.int64, len(client_ids))
-
-    @functools.cached_property
-    def _positions(self) -> dict[Any, int]:
-        ids = (
-            self.ids.tolist() if isinstance(self.ids, np.ndarray) else map(cells.plain_id, self.ids)
-        )
-        return {client_id: position for position, client_id in enumerate(ids)}
-
-    def _identity(self) -> Iterator[bytes]:
-        for start in range(0, len(self.ids), _IDS_PER_BLOCK):
-            block = self.ids[start : start + _IDS_PER_BLOCK]
-            ids = block.tolist() if isinstance(block, np.ndarray) else block
-            yield json.dumps(list(map(str, ids)), separators=(",", ":")).encode()
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """Tells populations apart without reading their examples."""
-        digest = hashlib.sha256()
-        for part in self._identity():
-            digest.update(part)
-        return digest.hexdigest()
-
-    @functools.cached_property
-    def iterator_class(self) -> type["ClientDataSourceIterator"]:
-        """A class of its own, through which the class method `from_bytes` finds these clients."""
-        return type(_KIND, (ClientDataSourceIterator,), {"_population": self})
-
-
-class DatasetPopulation(Population):
-    def __init__(self, ids: Sequence[Any], example_spec: Any, create: Callable[[Any], Any]) -> None:
-        super().__init__(ids)
-        self._example_spec = example_spec
-        self._create = create
-
-    def sequence_type(self, plan: Batching) -> SequenceType:
-        from fedcore.simulation.datasets import tf_datasets
-
-        return tf_datasets.sequence_type(self._example_spec, plan)
-
-    def cohort(self, selection: Selection, kind: SequenceType) -> cohorts.SelectedClients:
-        return cohorts.DatasetCohort(selection, self.ids, self._create)
-
-
-class ArrayPopulation(Population):
-    def __init__(self, groups: Groups, table: Table) -> None:
-        super().__init__(groups.keys)
-        self._groups = groups
-        self._table = table
-
-    def sequence_type(self, plan: Batching) -> SequenceType:
-        return self._table.sequence_type(plan.batch_size is not None)
-
-    def cohort(self, selection: Selection, kind: SequenceType) -> cohorts.SelectedClients:
-        return cohorts.ArrayCohort(selection, self._groups, self._table, kind)
-
-    def find(self, client_ids: Any) -> Array:
-        keys = self._groups.keys
-        wanted = np.asarray(client_ids) if self._groups.has_integer_keys else None
-        if wanted is None or wanted.ndim != 1 or wanted.dtype.kind != keys.dtype.kind:
-            return super().find(client_ids)
-        positions = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-        return np.where(keys[positions] == wanted, positions, -1)
-
-    def _identity(self) -> Iterator[bytes]:
-        yield from super()._identity()
-        yield self._groups.counts.astype("<i8").tobytes()
 
 
 class _Rounds:
@@ -136,7 +42,7 @@ class _Rounds:
     def _cohort(self, clients: Array, round_number: int) -> cohorts.SelectedClients:
         key = batching.round_key(self.seed, round_number)
         selection = Selection(clients.view(np.int64), range(len(clients)), self._batching, key)
-        return self._population.cohort(selection, self._member)
+        return cohorts.SelectedClients(selection, self._population)
 
 
 class ClientDataSourceIterator(_Rounds, FederatedDataSourceIterator):
@@ -192,11 +98,13 @@ class ClientDataSource(_Rounds, FederatedDataSource):
         self, population: Population, plan: Batching, replace: bool | None, seed: int | None
     ) -> None:
         self._population = population
+        # A class of its own, through which the class method `from_bytes` finds these clients.
+        self._iterator_class = type(_KIND, (ClientDataSourceIterator,), {"_population": population})
         super().__init__(plan, Sampler(len(population.ids), replace, seed))
 
     def iterator(self) -> ClientDataSourceIterator:
         """Returns a stream of cohorts: the same each time if a seed was given, or else new."""
-        return self._population.iterator_class(self._batching, self._sampler.restarted())
+        return self._iterator_class(self._batching, self._sampler.restarted())
 
     def selection_fn(self, k: int) -> Callable[[int], cohorts.SelectedClients]:
         """Returns a function from a round's number to its cohort of `k` clients.

@@ -5,21 +5,18 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from fedcore import structure
-from fedcore.runtime.values.layouts import take_rows
+from fedcore.runtime.sequences.tensors import Tensors
 from fedcore.simulation.datasets import arrow_columns, cells, headers, lazy_arrays, text_cells
 from fedcore.simulation.datasets.cells import Origin
 from fedcore.simulation.datasets.lazy_arrays import LazyRows
-from fedcore.simulation.datasets.leaves import Leaf, UnevenRows
+from fedcore.simulation.datasets.leaves import Leaf, UnevenRows, as_tensors
 from fedcore.types import SequenceType, TensorType, arrays, containers, core, tensors
 from fedcore.types.arrays import Array
-
-if TYPE_CHECKING:
-    from fedcore.simulation.datasets.tf_datasets import TableDatasets
 
 _VALUE = "a number, a boolean or a string"
 _CONVERT = "Convert it to numbers or strings, or leave it out."
@@ -50,24 +47,20 @@ class Table:
     def is_uneven(self) -> bool:
         return any(isinstance(leaf, UnevenRows) for leaf in self.leaves)
 
-    def take(self, rows: Array) -> list[Array | UnevenRows]:
-        """Copies of some rows of each leaf, with strings as bytes."""
-        return [
-            cells.stored(take_rows(np.asarray(x), rows))
-            if isinstance(x, np.ndarray)
-            else x.take(rows)
-            for x in self.leaves
-        ]
+    @functools.cached_property
+    def tensors(self) -> list[Tensors]:
+        return list(map(as_tensors, self.leaves))
 
     def gather(self, rows: Array) -> list[Array]:
-        """As `take`, with uneven rows padded to the table's longest."""
+        """Copies of some rows of each leaf, with uneven ones padded to the table's longest."""
         gathered = []
-        for leaf, taken in zip(self.leaves, self.take(rows), strict=True):
-            if isinstance(taken, UnevenRows):
-                assert isinstance(leaf, UnevenRows)
-                flat = taken.padded(*np.array([[0], [len(rows)], [leaf.longest]]))
-                taken = flat.reshape(len(rows), leaf.longest, *flat.shape[1:])
-            gathered.append(taken)
+        for leaf, whole in zip(self.leaves, self.tensors, strict=True):
+            chosen = whole.at(rows)
+            gathered.append(values := chosen.values())
+            if isinstance(leaf, UnevenRows):
+                shape = (len(rows), leaf.longest, *values.shape[1:])
+                gathered[-1] = np.full(shape, b"" if values.dtype.hasobject else 0, values.dtype)
+                gathered[-1][np.arange(leaf.longest) < chosen.lengths[:, None]] = values
         return gathered
 
     def sequence_type(self, is_batched: bool) -> SequenceType:
@@ -75,12 +68,6 @@ class Table:
             return TensorType(row.dtype, (None, *row.shape)) if is_batched else row
 
         return SequenceType(structure.map_structure(element, self.example))
-
-    @functools.cached_property
-    def datasets(self) -> "TableDatasets":
-        from fedcore.simulation.datasets.tf_datasets import TableDatasets
-
-        return TableDatasets(self)
 
 
 def read_arrays(nest: Any, count: int) -> Table:

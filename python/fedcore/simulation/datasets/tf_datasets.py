@@ -1,62 +1,53 @@
 """Clients' examples as `tf.data` datasets. Array-backed data loads this only when one is wanted."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from fedcore.runtime.values.layouts import PackedSequences
+from fedcore.runtime.sequences import batches, following, steps
 from fedcore.simulation.datasets.batching import Batching
-from fedcore.simulation.datasets.gathering import element_parts
+from fedcore.simulation.datasets.groups import Groups
 from fedcore.simulation.datasets.tables import Table
 from fedcore.tensorflow import specs
-from fedcore.tensorflow.data import packing
+from fedcore.tensorflow.data import lazy, parsing
+from fedcore.tensorflow.data.chains import Chain, Link
 from fedcore.tensorflow.data.forms import ElementForm
-from fedcore.tensorflow.data.lazy import LazyDataset
-from fedcore.tensorflow.data.steps import PackedSource, Shuffle, Source
-from fedcore.types import SequenceType, type_to_tf_tensor_specs
+from fedcore.tensorflow.data.recipes import Recipe, Recipes
+from fedcore.tensorflow.graph import packing
+from fedcore.types import SequenceType
 from fedcore.types.arrays import Array
 
 _BLOCK_BYTES = 1 << 20
 
 
 class TableDatasets:
-    """Datasets of a table's rows."""
+    """Datasets of the groups of a table's rows."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, groups: Groups, table: Table) -> None:
+        self._groups, self._table = groups, table
         self.element_spec = tf.nest.map_structure(specs.leaf_spec, table.example)
-        self._form = ElementForm.of(self.element_spec)
+        self._chain = Chain.of(ElementForm.of(self.element_spec))
+        self._rows = following.Table(table.tensors, table.row_bytes, groups.order, is_shared=True)
 
-    def of_rows(self, rows: Array) -> Any:
+    def of_clients(self, positions: Array) -> Recipes:
+        groups = self._groups
+        return Recipes.of_table(
+            self._chain.form, self._rows, groups.starts, groups.counts, positions
+        )
+
+    def of_client(self, position: int) -> Any:
         """Outside a graph, the rows are gathered when they are first read."""
-        read = functools.partial(self._parts, rows)
         if not tf.executing_eagerly():
-            return self._slices(read())
-        source = PackedSource if self._table.is_uneven else Source
-        return LazyDataset(source(self._form, read, len(rows), len(rows) * self._table.row_bytes))
-
-    def of_packed(self, one_client: PackedSequences, is_batched: bool) -> Any:
-        element = self._table.sequence_type(is_batched).element
-        form = ElementForm.of(type_to_tf_tensor_specs(element))
-        count, size = one_client.stops.item(), sum(part.nbytes for part in one_client.parts)
-        return LazyDataset(PackedSource(form, list(one_client.parts).copy, count, size))
+            return self._slices(self._parts(self._groups.rows(np.array([position]))))
+        numbers = int(self._groups.starts[position]), int(self._groups.counts[position])
+        return lazy.LazyDataset(Recipe(self._chain, self._rows, numbers))
 
     def _parts(self, rows: Array) -> list[Array]:
         """The rows as packed elements. For a leaf of one shape, that is the rows themselves."""
-        if not self._table.is_uneven:
-            return self._table.gather(rows)
-        pairs, starts = (
-            zip(self._table.take(rows), self._form.components, strict=True),
-            np.arange(len(rows)),
-        )
-        return [
-            part
-            for leaf, kind in pairs
-            for part in element_parts(leaf, starts, starts + 1, kind, False)
-        ]
+        pairs = zip(self._table.tensors, self._chain.form.components, strict=True)
+        return [part for leaf, kind in pairs for part in leaf.at(rows).parts(kind)]
 
     def of_many_rows(self, rows: Array) -> Any:
         """They are gathered a block at a time."""
@@ -69,20 +60,23 @@ class TableDatasets:
         examples = tf.data.Dataset.range(0, len(rows), step).flat_map(block)
         return examples.apply(tf.data.experimental.assert_cardinality(len(rows)))
 
-    def traceable(self, rows_of: Callable[[Any], Array]) -> Callable[[Any], Any]:
+    def traceable(self, position_of: Callable[[Any], int]) -> Callable[[Any], Any]:
         """A function from a client's id, which may be a graph's tensor, to its dataset."""
+
+        def rows_of(client_id: Any) -> Array:
+            return self._groups.rows(np.array([position_of(client_id)]))
 
         @tf.autograph.experimental.do_not_convert
         def dataset_of(client_id: Any) -> Any:
             if tf.is_symbolic_tensor(client_id):
                 return self._read_later(rows_of, client_id)
-            return self.of_rows(rows_of(client_id))
+            return self.of_client(position_of(client_id))
 
         return dataset_of
 
     def _read_later(self, rows_of: Callable[[Any], Array], argument: Any) -> Any:
         """In a graph: the dataset of some rows. Python reads them, so the graph holds no data."""
-        held = packing.sequence_part_specs(self._form.flat_kind)
+        held = packing.sequence_part_specs(self._chain.form.flat_kind)
         parts = tf.numpy_function(
             lambda value: self._parts(rows_of(value)), [argument], [spec.dtype for spec in held]
         )
@@ -98,45 +92,47 @@ class TableDatasets:
             )
         # The last part has a row for each element, whichever way its leaf is packed.
         bundle = packing.bundle(flat, tf.constant(0, tf.int64), tf.shape(flat[-1], tf.int64)[0])
-        variant = packing.Elements(bundle, self._form.flat_kind).as_dataset()
+        variant = packing.Elements(bundle, self._chain.form.flat_kind).as_dataset()
         return tf.data.experimental.from_variant(variant, self.element_spec)
 
 
-def sequence_type(example_spec: Any, batching: Batching) -> SequenceType:
-    variant = tf.data.experimental.to_variant(tf.data.Dataset.range(0))
-    no_examples = tf.data.experimental.from_variant(variant, example_spec)
-    return SequenceType(batching.batched(no_examples).element_spec)
+def sequence_type(example_spec: Any, plan: Batching) -> SequenceType:
+    form = ElementForm.of(example_spec)
+    return SequenceType((form if plan.batch_size is None else form.batched).spec())
 
 
-def shuffled_epochs(dataset: Any, streams: Array, batching: Batching) -> Any:
-    """The elements of a real dataset, shuffled anew by each of `streams`."""
-    if isinstance(dataset, LazyDataset) and len(streams) == 1 and dataset.pipeline.length < np.inf:
-        seeds = int(streams.view(np.int64)[0]), 1
-        shuffle = Shuffle(dataset.pipeline.form, tf.data.UNKNOWN_CARDINALITY, seeds, False)
-        return batching.batched(LazyDataset(shuffle, dataset))
-    if tf.executing_eagerly() and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise ValueError("shuffle: expected a dataset that ends, found an endless one.")
-    leaves = tf.nest.flatten(dataset.element_spec)
+def links_of(
+    form: ElementForm, plan: Batching, key: int, places: Any, are_rows: bool
+) -> list[Link]:
+    """What a round does to the examples of the clients at these places.
 
-    @tf.autograph.experimental.do_not_convert
-    def epoch(stream: Any) -> Any:
-        # `Dataset.shuffle` would mix in TensorFlow's global seed.
-        variant = tf.raw_ops.ShuffleDataset(
-            input_dataset=tf.data.experimental.to_variant(dataset),
-            buffer_size=tf.data.UNKNOWN_CARDINALITY,
-            seed=stream,
-            seed2=1,
-            reshuffle_each_iteration=False,
-            output_types=[s.dtype if isinstance(s, tf.TensorSpec) else tf.variant for s in leaves],
-            output_shapes=[None] * len(leaves),
-        )
-        return batching.batched(tf.data.experimental.from_variant(variant, dataset.element_spec))
-
-    words = streams.view(np.int64)
-    if len(words) > 1:
-        elements = tf.data.Dataset.from_tensor_slices(words).flat_map(epoch)
+    Those that `are_rows` of a table are shuffled by sorting, and padded if they are uneven.
+    """
+    batch, links = None, []
+    if plan.batch_size is not None:
+        is_uneven = are_rows and not all(leaf.shape.is_fully_defined() for leaf in form.leaves)
+        batch = batches.Batch(False, tuple(map(_to_longest, form.leaves)) if is_uneven else None)
+        form = form.batched
+    if plan.shuffle:
+        most = {"most": plan.most_rows} if are_rows else {}
+        epochs = batches.Epochs(plan.epochs_reached, batch, are_rows, **most)
+        signed = int(np.uint64(key).view(np.int64))
+        links.append(Link(epochs, form, (signed, places, plan.batch_size or 1)))
     else:
-        elements = epoch(words[0])
-    # A variant alone does not keep the dataset's generators and resources alive.
-    elements.unshuffled = dataset
-    return elements
+        links += [Link(batch, form, (plan.batch_size or 1,))] if batch else []
+        links += [Link(parsing.repeat(plan.epochs)[0], form, (plan.epochs,))] * (plan.epochs > 1)
+    return links + ([Link(steps.Take(), form, (plan.max_batches,))] if plan.max_batches else [])
+
+
+def _to_longest(leaf: Any) -> batches.Padding:
+    filler = b"" if leaf.dtype == tf.string else np.zeros((), leaf.dtype.as_numpy_dtype)
+    return batches.Padding.of(np.array([-1 if n is None else n for n in leaf.shape], int), filler)
+
+
+def for_round(dataset: Any, plan: Batching, key: int, place: int) -> Any:
+    if plan.shuffle:
+        recipe = lazy.recipe_of(dataset)
+        may_be_endless = recipe is None or (recipe.chain.steps and recipe.length == np.inf)
+        if may_be_endless and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise ValueError("shuffle: expected a dataset that ends, found an endless one.")
+    return lazy.then(dataset, links_of(lazy.form_of(dataset), plan, key, place, are_rows=False))

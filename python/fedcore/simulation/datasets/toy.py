@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore.runtime.sequences.tensors import Tensors
 from fedcore.runtime.values import columns
-from fedcore.simulation.datasets import client_data
+from fedcore.simulation.datasets import client_data, populations
 from fedcore.simulation.datasets.client_data import ClientData, DatasetFn
-from fedcore.tensorflow.data import parsing
+from fedcore.tensorflow.data import lazy, parsing
 from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.tensorflow.data.lazy import LazyDataset
-from fedcore.tensorflow.data.steps import Source, Step
+from fedcore.tensorflow.data.recipes import Recipe, Recipes
 
 
 class TestClientData(ClientData):
@@ -31,7 +32,7 @@ class TestClientData(ClientData):
     def __init__(self, tensor_slices_dict: dict[Any, Any]) -> None:
         _check(tensor_slices_dict)
         self._slices = copy.deepcopy(tensor_slices_dict)
-        self._sources: dict[Any, Step | None] = {}
+        self._sources: dict[Any, Recipe | None] = {}
         self._forms: dict[Hashable, ElementForm] = {}
         self._spec = self.create_tf_dataset_for_client(self._first_id()).element_spec
 
@@ -80,14 +81,27 @@ class TestClientData(ClientData):
             self._sources[client_id] = self._source_of(slices)
         source = self._sources[client_id] if tf.executing_eagerly() else None
         made = tf.data.Dataset.from_tensor_slices(slices) if source is None else LazyDataset(source)
-        return columns.mark_client(made, client_id)
+        return columns.mark_client(made, client_id, self)
 
-    def _source_of(self, slices: Any) -> Step | None:
+    def _as_population(self) -> populations.Population:
+        # A subclass may make its datasets in its own way.
+        is_plain = type(self) is TestClientData and all(self._slices.values())
+        create, recipes = self.create_tf_dataset_for_client, self._recipes if is_plain else None
+        ids = tuple(client_data.listed_ids(self.client_ids))
+        return populations.DatasetPopulation(ids, self._spec, create, recipes)
+
+    @functools.cached_property
+    def _recipes(self) -> Recipes | None:
+        """All the clients' rows, if they are alike."""
+        each: Any = [lazy.recipe_of(self.create_tf_dataset_for_client(x)) for x in self._slices]
+        return Recipes.of(each) if all(each) and len({x.chain for x in each}) == 1 else None
+
+    def _source_of(self, slices: Any) -> Recipe | None:
         """TensorFlow reads the first client of each layout, and the others need only be alike."""
         layout = _layout(slices)
         if (form := self._forms.get(layout)) is not None:
-            return Source.of(form, tf.nest.flatten(slices))
-        source = parsing.step_of(tf.data.Dataset.from_tensor_slices(slices))
+            return Recipe.of_rows(form, [Tensors([x]) for x in tf.nest.flatten(slices)])
+        source = parsing.source_of(tf.data.Dataset.from_tensor_slices(slices))
         if source is not None and layout is not None:
             self._forms[layout] = source.form
         return source

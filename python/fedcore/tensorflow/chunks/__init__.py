@@ -1,1 +1,1 @@
-"""Running one function for many clients at once."""
+"""Runs a pass over the clients a chunk at a time, on the quickest path that is open."""

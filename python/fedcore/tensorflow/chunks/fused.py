@@ -12,16 +12,18 @@ from fedcore.runtime.plan import scheduling
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, unique
 from fedcore.runtime.reducers.elementwise import Elementwise
+from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import TensorColumn
-from fedcore.tensorflow import specs, stacks, stopping
-from fedcore.tensorflow.chunks import feeds, looping
-from fedcore.tensorflow.chunks.lockstepping import LockstepPass
-from fedcore.tensorflow.chunks.stacked import NeedsLoopError
-from fedcore.tensorflow.chunks.vectorising import Vectorised
+from fedcore.tensorflow import compile, specs, stacks, stopping
+from fedcore.tensorflow.chunks import looping
+from fedcore.tensorflow.chunks.lockstep import LockstepPass
+from fedcore.tensorflow.data.column import DatasetColumn
 from fedcore.tensorflow.data.trailing_maps import Maps
 from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.local import LocalFunction
+from fedcore.tensorflow.many_clients.stacked import NeedsLoopError
+from fedcore.tensorflow.many_clients.vectorising import Vectorised
 from fedcore.types import SequenceType
 
 # What a chunk may copy in and stack up. With the window of waiting chunks, this bounds memory.
@@ -33,12 +35,17 @@ _MAX_VECTORISED_CLIENTS = 1 << 17
 _CHUNKS_PER_THREAD = 3
 # How many different preprocessings of its datasets a pass stays compiled for.
 _MAX_VARIANTS = 8
+# One that closes over tensors keeps them alive, and may be made anew for each round.
+_MAX_VARIANTS_WITH_TENSORS = 2
 
 
 class FusedPass(CompiledPass):
     def __init__(self, step: Pass) -> None:
         super().__init__(step)
-        self._with_maps = functools.lru_cache(_MAX_VARIANTS)(functools.partial(_with_maps, step))
+        self._with_maps = [
+            functools.lru_cache(most)(functools.partial(_with_maps, step))
+            for most in (_MAX_VARIANTS, _MAX_VARIANTS_WITH_TENSORS)
+        ]
         made = set(step.block.outputs)
         # These are reduced inside the loop, so their inputs are never stacked.
         self._carried: list[Any] = [
@@ -107,12 +114,13 @@ class FusedPass(CompiledPass):
         found = {
             slot: split
             for slot in self.step.block.parameters
-            if isinstance(column := values.get(slot), feeds.DatasetColumn)
+            if isinstance(column := values.get(slot), DatasetColumn)
             and (split := column.before_maps())
         }
-        if not found:
+        if not found or not compile.is_on("trailing_maps"):
             return self, values
-        variant, sources = self._with_maps(*((slot, maps) for slot, (_, maps) in found.items()))
+        with_maps = self._with_maps[any(maps.closes_over_tensors for _, maps in found.values())]
+        variant, sources = with_maps(*((slot, maps) for slot, (_, maps) in found.items()))
         return variant, {**values, **{sources[slot]: split[0] for slot, split in found.items()}}
 
     def run(self, values: Values, clients: range, threads: int) -> list[Any]:
@@ -125,7 +133,7 @@ class FusedPass(CompiledPass):
         block, vectorised = variant.step.block, variant.vectorised
         reason = vectorised if isinstance(vectorised, str) else None
         if reason and variant.lockstep and clients is not None:
-            reason = variant.lockstep.why_not(values, clients)
+            reason = variant.lockstep.explain(values, clients)
         if reason:
             yield f"map {block.name}: looped in one graph, because {reason}"
             yield from variant.loop.describe([values.get(slot) for slot in block.parameters])
@@ -148,7 +156,7 @@ class FusedPass(CompiledPass):
             chunk = clients[rows.start : rows.stop]
             try:
                 digests = self.lockstep.digests(values, rows, chunk.start, stopper)
-            except (tf.errors.OpError, ValueError):
+            except (tf.errors.OpError, ValueError, CannotPackError, NeedsLoopError):
                 # The loop takes clients that go different ways, and finds the one at fault.
                 parts = self._chunks(values, rows, threads=1)
                 return [found for part in parts for found in digest(part, stopper)]
@@ -161,19 +169,25 @@ class FusedPass(CompiledPass):
             self.vectorised, self.loop  # noqa: B018
             threads = 1 if self.why_one_thread else threads
         if self.lockstep and not self.lockstep.why_not(values, len(clients)):
-            work, chunks = in_lockstep, self.lockstep.chunks(len(clients), threads)
+            work, chunks = in_lockstep, self.lockstep.chunks(values, len(clients), threads)
         else:
             work, chunks = digest, self._chunks(values, range(len(clients)), threads)
         return passes.run_chunks(self.step, values, work, chunks, threads)
 
     def _chunks(self, values: Values, rows: range, threads: int) -> Iterator[range]:
         least = threads * _CHUNKS_PER_THREAD if threads > 1 else 0
-        share, sizes = -(-len(rows) // (least or 1)), passes.input_sizes(self.step, values, rows)
+        share = -(-len(rows) // (least or 1))
         if isinstance(self.vectorised, Vectorised):
             most = min(max(share, _MIN_VECTORISED_CLIENTS), _MAX_VECTORISED_CLIENTS)
-            sizes = sizes + self.vectorised.bytes_per_client
+            sizes = passes.input_sizes(self.step, values, rows) + self.vectorised.bytes_per_client
         else:
             most = min(share, _MAX_LOOPED_CLIENTS)
+            read = self.step.block.parameters
+            others = (slot for slot in self.step.inputs if slot.per_client and slot not in read)
+            with workers.compiling:
+                sizes = self.loop.sizes(
+                    [values[slot].chunk(rows.start, rows.stop) for slot in (*read, *others)]
+                )
             sizes = sizes + sum(map(scheduling.bytes_of, self._stacked))
         return passes.chunks(rows, sizes, most, _CHUNK_BYTES, least)
 

@@ -9,22 +9,23 @@ from typing import Any, cast
 import tensorflow as tf
 
 from fedcore.runtime.plan.steps import Block
+from fedcore.runtime.sequences.tensors import CannotPackError, TooLargeError
+from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import Column
 from fedcore.runtime.workers import Stopper, compiling
-from fedcore.tensorflow import failures, specs, stopping
+from fedcore.tensorflow import compile, failures, specs, stopping
 from fedcore.tensorflow.chunks import feeds
-from fedcore.tensorflow.chunks.across_clients import ClientFunction, ClientLoop, Form
 from fedcore.tensorflow.chunks.feeds import Feed
-from fedcore.tensorflow.data.dataset_cache import NeedsPassesError
-from fedcore.tensorflow.data.dataset_fusion import NeedsRealDatasetError
-from fedcore.tensorflow.data.elements import CannotPackError
-from fedcore.tensorflow.data.hoisting import Reading
-from fedcore.tensorflow.data.packed_functions import on_packed_sequences
-from fedcore.tensorflow.data.packing import InPasses
+from fedcore.tensorflow.data import graph_steps
+from fedcore.tensorflow.data.column import DatasetColumn, NeedsPassesError
 from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.graph.graphs import Graph
+from fedcore.tensorflow.graph.packing import InPasses
 from fedcore.tensorflow.graph.wiring import Wiring
 from fedcore.tensorflow.local import LocalFunction
+from fedcore.tensorflow.many_clients.across_clients import ClientFunction, ClientLoop, Form
+from fedcore.tensorflow.optimise.dataset_fusion import NeedsRealDatasetError
+from fedcore.tensorflow.optimise.hoisting import Reading
 from fedcore.types import SequenceType
 
 _MAX_PASSES = 128
@@ -42,6 +43,19 @@ def client_function(block: Block, carried: int) -> ClientFunction:
     )
 
 
+def on_packed_sequences(
+    function: ClientFunction, in_passes: Collection[int] = ()
+) -> tuple[ClientFunction, dict[int, Reading]]:
+    """`compile.on_packed_sequences`, by the positions of the inputs."""
+    first, inputs = function.carried, list(function.inputs)
+    kinds = {first + i: kind for i, kind in enumerate(inputs) if isinstance(kind, SequenceType)}
+    counted = [first + index for index in in_passes]
+    graph, found = compile.on_packed_sequences(function.graph, kinds, graph_steps.link_of, counted)
+    readings = {position - first: reading for position, reading in found.items()}
+    inputs = [readings[i].kind if i in readings else kind for i, kind in enumerate(inputs)]
+    return dataclasses.replace(function, graph=graph, inputs=tuple(inputs)), readings
+
+
 def graphs_of(block: Block) -> list[Graph]:
     return [cast(LocalFunction, step.function).graph for step in block.steps]
 
@@ -53,7 +67,7 @@ class BlockLoop:
         self._block = block
         self._carried = carried
         self._name = name or block.name
-        self._loops: dict[tuple[bool, tuple[int, ...], tuple[Form, ...]], ClientLoop] = {}
+        self._loops: dict[tuple[bool, tuple[Form, ...]], ClientLoop] = {}
         # How many passes over a changing dataset are packed. It grows until it is enough.
         self._passes = 2
         self._unused_rewrite: ClientFunction | None = None
@@ -84,36 +98,47 @@ class BlockLoop:
     ) -> tuple[ClientFunction, dict[int, Reading]]:
         return on_packed_sequences(client_function(self._block, self._carried), in_passes)
 
-    def packed(self, column: Column, reading: Reading) -> tuple[Feed, bool]:
-        """A column as the block reads it, and whether that is in passes. See `feeds.packed`."""
+    def packed(self, column: Column, reading: Reading) -> Feed:
+        """A column as the block reads it. See `feeds.packed`."""
         try:
-            return feeds.packed(column, reading), False
+            return feeds.packed(column, reading)
         except NeedsPassesError:
             # With too few passes a chunk is run again, which Python's effects would show.
             if any(map(effects.calls_python, graphs_of(self._block))):
                 raise
         if self._passes > _MAX_PASSES:
             raise CannotPackError(f"it changes from pass to pass, and has over {_MAX_PASSES}")
-        return feeds.packed(column, dataclasses.replace(reading, passes=self._passes)), True
+        return feeds.packed(column, dataclasses.replace(reading, passes=self._passes))
 
-    def _packed_feeds(self, members: Sequence[Column]) -> dict[int, tuple[Feed, bool]]:
-        """None of them, unless all the sequences can be packed."""
+    def _packed_feeds(self, members: Sequence[Column]) -> dict[int, Feed]:
+        """None of them, unless all can be packed. Raises `TooLargeError` if fewer may be."""
         with compiling:
             readings = self.readings if self.reads_sequences else {}
         if isinstance(readings, str):
             return {}
         try:
             return {i: self.packed(members[i], reading) for i, reading in readings.items()}
-        except CannotPackError:
+        except CannotPackError as error:
+            if isinstance(error, TooLargeError) and len(members[0]) > 1:
+                raise
             return {}
+
+    def sizes(self, members: Sequence[Column]) -> Any:
+        """The bytes that each client's inputs take, with the steps that the block applies."""
+        readings = self.readings if self.reads_sequences else {}
+        known = {} if isinstance(readings, str) else readings
+        return sum(
+            x.sizes(known.get(index)) if isinstance(x, DatasetColumn) else x.sizes()
+            for index, x in enumerate(members)
+        )
 
     def _feed(self, members: Sequence[Column]) -> tuple[ClientLoop, list[Any]]:
         packed = self._packed_feeds(members)
-        fed = [packed[i][0] if i in packed else feeds.feed(item) for i, item in enumerate(members)]
+        fed = [packed.get(index) or feeds.feed(item) for index, item in enumerate(members)]
         forms = tuple(form for form, _ in fed)
-        in_passes = tuple(index for index, (_, is_in_passes) in packed.items() if is_in_passes)
+        in_passes = [index for index, form in enumerate(forms) if form is Form.PASSES]
         with compiling:
-            if (key := (bool(packed), in_passes, forms)) not in self._loops:
+            if (key := (bool(packed), forms)) not in self._loops:
                 if not packed:
                     function = client_function(self._block, self._carried)
                 elif in_passes or self._unused_rewrite is None:
@@ -156,18 +181,23 @@ class BlockLoop:
 
     def _unpacked(self, column: Column, reading: Reading) -> Iterator[str]:
         """A line for each reason why some of the clients' sequences cannot be packed."""
-        if not isinstance(column, feeds.DatasetColumn) and not reading.steps:
+        if not isinstance(column, DatasetColumn) and not reading.links:
             return
         reasons = collections.defaultdict(list)
-        for client in range(len(column)):
+        pending = [range(len(column))]
+        while pending:
+            clients = pending.pop()
             try:
-                self.packed(column.chunk(client, client + 1), reading)
+                self.packed(column.chunk(clients.start, clients.stop), reading)
             except CannotPackError as error:
-                reasons[str(error)].append(client)
-        for reason, clients in reasons.items():
+                if len(clients) == 1:
+                    reasons[str(error)].append(clients.start)
+                else:
+                    pending += clients[len(clients) // 2 :], clients[: len(clients) // 2]
+        for reason, slow in reasons.items():
             yield (
-                f"{len(clients)} of {len(column)} datasets go through tf.data, with the rest of "
-                f"their chunks. The first is at client {clients[0]}: {reason}"
+                f"{len(slow)} of {len(column)} datasets go through tf.data, with the rest of "
+                f"their chunks. The first is at client {slow[0]}: {reason}"
             )
 
     def run(
@@ -179,8 +209,18 @@ class BlockLoop:
         stopper: Stopper,
     ) -> tuple[list[Any], list[Column]]:
         """The carried tensors after the last client, and a column for each other output."""
-        passes = self._passes
-        loop, fed = self._feed(members)
+        passes, kinds = self._passes, [slot.type for slot in self._block.outputs[self._carried :]]
+        try:
+            loop, fed = self._feed(members)
+        except TooLargeError:
+            loop = None
+        if loop is None:
+            halves = []
+            for rows in (slice(0, len(clients) // 2), slice(len(clients) // 2, len(clients))):
+                half = [column.chunk(rows.start, rows.stop) for column in members]
+                carried, outputs = self.run(carried, half, shared, clients[rows], stopper)
+                halves.append(outputs)
+            return [*carried], list(map(columns.concatenate, kinds, zip(*halves, strict=True)))
         try:
             with stopping.progress(stopper) as progress:
                 last, outputs = loop(len(clients), [*carried, *fed, *shared], progress)
@@ -190,5 +230,4 @@ class BlockLoop:
                 raise failures.explain(error, self._name, client) from None
             self._passes = max(self._passes, 2 * passes)
             return self.run(carried, members, shared, clients, stopper)
-        kinds = [slot.type for slot in self._block.outputs[self._carried :]]
         return last, list(map(feeds.from_loop, kinds, outputs))

@@ -1,1 +1,1 @@
-"""How clients' datasets are read."""
+"""Users' `tf.data` datasets as rows of tables and shared steps."""

@@ -9,8 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import private
+from fedcore.tensorflow.internals.datasets import dataset_attrs
 from fedcore.types import SequenceType, TensorType
+
+_MAX_CALLS = 256
 
 _known: weakref.WeakValueDictionary[Hashable, ElementForm] = weakref.WeakValueDictionary()
 
@@ -25,10 +27,10 @@ class ElementForm:
             isinstance(leaf, tf.TensorSpec) and leaf.dtype not in (tf.variant, tf.resource)
             for leaf in self.leaves
         )
-        # The steps that calls have made of such a dataset, by what is known of the call.
-        self.steps: dict[Hashable, Any] = {}
-        # The sequence types that such a dataset has been found to fit as it is.
-        self.fits: set[SequenceType] = set()
+        # What calls on such a dataset have made, by what is known of the call.
+        self.calls: dict[Hashable, Any] = {}
+        # The links that take such a dataset to a sequence type, which are mostly none.
+        self.conversions: dict[SequenceType, Any] = {}
 
     @classmethod
     def of(cls, spec: Any) -> ElementForm:
@@ -40,10 +42,20 @@ class ElementForm:
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._spec,)
 
+    def remember(self, key: Hashable | None, made: Any) -> None:
+        if len(self.calls) >= _MAX_CALLS:
+            self.calls.clear()
+        if key is not None:
+            self.calls[key] = made
+
     @functools.cached_property
     def flat(self) -> ElementForm:
         """The form of the same tensors in a tuple."""
         return ElementForm.of(tuple(self.leaves))
+
+    @functools.cached_property
+    def batched(self) -> ElementForm:
+        return ElementForm.of(self.stand_in.batch(1).element_spec)
 
     def spec(self) -> Any:
         """A copy, which its user may change."""
@@ -79,7 +91,7 @@ class ElementForm:
     @functools.cached_property
     def attrs(self) -> dict[str, Any]:
         """The `output_types` and `output_shapes` of an op that makes such a dataset."""
-        return private.dataset_attrs(self.stand_in)
+        return dataset_attrs(self.stand_in)
 
 
 def _arrive(spec: Any) -> ElementForm:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import placement, private
-from fedcore.tensorflow.data import parsing, sameness
-from fedcore.tensorflow.data.pipelines import Pipeline
-from fedcore.tensorflow.data.steps import Step
+from fedcore.runtime.sequences import steps
+from fedcore.tensorflow import placement
+from fedcore.tensorflow.data import building, parsing, retracing
+from fedcore.tensorflow.data.chains import Link
+from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.tensorflow.data.recipes import Recipe
+from fedcore.tensorflow.internals.datasets import DeferredDataset, dataset_class, dataset_inputs
+from fedcore.tensorflow.internals.graphs import global_seed, the_global_seed
 
-# How many different steps are remembered for one element type.
-_MAX_KNOWN_STEPS = 256
+RECIPE = "_fedcore_recipe"
+"""The attribute in which any dataset keeps its `Recipe`, once that is known."""
 
 
 def _noted(name: str) -> Callable[..., Any]:
@@ -22,56 +26,85 @@ def _noted(name: str) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def note(self: LazyDataset, *args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly():
+        if not tf.executing_eagerly() or not the_global_seed.holds():
             return method(self, *args, **kwargs)
-        form = self.pipeline.form
-        key = _key(name, args, kwargs)
-        if (step := form.steps.get(key)) is None:
-            # TensorFlow checks the arguments and traces the function, as it would for real data.
-            step = parsing.step_of(method(form.stand_in, *args, **kwargs))
-            if step is None:
-                return method(self, *args, **kwargs)
-            if key is not None:
-                if len(form.steps) >= _MAX_KNOWN_STEPS:
-                    form.steps.clear()
-                form.steps[key] = step
-        return LazyDataset(step, self)
+        draws_seed = name == "shuffle" and _draws_seed(*args, **kwargs)
+        if name in ("map", "filter"):
+            link = retracing.link_for(self.form, method, args, kwargs)
+        elif draws_seed:
+            link = _with_drawn_seed(self.form, *args, **kwargs)
+        else:
+            link = link_for(self.form, name, *args, **kwargs)
+        if link is None:
+            return method(self, *args, **kwargs)
+        made = LazyDataset(link, self)
+        made.has_drawn_seed = draws_seed
+        return made
 
     return note
 
 
-def _key(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What decides the step that a call makes; None if that is not known."""
-    seed = private.global_seed()
-    if (
-        name == "shuffle"
-        and seed is not None
-        and kwargs.get("seed", [*args, None, None][1]) is None
-    ):
-        return None  # It draws a seed from the global one.
-    if all(type(value) is int for value in (*args, *kwargs.values())):
-        return name, seed, args, *kwargs.items()
-    return sameness.key_of((name, seed, args, kwargs))
+def link_for(form: ElementForm, name: str, /, *args: Any, **kwargs: Any) -> Link | None:
+    """What a method that takes no function makes of a dataset of this form."""
+    key: Any = name, global_seed(), args
+    if kwargs or set(map(type, args)) != {int}:
+        key = retracing.key_of((key, kwargs), takes_tensors=False)
+    if (link := form.calls.get(key)) is None:
+        # TensorFlow checks the arguments, as it would for real data.
+        link = parsing.link_of(getattr(form.stand_in, name)(*args, **kwargs))
+        form.remember(key, link)
+    return link
 
 
-class LazyDataset(private.DeferredDataset):
-    """The `step` after `before`, or a source. It is a `tf.data.Dataset` in every way."""
+def _draws_seed(buffer_size: Any = None, seed: Any = None, *args: Any, **kwargs: Any) -> bool:
+    return seed is None and global_seed() is not None
 
-    def __init__(self, step: Step, before: LazyDataset | None = None) -> None:
-        super().__init__([] if before is None else [before])
-        self._before = before
-        self.pipeline: Pipeline = (
-            before.pipeline.then(step) if before is not None else Pipeline((step,))
-        )
+
+def _with_drawn_seed(
+    form: ElementForm, buffer_size: Any, seed: None = None, *args: Any, **kwargs: Any
+) -> Link | None:
+    link = link_for(form, "shuffle", buffer_size, 1, *args, **kwargs)
+    return link and link._replace(numbers=(link.numbers[0], *tf.compat.v1.random.get_seed(None)))
+
+
+class LazyDataset(DeferredDataset):
+    """A `link` after another dataset, or a whole recipe. It is a `tf.data.Dataset` in every way."""
+
+    link: Link | None = None
+    before: Any = None
+    # Whether its last number was drawn from the global seed.
+    has_drawn_seed = False
+
+    def __init__(self, made_of: Link | Recipe, before: Any = None) -> None:
+        self.form = made_of.form
+        if isinstance(made_of, Recipe):
+            setattr(self, RECIPE, made_of)
+        else:
+            self.link, self.before = made_of, before
+
+    # TensorFlow's own would look into each value, for variables to put in a checkpoint.
+    __setattr__ = object.__setattr__
+
+    def _inputs(self) -> list[Any]:
+        return [] if self.before is None else [self.before]
 
     @functools.cached_property
     def element_spec(self) -> Any:
-        return self.pipeline.form.spec()
+        return self.form.spec()
 
     def make_variant(self) -> Any:
+        # From the first step that has none, so that a long chain does not recurse.
+        waiting, dataset = [], self.before
+        while isinstance(dataset, LazyDataset) and not dataset.has_variant:
+            waiting.append(dataset)
+            dataset = dataset.before
+        for dataset in reversed(waiting):
+            tf.data.experimental.to_variant(dataset)
         with tf.init_scope(), placement.on_host():
-            before = None if self._before is None else tf.data.experimental.to_variant(self._before)
-            return self.pipeline.steps[-1].build(before)
+            if self.link is None:
+                return vars(self)[RECIPE].build()
+            variant = tf.data.experimental.to_variant(self.before)
+            return building.after(variant, form_of(self.before), self.link)
 
     batch = _noted("batch")
     cache = _noted("cache")
@@ -86,29 +119,55 @@ class LazyDataset(private.DeferredDataset):
     take = _noted("take")
 
 
-def pipeline_of(dataset: Any) -> Pipeline | None:
-    """The steps of any eager dataset, if it has only those that a pipeline can hold."""
-    later = []
-    while not isinstance(dataset, LazyDataset):
-        inputs = private.dataset_inputs(dataset)
-        if len(inputs) > 1:
-            return None
-        if private.dataset_class(dataset) != "OptionsDataset":
-            later.append(dataset)
-        if not inputs:
+def form_of(dataset: Any) -> ElementForm:
+    return (
+        dataset.form if isinstance(dataset, LazyDataset) else ElementForm.of(dataset.element_spec)
+    )
+
+
+def then(dataset: Any, links: Sequence[Link]) -> Any:
+    return functools.reduce(lambda before, link: LazyDataset(link, before), links, dataset)
+
+
+def recipe_of(dataset: Any) -> Recipe | None:
+    """That of any eager dataset, if it has only steps that a chain can hold."""
+    later, start = [], dataset
+    while (recipe := vars(start).get(RECIPE)) is None:
+        inputs = dataset_inputs(start)
+        if not inputs and (recipe := parsing.source_of(start)) is not None:
+            # It is kept, since many clients may be parts of one source.
+            vars(start)[RECIPE] = recipe
             break
-        (dataset,) = inputs
-    found = list(dataset.pipeline.steps) if isinstance(dataset, LazyDataset) else []
-    # From the source, which is the likeliest step to be unknown.
-    for item in reversed(later):
-        if (step := parsing.step_of(item)) is None:
+        if len(inputs) != 1:
             return None
-        found.append(step)
-    return Pipeline(tuple(found))
+        if dataset_class(start) != "OptionsDataset":
+            later.append(start)
+        (start,) = inputs
+    links = []
+    for item in reversed(later):
+        link = item.link if isinstance(item, LazyDataset) else parsing.link_of(item)
+        if link is None:
+            return None
+        links.append(link)
+    if links:
+        recipe = vars(dataset)[RECIPE] = recipe.then(links)
+    if not isinstance(dataset, LazyDataset) and not recipe.chain.changes:
+        recipe.variant = tf.data.experimental.to_variant(dataset)
+    return recipe
 
 
 def deferred(dataset: Any) -> Any:
     """Rows in memory as a `LazyDataset`, so that later steps cost little; any other as it is."""
-    is_rows = private.dataset_class(dataset) == "TensorSliceDataset" and tf.executing_eagerly()
-    source = parsing.step_of(dataset) if is_rows else None
-    return dataset if source is None else LazyDataset(source)
+    is_rows = dataset_class(dataset) == "TensorSliceDataset" and tf.executing_eagerly()
+    recipe = recipe_of(dataset) if is_rows else None
+    return dataset if recipe is None else LazyDataset(recipe)
+
+
+def shuffled(dataset: Any, seed: int) -> Any:
+    """All of it, in one order that the global seed does not change."""
+    form = form_of(dataset)
+    if tf.executing_eagerly():
+        numbers = tf.data.UNKNOWN_CARDINALITY, seed, 1
+        return LazyDataset(Link(steps.Shuffle(True, False), form, numbers), dataset)
+    variant = building.shuffled(tf.data.experimental.to_variant(dataset), form, seed)
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)

@@ -1,94 +1,97 @@
 """Reads the steps of a dataset that TensorFlow has made."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from fedcore.tensorflow import private
-from fedcore.tensorflow.data import steps
+from fedcore.runtime.sequences import batches, steps
+from fedcore.runtime.sequences.steps import Step
+from fedcore.runtime.sequences.tensors import Tensors
+from fedcore.tensorflow.data import recipes
+from fedcore.tensorflow.data.chains import Chain, Link
 from fedcore.tensorflow.data.element_functions import ElementFunction
 from fedcore.tensorflow.data.forms import ElementForm
-from fedcore.tensorflow.data.steps import Step
+from fedcore.tensorflow.data.recipes import Recipe
+from fedcore.tensorflow.internals.datasets import dataset_class, dataset_settings
 from fedcore.tensorflow.specs import to_array
 
+# A step and its numbers.
+Read: TypeAlias = tuple[Step, Sequence[Any]]
 # Gives one of a dataset's settings by its name.
-_Settings = Callable[[str], Any]
+_Settings: TypeAlias = Callable[[str], Any]
+
+_LONGEST_RANGE = 2**62
 
 
-def step_of(dataset: Any) -> Step | None:
-    """The last step of an eager dataset; None if it is not one that a pipeline can hold."""
-    read = _READERS.get(private.dataset_class(dataset))
-    if read is None:
+def source_of(dataset: Any) -> Recipe | None:
+    """That of an eager dataset of tensors or of a range; None for any other."""
+    name, get = dataset_class(dataset), dataset_settings(dataset)
+    if name not in ("TensorSliceDataset", "TensorDataset", "RangeDataset"):
         return None
-    return read(ElementForm.of(dataset.element_spec), private.dataset_settings(dataset))
+    form = ElementForm.of(dataset.element_spec)
+    if name == "RangeDataset":
+        numbers = _numbers(get, "start", "stop", "step")
+        rows = Recipe(Chain.of(form), recipes.NO_ROWS, (0, len(range(*numbers)[:_LONGEST_RANGE])))
+        return rows.then([Link(steps.Range(form.components[0]), form, numbers)])
+    if not form.is_dense:
+        return None
+    arrays = (x if name == "TensorSliceDataset" else x[None] for x in map(to_array, get("tensors")))
+    return Recipe.of_rows(form, [Tensors([array]) for array in arrays])
 
 
-def _number(tensor: Any) -> Any:
-    return to_array(tensor).item()
+def link_of(dataset: Any) -> Link | None:
+    """The last step of an eager dataset; None if it is not one that a chain can hold."""
+    read = _READERS.get(dataset_class(dataset))
+    if read is None or (found := read(dataset_settings(dataset))) is None:
+        return None
+    return Link(found[0], ElementForm.of(dataset.element_spec), tuple(found[1]))
 
 
-def _slices(form: ElementForm, get: _Settings) -> Step | None:
-    return steps.Source.of(form, list(map(to_array, get("tensors")))) if form.is_dense else None
+def _numbers(get: _Settings, *names: str) -> tuple[Any, ...]:
+    return tuple(to_array(get(name)).item() for name in names)
 
 
-def _one_element(form: ElementForm, get: _Settings) -> Step | None:
-    return (
-        steps.Source.of(form, [to_array(x)[None] for x in get("tensors")])
-        if form.is_dense
-        else None
-    )
+def repeat(count: int) -> Read:
+    return steps.Repeat(is_once=count in (0, 1)), (count,)
 
 
-def _range(form: ElementForm, get: _Settings) -> Step:
-    return steps.Range(form, range(*(_number(get(name)) for name in ("start", "stop", "step"))))
+def shuffle(numbers: Sequence[Any], reshuffles: bool) -> Read:
+    return steps.Shuffle(any(numbers[1:]), reshuffles), numbers
 
 
-def _shuffle(form: ElementForm, get: _Settings) -> Step:
-    seeds = _number(get("seed")), _number(get("seed2"))
+def _shuffle(get: _Settings) -> Read:
     reshuffles = get("reshuffle_each_iteration") is not False
-    return steps.Shuffle(form, _number(get("buffer_size")), seeds, reshuffles)
+    return shuffle(_numbers(get, "buffer_size", "seed", "seed2"), reshuffles)
 
 
-def _sizes(get: _Settings) -> tuple[int, bool]:
-    return _number(get("batch_size")), _number(get("drop_remainder"))
+def _batch(get: _Settings, paddings: Any = None) -> Read:
+    return batches.Batch(_numbers(get, "drop_remainder")[0], paddings), _numbers(get, "batch_size")
 
 
-def _padded_batch(form: ElementForm, get: _Settings) -> Step:
-    shapes, fillers = (tf.nest.flatten(get(name)) for name in ("padded_shapes", "padding_values"))
-    return steps.PaddedBatch(
-        form, *_sizes(get), [*map(to_array, shapes)], [*map(to_array, fillers)]
-    )
+def _padded_batch(get: _Settings) -> Read:
+    given = (map(to_array, tf.nest.flatten(get(x))) for x in ("padded_shapes", "padding_values"))
+    return _batch(get, tuple(map(batches.Padding.of, *given)))
 
 
-def _map(form: ElementForm, get: _Settings) -> Step:
-    return steps.Map(form, ElementFunction.of(get("map_func").function))
+def _map(get: _Settings, parallel: Any = None) -> Read:
+    return steps.Map(ElementFunction.of(get("map_func").function), parallel), ()
 
 
-def _parallel_map(form: ElementForm, get: _Settings) -> Step:
-    parallel = _number(get("num_parallel_calls")), get("deterministic")
-    return steps.Map(form, ElementFunction.of(get("map_func").function), parallel)
-
-
-_READERS: dict[str, Callable[[ElementForm, _Settings], Step | None]] = {
-    "TensorSliceDataset": _slices,
-    "TensorDataset": _one_element,
-    "RangeDataset": _range,
-    "RepeatDataset": lambda form, get: steps.Repeat(form, _number(get("count"))),
-    "TakeDataset": lambda form, get: steps.Take(form, _number(get("count"))),
-    "SkipDataset": lambda form, get: steps.Skip(form, _number(get("count"))),
-    "ShardDataset": lambda form, get: steps.Shard(
-        form, _number(get("num_shards")), _number(get("index"))
-    ),
-    "PrefetchDataset": lambda form, get: steps.Prefetch(form, _number(get("buffer_size"))),
-    "CacheDataset": lambda form, get: None if _number(get("filename")) else steps.Cache(form),
+_READERS: dict[str, Callable[[_Settings], Read | None]] = {
+    "RepeatDataset": lambda get: repeat(*_numbers(get, "count")),
+    "TakeDataset": lambda get: (steps.Take(), _numbers(get, "count")),
+    "SkipDataset": lambda get: (steps.Skip(), _numbers(get, "count")),
+    "ShardDataset": lambda get: (steps.Shard(), _numbers(get, "num_shards", "index")),
+    "PrefetchDataset": lambda get: (steps.Prefetch(), _numbers(get, "buffer_size")),
+    "CacheDataset": lambda get: None if _numbers(get, "filename")[0] else (steps.Cache(), ()),
     "ShuffleDataset": _shuffle,
-    "BatchDataset": lambda form, get: steps.Batch(form, *_sizes(get)),
-    "ParallelBatchDataset": lambda form, get: steps.Batch(form, *_sizes(get)),
+    "BatchDataset": _batch,
+    "ParallelBatchDataset": _batch,
     "PaddedBatchDataset": _padded_batch,
     "MapDataset": _map,
-    "ParallelMapDataset": _parallel_map,
-    "FilterDataset": lambda form, get: steps.Filter(
-        form, ElementFunction.of(get("predicate").function)
+    "ParallelMapDataset": lambda get: _map(
+        get, (*_numbers(get, "num_parallel_calls"), get("deterministic"))
     ),
+    "FilterDataset": lambda get: (steps.Filter(ElementFunction.of(get("predicate").function)), ()),
 }

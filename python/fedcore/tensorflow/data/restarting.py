@@ -1,18 +1,27 @@
-"""Starts a dataset's seeded shuffles from their first order again.
+"""Makes copies of a dataset that has no recipe, whose seeded streams start afresh.
 
-A shuffle counts its passes, so what a computation read from it would depend on earlier rounds.
+A shuffle counts its passes, so what a computation read from it would depend on earlier rounds. A
+seeded op in a function does the opposite, and would give every client the same numbers.
 """
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import placement, private
+from fedcore.tensorflow import placement
 from fedcore.tensorflow.data import dataset_graphs
-from fedcore.tensorflow.data.lazy import LazyDataset
-from fedcore.tensorflow.graph import effects
+from fedcore.tensorflow.data.lazy import RECIPE, LazyDataset
+from fedcore.tensorflow.graph import calls, effects, graphs
+from fedcore.tensorflow.internals.datasets import (
+    dataset_class,
+    dataset_functions,
+    dataset_inputs,
+    dataset_seeds,
+)
+from fedcore.tensorflow.internals.running import ANONYMOUS
+from fedcore.tensorflow.optimise import untuned_datasets
+from fedcore.tensorflow.semantics import streams
 
 _SEED_GENERATOR_INPUTS = {"ShuffleDatasetV3": 4, "RandomDatasetV2": 2, "GlobalShuffleDataset": 3}
 _SOURCES = frozenset(
@@ -33,7 +42,15 @@ def steps(dataset: Any) -> Iterator[Any]:
     pending = [dataset]
     while pending:
         yield (step := pending.pop())
-        pending += private.dataset_inputs(step)
+        pending += dataset_inputs(step)
+
+
+def _functions(step: Any) -> list[Any]:
+    """The concrete functions of one step, or of a whole recipe."""
+    if not isinstance(step, LazyDataset):
+        return dataset_functions(step)
+    own = vars(step)[RECIPE].chain.steps if step.link is None else [step.link.step]
+    return [item.function.concrete for item in own if hasattr(item, "function")]
 
 
 def may_count_passes(dataset: Any) -> bool:
@@ -43,51 +60,94 @@ def may_count_passes(dataset: Any) -> bool:
 
 def _may_count_passes(step: Any) -> bool:
     if isinstance(step, LazyDataset):
-        return step.pipeline.changes
-    is_known = private.dataset_inputs(step) or private.dataset_class(step) in _SOURCES
-    return any(private.dataset_seeds(step)) or not is_known
+        return (vars(step)[RECIPE].chain if step.link is None else step.link.step).changes
+    is_known = dataset_inputs(step) or dataset_class(step) in _SOURCES
+    drawing = (effects.has_seeded_randomness(graphs.from_concrete(f)) for f in _functions(step))
+    return any(dataset_seeds(step)) or not is_known or any(drawing)
+
+
+def captures_of(dataset: Any) -> dict[str, Sequence[Any]]:
+    """The tensors that each of a dataset's functions closes over, by the function's name."""
+    found = (function for step in steps(dataset) for function in _functions(step))
+    return {item.function_def.signature.name: item.captured_inputs for item in found}
 
 
 class Restarter:
-    """Makes copies of a dataset that have never been read."""
+    """A copy uses the variables and tables among `captures` themselves."""
 
-    def __init__(self, variant: Any) -> None:
-        self._variant = variant
-        self._graph, self._has_variables = self._describe()
+    def __init__(self, variant: Any, captures: Mapping[str, Sequence[Any]]) -> None:
+        self._variant, self._captures = variant, captures
+        self._graph = self._describe()
 
-    def fresh(self) -> Any:
-        # The graph holds the values that the variables had.
-        graph = self._describe()[0] if self._has_variables else self._graph
-        if graph is None:
+    def fresh(self, seed: object) -> Any:
+        if self._graph is None:
             return self._variant
+        graph = self._graph
+        if any(node.op == "VarHandleOp" or "Mutable" in node.op for node in graph.node):
+            # The graph holds the values that they had.
+            graph = self._describe()
+        if any(
+            effects.is_seeded(n) for function in graph.library.function for n in function.node_def
+        ):
+            graph = _with_streams(graph, streams.seeds_from(seed)[0])
         with placement.on_host():
-            return tf.raw_ops.DatasetFromGraph(graph_def=graph)
+            return tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
 
-    def _describe(self) -> tuple[Any, bool]:
+    def _describe(self) -> Any:
+        """None if a copy would be no different."""
         try:
             graph = dataset_graphs.parse(self._variant)
-        except ValueError as error:
-            warnings.warn(
-                "If this dataset has a seeded shuffle, its order depends on how often it has been "
-                f"read, because it cannot be started again: {error}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            return None, False
+        except ValueError:
+            # Then it is read as it is, as eager TensorFlow would read it.
+            return None
         nodes = {node.name: node for node in graph.node}
         counting = [node for node in graph.node if _counts_passes(node, nodes)]
-        if not counting:
-            return None, False
+        in_functions = (node for function in graph.library.function for node in function.node_def)
+        if not counting and not any(map(effects.is_seeded, in_functions)):
+            return None
         for node in (node for node in counting if node.op in _SEED_GENERATOR_INPUTS):
             generator = nodes[node.input[_SEED_GENERATOR_INPUTS[node.op]]]
             generator.op = "DummySeedGenerator"
             generator.ClearField("attr")
-        variables = [node for node in graph.node if node.op == "VarHandleOp"]
-        for node in variables:
-            node.attr["shared_name"].s = private.ANONYMOUS.encode()
-        is_changing = bool(variables) or any("Mutable" in node.op for node in graph.node)
-        with placement.on_host():
-            return tf.constant(graph.SerializeToString()), is_changing
+        for node in list(graph.node):
+            self._use_originals(graph, node)
+            untuned_datasets.join_shuffle_and_repeat(node, nodes)
+        for node in (node for node in graph.node if node.op == "VarHandleOp"):
+            node.attr["shared_name"].s = ANONYMOUS.encode()
+        (last,) = (node.name for node in graph.node if node.op == "_Retval")
+        needed = tf.compat.v1.GraphDef(library=graph.library, versions=graph.versions)
+        needed.node.extend(_behind(last, {node.name: node for node in graph.node}))
+        return needed
+
+    def _use_originals(self, graph: Any, node: Any) -> None:
+        for callee in calls.callees(node):
+            for index, tensor in zip(
+                callee.inputs, self._captures.get(callee.name, ()), strict=False
+            ):
+                if tensor.dtype == tf.resource:
+                    handle = graph.node.add(name=f"{node.name}/original{index}", op="Const")
+                    handle.attr["dtype"].type = tf.resource.as_datatype_enum
+                    handle.attr["value"].tensor.ParseFromString(
+                        tf.io.serialize_tensor(tensor).numpy()
+                    )
+                    node.input[index] = handle.name
+
+
+def _behind(last: str, nodes: Mapping[str, Any]) -> list[Any]:
+    found, pending = {}, [last]
+    while pending:
+        if (name := pending.pop()) not in found:
+            found[name] = nodes[name]
+            pending += (item.lstrip("^").partition(":")[0] for item in nodes[name].input)
+    return list(found.values())
+
+
+def _with_streams(graph: Any, salt: int) -> Any:
+    copy = tf.compat.v1.GraphDef()
+    copy.CopyFrom(graph)
+    for function in copy.library.function:
+        effects.reseed(function, salt)
+    return copy
 
 
 def _counts_passes(node: Any, nodes: Any) -> bool:

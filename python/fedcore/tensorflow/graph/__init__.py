@@ -1,1 +1,1 @@
-"""Analyses and rewrites of traced functions."""
+"""Traced functions as protocol buffers: reading, editing and joining them."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fedcore.tensorflow import private
 from fedcore.tensorflow.graph import graphs
 from fedcore.tensorflow.graph.inlining import BRANCHES, CALLS, LOOPS, data_inputs, producer
+from fedcore.tensorflow.internals.graphs import op_definition
 
 
 class Callee(NamedTuple):
@@ -32,7 +32,7 @@ def callees(node: Any) -> list[Callee]:
 
 
 def _dataset_functions(node: Any) -> Iterator[Callee]:
-    definition = private.op_definition(node.op)
+    definition = op_definition(node.op)
     start = 0
     for argument in definition.input_arg if definition else ():
         types = argument.type_list_attr

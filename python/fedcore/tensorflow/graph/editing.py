@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import private
 from fedcore.tensorflow.graph import graphs, inlining
 from fedcore.tensorflow.graph.inlining import control_inputs, data_inputs, producer
+from fedcore.tensorflow.internals.graphs import op_definition
 
 MIN_TABLE_ELEMENTS = 1 << 18
 """A pass over a smaller matrix costs less than keeping track of its rows."""
@@ -32,7 +32,7 @@ def replay(node: Any, inputs: Sequence[Any]) -> list[Any]:
 
 
 def output_names(node: Any) -> Iterator[str]:
-    for output in private.op_definition(node.op).output_arg:
+    for output in op_definition(node.op).output_arg:
         count = node.attr[output.number_attr].i if output.number_attr else 1
         if output.type_list_attr:
             count = len(node.attr[output.type_list_attr].list.type)

@@ -3,11 +3,13 @@
 import functools
 from typing import Any
 
-from fedcore.tensorflow import private
 from fedcore.tensorflow.graph.graphs import Graph
+from fedcore.tensorflow.internals.graphs import is_stateless_op, op_definition
 
 # These touch the outside world although TensorFlow does not mark them as stateful.
 _UNMARKED_EFFECTS = frozenset({"MatchingFiles", "PyFuncStateless", "ReadFile"})
+OWN_KERNEL = "fedcore_kernel"
+"""In the name of a PyFunc op that only calls into Rust."""
 SEED_INPUTS = {
     "RandomDataset": slice(0, 2),
     "RandomDatasetV2": slice(0, 2),
@@ -29,17 +31,17 @@ def is_pure(graph: Graph) -> bool:
 
 
 def is_pure_op(op: str) -> bool:
-    return private.is_stateless_op(op) and op not in _UNMARKED_EFFECTS
+    return is_stateless_op(op) and op not in _UNMARKED_EFFECTS
 
 
 def calls_python(graph: Graph) -> bool:
-    return any("PyFunc" in node.op for node in graph.nodes())
+    return any("PyFunc" in node.op and OWN_KERNEL not in node.name for node in graph.nodes())
 
 
 @functools.lru_cache(maxsize=4096)
 def takes_seed_attrs(op: str) -> bool:
     """Whether ops of this type draw from a stream that lives in their kernel."""
-    definition = private.op_definition(op)
+    definition = op_definition(op)
     return definition is not None and any(attr.name == "seed2" for attr in definition.attr)
 
 
@@ -62,9 +64,9 @@ def with_own_random_streams(graph: Graph, salt: int) -> Graph:
     """
     if salt == 0 or not has_seeded_randomness(graph):
         return graph
+    return graph.rewritten(functools.partial(reseed, salt=salt))
 
-    def reseed(definition: Any) -> None:
-        for node in filter(is_seeded, definition.node_def):
-            node.attr["seed2"].i = (node.attr["seed2"].i + salt * 0x9E3779B97F4A7C15) % 2**63
 
-    return graph.rewritten(reseed)
+def reseed(definition: Any, salt: int) -> None:
+    for node in filter(is_seeded, definition.node_def):
+        node.attr["seed2"].i = (node.attr["seed2"].i + salt * 0x9E3779B97F4A7C15) % 2**63

@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from fedcore.tensorflow import placement, private
+from fedcore.tensorflow import placement
+from fedcore.tensorflow.internals.graphs import FunctionDef, op_definition
 
 Library: TypeAlias = Mapping[str, Any]
 
@@ -115,7 +116,7 @@ def unique_name(name: str) -> str:
 
 
 def copy_of(definition: Any, name: str) -> Any:
-    copy = private.FunctionDef()
+    copy = FunctionDef()
     copy.CopyFrom(definition)
     copy.signature.name = name
     return copy
@@ -130,7 +131,7 @@ def function_attrs(node: Any) -> Iterator[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _function_attr_names(op: str) -> tuple[str, ...]:
-    definition = private.op_definition(op)
+    definition = op_definition(op)
     return tuple(item.name for item in definition.attr if "func" in item.type) if definition else ()
 
 
@@ -145,7 +146,7 @@ def concrete_function(function: Callable[..., Any], specs: Iterable[Any], name: 
 
 
 def _may_call(op: str) -> bool:
-    return bool(_function_attr_names(op)) or private.op_definition(op) is None
+    return bool(_function_attr_names(op)) or op_definition(op) is None
 
 
 def from_concrete(concrete: Any, has_callees: bool = True) -> Graph:

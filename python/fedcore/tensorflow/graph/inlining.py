@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import private
 from fedcore.tensorflow.graph import graphs
 from fedcore.tensorflow.graph.graphs import Graph
+from fedcore.tensorflow.internals.graphs import is_stateless_op
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
@@ -176,9 +176,7 @@ def _without_repeats(nodes: Iterable[Any], effects: set[str]) -> tuple[list[Any]
         node.input[:] = [_redirected(name, twins) for name in node.input]
         # Two reads that wait for the same nodes might as well happen at the same moment.
         if node.op == "ReadVariableOp" or (
-            node.name not in effects
-            and "Dataset" not in node.op
-            and private.is_stateless_op(node.op)
+            node.name not in effects and "Dataset" not in node.op and is_stateless_op(node.op)
         ):
             essence = tf.compat.v1.NodeDef(
                 op=node.op, input=node.input, device=node.device, attr=node.attr

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from fedcore.tensorflow import placement, private
+from fedcore.tensorflow import placement
 from fedcore.tensorflow.graph import graphs, inlining
 from fedcore.tensorflow.graph.graphs import Graph
+from fedcore.tensorflow.internals.graphs import FunctionDef
 
 
 class Wire(NamedTuple):
@@ -21,7 +22,7 @@ class Wiring:
     """A function of calls and loops. Those that have effects run in the order of their making."""
 
     def __init__(self, name: str, inputs: Sequence[Any]) -> None:
-        self._main = private.FunctionDef()
+        self._main = FunctionDef()
         self._main.signature.name = graphs.unique_name(name)
         self._callees: list[Graph] = []
         self._arguments: dict[str, Any] = {}

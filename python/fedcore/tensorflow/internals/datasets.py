@@ -128,8 +128,9 @@ def seeded_order() -> bool:
     rows, seeds = tf.data.Dataset.range(12), tf.compat.v1.random.get_seed(5)
     both = rows.shuffle(5, 5, False).concatenate(rows.shuffle(5, 5, True).repeat(2))
     found = both.batch(36).with_options(options).get_single_element()
-    own = [_core.shuffled(np.arange(12, dtype=np.int64), 5, seeds, n) for n in (None, 0, 1)]
-    return np.array_equal(found, np.concatenate(own))
+    own = np.tile(np.arange(12, dtype=np.int64), 3)
+    _core.shuffle_each(own, np.array([[12, 5, *seeds, n] for n in (-1, 0, 1)], np.int64).ravel())
+    return np.array_equal(found, own)
 
 
 def dataset_attrs(dataset: Any) -> dict[str, Any]:
@@ -168,8 +169,12 @@ class DeferredDataset(tf.data.Dataset):
     _name = None
     _is_constructed = False
 
-    def __init__(self, inputs: list[Any]) -> None:
-        self._input_datasets = inputs
+    def __init__(self) -> None:
+        pass
+
+    @property
+    def has_variant(self) -> bool:
+        return "_variant_tensor_attr" in vars(self) or self._is_constructed
 
     def make_variant(self) -> Any:
         raise NotImplementedError
@@ -195,7 +200,7 @@ class DeferredDataset(tf.data.Dataset):
         return _default_options()
 
     def _inputs(self) -> list[Any]:
-        return self._input_datasets
+        return []
 
 
 @functools.cache
@@ -213,7 +218,7 @@ def deferred_datasets() -> bool:
         def make_variant(self) -> Any:
             return tf.data.experimental.to_variant(tf.data.Dataset.range(3))
 
-    deferred, constructed = Range([]), Range([])
+    deferred, constructed = Range(), Range()
     tf.data.Dataset.__init__(constructed, constructed.make_variant())
     has_all = all(hasattr(deferred, name) for name in vars(constructed))
     return has_all and int(deferred.skip(1).cardinality()) == 2

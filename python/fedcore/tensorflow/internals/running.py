@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from fedcore.tensorflow.internals import graphs
@@ -17,7 +16,7 @@ from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
 _cancellation = PrivateModule("tensorflow.python.eager.cancellation")
 _context = PrivateModule("tensorflow.python.eager.context")
 _execute = PrivateModule("tensorflow.python.eager.execute")
-_port = PrivateModule("tensorflow.python.util._pywrap_util_port")
+
 _scripts = PrivateModule("tensorflow.python.ops.script_ops")
 
 # The shared_name that makes a VarHandleOp give a new variable each time it runs.
@@ -129,35 +128,6 @@ def _framework() -> Any:
     # Windows has no such library, and its kernels stay unlimited.
     path = next(pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*"))
     return ctypes.CDLL(str(path))
-
-
-def use_onednn_kernel(node: Any) -> None:
-    """Makes a convolution's NodeDef its oneDNN twin, if `TF_ENABLE_ONEDNN_OPTS` allows it."""
-    if onednn_convolutions.holds() and graphs.op_definition(twin := f"_MklNative{node.op}"):
-        node.op = twin
-        node.attr["_kernel"].s = b"MklNameChangeOp"
-
-
-@assumption("TensorFlow's oneDNN kernels")
-def onednn_convolutions() -> bool:
-    if not _port.IsMklEnabled():
-        return False
-
-    def convolve(images: Any, kernel: Any) -> list[Any]:
-        result = tf.nn.conv2d(images, kernel, (2, 1), "SAME")
-        return [result, *tf.gradients(result, [images, kernel], result)]
-
-    rng = np.random.default_rng(0)
-    given = [tf.constant(rng.random(shape, np.float32)) for shape in [(2, 4, 3, 2), (3, 2, 2, 3)]]
-    plain, twin = graphs.FunctionDef(), graphs.FunctionDef()
-    concrete = tf.function(convolve, autograph=False).get_concrete_function(*given)
-    plain.CopyFrom(concrete.function_def)
-    twin.CopyFrom(plain)
-    for node in twin.node_def:
-        if node.op.startswith("Conv2D"):
-            use_onednn_kernel(node)
-    pairs = zip(_run_once(plain, given), _run_once(twin, given), strict=True)
-    return all(np.allclose(*pair, rtol=1e-4) for pair in pairs)
 
 
 def python_function(token: str) -> Any:

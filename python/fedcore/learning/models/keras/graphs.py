@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import private
+from fedcore.tensorflow.internals.graphs import has_custom_gradient
 from fedcore.tensorflow.layers import gradients
 
 
@@ -36,7 +36,7 @@ def writes_variables(graph: Any) -> bool:
 
 
 def _has_users_gradient(node: Any) -> bool:
-    return private.has_custom_gradient(node) and not gradients.is_exact(node)
+    return has_custom_gradient(node) and not gradients.is_exact(node)
 
 
 def _nodes(graph: Any) -> Iterator[Any]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import keras_versions, private_keras
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals.patches import attributes_replaced
 
 
 def layers_within(model: Any, kind: type | tuple[type, ...]) -> list[Any]:
@@ -42,12 +43,12 @@ def reading_their_weights(layers: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as changes:
         for layer in layers:
             call = functools.partial(_call_afresh, layer, layer.call)
-            changes.enter_context(private_keras.attributes_replaced(layer, call=call))
+            changes.enter_context(attributes_replaced(layer, call=call))
         yield
 
 
 @tf.autograph.experimental.do_not_convert
 def _call_afresh(layer: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
-    with private_keras.attributes_replaced(layer, mean=None, variance=None):
+    with attributes_replaced(layer, mean=None, variance=None):
         layer.finalize_state()
         return call(*args, **kwargs)

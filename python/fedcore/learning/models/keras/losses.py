@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from fedcore.learning.metrics import targets
 from fedcore.learning.models.keras import batches, whole_losses
-from fedcore.tensorflow import keras_versions, private_keras
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals.graphs import autograph_enabled
+from fedcore.tensorflow.internals.keras_models import resolve_loss
 from fedcore.types.nests import Where
 
 
@@ -26,10 +28,10 @@ class _Term(NamedTuple):
         if self.is_bare:
             return loss(labels, predictions, sample_weight=sample_weight)
         if not keras_versions.is_loss(loss):
-            loss = private_keras.resolve_loss(loss, labels, predictions)
+            loss = resolve_loss(loss, labels, predictions)
         labels, sample_weight = targets.fitted(loss, labels, predictions, sample_weight)
         weighting = () if sample_weight is None else (sample_weight,)
-        with private_keras.autograph_enabled():
+        with autograph_enabled():
             value = loss(labels, predictions, *weighting)
         value = value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
         return value if self.weight == 1 else self.weight * value

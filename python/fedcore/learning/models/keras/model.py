@@ -21,7 +21,8 @@ from fedcore.learning.models.variable import (
     as_tensor,
     split_batch,
 )
-from fedcore.tensorflow import keras_versions, private_keras
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals.keras_models import is_compiled
 from fedcore.types.nests import Where
 
 
@@ -58,7 +59,7 @@ def from_keras_model(
         2
     """
     network = network_of(keras_model, input_spec)
-    if private_keras.is_compiled(keras_model):
+    if is_compiled(keras_model):
         # TFF refuses these, but in Keras 3 a clone of a compiled model is compiled too.
         warnings.warn(
             "keras_model is compiled. The optimizer, loss and metrics of compile() are ignored.",

@@ -11,9 +11,10 @@ from fedcore import checks
 from fedcore.learning.models.keras import batches, graphs, layers, seeds
 from fedcore.learning.models.keras.scope import FirstScope, Scope
 from fedcore.learning.models.variable import Batch, split_batch
-from fedcore.tensorflow import keras_support, keras_versions, private_keras
-from fedcore.tensorflow.graph import generators
+from fedcore.tensorflow import keras_support, keras_versions
+from fedcore.tensorflow.internals.keras_models import set_constraint
 from fedcore.tensorflow.keras_versions import value_of
+from fedcore.tensorflow.semantics import generators
 from fedcore.types.nests import Where
 
 # From the predictions to the whole loss, while the model's weights and penalties are in place.
@@ -239,7 +240,7 @@ def _lend_traits(weight: Any) -> None:
     if isinstance(variable, tf.Variable):
         variable.path = weight.path
         variable.overwrite_with_gradient = weight.overwrite_with_gradient
-        private_keras.set_constraint(variable, weight.constraint)
+        set_constraint(variable, weight.constraint)
 
 
 def _handle_id(variable: Any) -> int | None:

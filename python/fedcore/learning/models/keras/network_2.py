@@ -9,7 +9,10 @@ from fedcore.learning.models.keras import batches
 from fedcore.learning.models.keras.layers import layers_within
 from fedcore.learning.models.keras.network import Network, Output, OwnLoss
 from fedcore.learning.models.keras.scope import Scope
-from fedcore.tensorflow import keras_versions, private_keras
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals.graphs import autograph_enabled
+from fedcore.tensorflow.internals.keras_models import restore_keras_2_classes
+from fedcore.tensorflow.internals.keras_seeds import keras_2_seeds_from
 
 
 def network_of(model: Any, input_spec: Any) -> Network:
@@ -36,11 +39,11 @@ class Keras2Network(Network):
         return tf.nest.flatten([layer.states for layer in layers if layer.stateful])
 
     def on_variables(self, inputs: Any, training: Any, own_loss: OwnLoss = None) -> Output:
-        with private_keras.autograph_enabled():
+        with autograph_enabled():
             return self._call(inputs, training, own_loss)
 
     def _call_within(self, scope: Scope, inputs: Any, training: Any, own_loss: OwnLoss) -> Output:
         layers = layers_within(self.model, keras_versions.classes("layers.Layer"))
-        private_keras.restore_keras_2_classes(layers)
-        with private_keras.keras_2_seeds_from(layers, scope.next_seed):
+        restore_keras_2_classes(layers)
+        with keras_2_seeds_from(layers, scope.next_seed):
             return super()._call_within(scope, inputs, training, own_loss)

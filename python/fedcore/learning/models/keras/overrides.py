@@ -9,7 +9,8 @@ import tensorflow as tf
 from fedcore import checks
 from fedcore.learning.models.keras.losses import Losses
 from fedcore.learning.models.variable import Batch
-from fedcore.tensorflow import keras_versions, private_keras
+from fedcore.tensorflow import keras_versions
+from fedcore.tensorflow.internals.keras_models import compiled_with
 
 _NOT_CALLED = (
     "train_step",
@@ -55,7 +56,7 @@ def own_loss(model: Any, losses: Losses, batch: Batch, training: Any, prediction
 
     # Keras asks the losses of a compiled model for their metrics.
     vars(compiled)["metrics"] = ()
-    with private_keras.compiled_with(model, losses.given, None if losses.is_empty else compiled):
+    with compiled_with(model, losses.given, None if losses.is_empty else compiled):
         loss = model.compute_loss(batch.x, batch.y, predictions, batch.sample_weight, **options)
     if loss is None:
         raise ValueError("compute_loss: expected a scalar, found None.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow.graph import generators
+from fedcore.tensorflow.internals.keras_seeds import KERAS_SEED
 
 
 def key_of(values: Any) -> Any:
@@ -25,4 +25,4 @@ def _fingerprint(tensor: Any) -> Any:
 
 def is_seed(variable: Any) -> bool:
     """Whether a Keras variable is the state of a `keras.random.SeedGenerator`."""
-    return variable.name == generators.KERAS_SEED
+    return variable.name == KERAS_SEED

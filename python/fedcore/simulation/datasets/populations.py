@@ -1,0 +1,164 @@
+"""The clients that a source draws from, and the datasets of those that it has drawn."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from fedcore.simulation.datasets import cells
+from fedcore.simulation.datasets.batching import Batching
+from fedcore.simulation.datasets.groups import Groups
+from fedcore.simulation.datasets.selection import Selection
+from fedcore.simulation.datasets.tables import Table
+from fedcore.types import SequenceType
+from fedcore.types.arrays import Array
+
+if TYPE_CHECKING:
+    from fedcore.simulation.datasets.tf_datasets import TableDatasets
+    from fedcore.tensorflow.data.recipes import Recipes
+    from fedcore.tensorflow.data.shared_steps import SharedSteps
+
+# Part of the stored format, through the fingerprint.
+_IDS_PER_BLOCK = 65_536
+
+# What each `preprocess` has been seen to do for one cohort.
+Seen: TypeAlias = dict["Population", "SharedSteps"]
+
+
+class Population(abc.ABC):
+    def __init__(self, ids: Any, example_spec: Any) -> None:
+        self.ids = ids
+        self._example_spec = example_spec
+
+    @property
+    def root(self) -> Population:
+        """The same clients before any `preprocess`."""
+        return self
+
+    def sequence_type(self, plan: Batching) -> SequenceType:
+        """The type of a selected client."""
+        from fedcore.simulation.datasets import tf_datasets
+
+        return tf_datasets.sequence_type(self._example_spec, plan)
+
+    @abc.abstractmethod
+    def examples_of(self, client: int, place: int, seen: Seen) -> Any:
+        """The dataset of one client, at that place in its cohort."""
+
+    def all_examples(self, selection: Selection, seen: Seen) -> Recipes | None:
+        """Those of all the clients, if they need no dataset each."""
+        return None
+
+    def ids_of(self, clients: Array) -> list[Any]:
+        if isinstance(self.ids, np.ndarray):
+            return self.ids[clients].tolist()
+        return [self.ids[client] for client in clients.tolist()]
+
+    def find(self, client_ids: Any) -> Array:
+        """The position of each id; -1 for one that no client has."""
+        keys = map(cells.plain_id, client_ids)
+        found = (self._positions.get(k, -1) if isinstance(k, Hashable) else -1 for k in keys)
+        return np.fromiter(found, np.int64, len(client_ids))
+
+    @functools.cached_property
+    def _positions(self) -> dict[Any, int]:
+        ids = (
+            self.ids.tolist() if isinstance(self.ids, np.ndarray) else map(cells.plain_id, self.ids)
+        )
+        return {client_id: position for position, client_id in enumerate(ids)}
+
+    def _identity(self) -> Iterator[bytes]:
+        for start in range(0, len(self.ids), _IDS_PER_BLOCK):
+            block = self.ids[start : start + _IDS_PER_BLOCK]
+            ids = block.tolist() if isinstance(block, np.ndarray) else block
+            yield json.dumps(list(map(str, ids)), separators=(",", ":")).encode()
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Tells populations apart without reading their examples."""
+        digest = hashlib.sha256()
+        for part in self._identity():
+            digest.update(part)
+        return digest.hexdigest()
+
+
+class DatasetPopulation(Population):
+    def __init__(
+        self,
+        ids: Sequence[Any],
+        example_spec: Any,
+        create: Callable[[Any], Any],
+        recipes: Recipes | None = None,
+    ) -> None:
+        super().__init__(ids, example_spec)
+        self._create, self._recipes = create, recipes
+
+    def all_examples(self, selection: Selection, seen: Seen) -> Recipes | None:
+        return self._recipes and self._recipes[selection.clients]
+
+    def examples_of(self, client: int, place: int, seen: Seen) -> Any:
+        return self._create(self.ids[client])
+
+
+class PreprocessedPopulation(Population):
+    def __init__(self, base: Population, example_spec: Any, function: Callable[[Any], Any]) -> None:
+        super().__init__(base.ids, example_spec)
+        self._base, self._function = base, function
+
+    @property
+    def root(self) -> Population:
+        return self._base.root
+
+    def _steps(self, seen: Seen) -> SharedSteps:
+        from fedcore.tensorflow.data.shared_steps import SharedSteps
+
+        return seen.get(self) or seen.setdefault(self, SharedSteps(self._function))
+
+    def examples_of(self, client: int, place: int, seen: Seen) -> Any:
+        return self._steps(seen).of_one(self._base.examples_of(client, place, seen), place)
+
+    def all_examples(self, selection: Selection, seen: Seen) -> Recipes | None:
+        found = self._base.all_examples(selection, seen)
+        return self._steps(seen).of_many(found, selection.place_numbers()) if found else None
+
+    def find(self, client_ids: Any) -> Array:
+        return self._base.find(client_ids)
+
+
+class ArrayPopulation(Population):
+    def __init__(self, groups: Groups, table: Table) -> None:
+        super().__init__(groups.keys, None)
+        self.groups, self.table = groups, table
+
+    @functools.cached_property
+    def datasets(self) -> TableDatasets:
+        from fedcore.simulation.datasets.tf_datasets import TableDatasets
+
+        return TableDatasets(self.groups, self.table)
+
+    def sequence_type(self, plan: Batching) -> SequenceType:
+        return self.table.sequence_type(plan.batch_size is not None)
+
+    def examples_of(self, client: int, place: int, seen: Seen) -> Any:
+        return self.datasets.of_client(client)
+
+    def all_examples(self, selection: Selection, seen: Seen) -> Recipes:
+        return self.datasets.of_clients(selection.clients)
+
+    def find(self, client_ids: Any) -> Array:
+        keys = self.groups.keys
+        wanted = np.asarray(client_ids) if self.groups.has_integer_keys else None
+        if wanted is None or wanted.ndim != 1 or wanted.dtype.kind != keys.dtype.kind:
+            return super().find(client_ids)
+        positions = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        return np.where(keys[positions] == wanted, positions, -1)
+
+    def _identity(self) -> Iterator[bytes]:
+        yield from super()._identity()
+        yield self.groups.counts.astype("<i8").tobytes()

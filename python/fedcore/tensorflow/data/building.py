@@ -1,0 +1,246 @@
+"""The tf.data op that does each step, for whatever needs a real dataset."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcore.runtime.sequences import batches, steps
+from fedcore.runtime.sequences.following import Sequences
+from fedcore.runtime.sequences.tensors import TooLargeError
+from fedcore.runtime.values import layouts
+from fedcore.tensorflow import specs
+from fedcore.tensorflow.data.chains import Link
+from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.tensorflow.executable import Executable
+from fedcore.tensorflow.graph import graphs, packing
+from fedcore.types import SequenceType
+from fedcore.types.arrays import Array
+
+_ops = tf.raw_ops
+_plain = tf.autograph.experimental.do_not_convert
+
+
+def dataset(
+    rows: Sequences,
+    form: ElementForm,
+    links: Sequence[Link],
+    words: Mapping[Any, Array] | None,
+    place: int,
+) -> Any:
+    """The variant for one client, whose table holds just its own `rows`."""
+    variant, is_keyed = None, words is not None
+    if links and isinstance(first := links[0].step, batches.Epochs) and first.sorts_rows:
+        variant, form, links = _sorted_epochs(rows, form, first, links[0]), links[0].form, links[1:]
+    elif rows.table.tensors:
+        variant = _of_parts(_parts(rows, form), form)
+    before = None
+    for link in links:
+        if isinstance(link.step, steps.Keys) and words is not None:
+            made = _with_keys(variant, link.form, words[link.step.function], place)
+        elif isinstance(link.step, steps.Repeat) and before and _is_reshuffle(before[1].step):
+            made = _shuffle_and_repeat(*before, *link.numbers)
+        else:
+            made = after(variant, form, link, is_keyed)
+        before, variant, form = (variant, link), made, link.form
+    return variant
+
+
+def after(variant: Any, form: ElementForm, link: Link, is_keyed: bool = False) -> Any:
+    """The step on a dataset of this `form`."""
+    step, numbers, attrs = link.step, link.numbers, link.form.attrs
+    given = {"input_dataset": variant, **attrs}
+    match step:
+        case steps.Range():
+            return _ops.RangeDataset(start=numbers[0], stop=numbers[1], step=numbers[2], **attrs)
+        case steps.Take() | steps.Skip() | steps.Repeat():
+            return getattr(_ops, f"{type(step).__name__}Dataset")(count=numbers[0], **given)
+        case steps.Shard():
+            return _ops.ShardDataset(num_shards=numbers[0], index=numbers[1], **given)
+        case steps.Prefetch():
+            return _ops.PrefetchDataset(buffer_size=numbers[0], **given)
+        case steps.Cache():
+            return _ops.CacheDatasetV2(filename="", cache=_ops.DummyMemoryCache(), **given)
+        case steps.Shuffle():
+            return _ops.ShuffleDatasetV3(**_shuffling(numbers, step.reshuffles), **given)
+        case batches.Batch():
+            return _batch(variant, step, numbers[0], link.form)
+        case batches.Epochs():
+            return _shuffled_epochs(variant, form, step, link)
+        case steps.Filter() if is_keyed and step.function.key_rows:
+            kept = step.function.stage("FilterDataset", variant, is_keyed, **form.attrs)
+            keyless = _dataset(kept, form.flat).map(_plain(lambda *element: element[:-1]))
+            return specs.to_variant(keyless)
+        case steps.Filter():
+            return step.function.stage("FilterDataset", variant, is_keyed, **attrs)
+    assert isinstance(step, steps.Map)
+    op, attrs = "MapDataset", {"preserve_cardinality": True, **attrs}
+    if step.parallel is not None:
+        op = "ParallelMapDatasetV2"
+        attrs.update(num_parallel_calls=step.parallel[0], deterministic=step.parallel[1])
+    return step.function.stage(op, variant, is_keyed, **attrs)
+
+
+def _dataset(variant: Any, form: ElementForm) -> Any:
+    return tf.data.experimental.from_variant(variant, form.spec())
+
+
+def _parts(rows: Sequences, form: ElementForm) -> list[Any]:
+    pairs = zip(rows.table.tensors, form.components, strict=True)
+    return [specs.to_tensor(part) for item, kind in pairs for part in item.parts(kind)]
+
+
+def _of_parts(parts: Sequence[Any], form: ElementForm) -> Any:
+    if all(map(layouts.is_fixed, form.components)):
+        return _ops.TensorSliceDataset(components=parts, output_shapes=form.attrs["output_shapes"])
+    return dataset_of_bundle(_bundle(parts), form.flat_kind)
+
+
+def _bundle(parts: Sequence[Any]) -> Any:
+    # The last part has a row for each element, whichever way its tensor is packed.
+    return packing.bundle(parts, *(tf.constant(end, tf.int64) for end in (0, len(parts[-1]))))
+
+
+def _shuffling(numbers: Sequence[Any], reshuffles: bool) -> dict[str, Any]:
+    return {
+        **dict(zip(("buffer_size", "seed", "seed2"), numbers, strict=True)),
+        "seed_generator": _ops.DummySeedGenerator(),
+        "reshuffle_each_iteration": reshuffles,
+    }
+
+
+def _is_reshuffle(step: steps.Step) -> bool:
+    return isinstance(step, steps.Shuffle) and step.reshuffles
+
+
+def _shuffle_and_repeat(variant: Any, shuffle: Link, count: int) -> Any:
+    """tf.data joins the two, which then count one pass fewer than they would apart."""
+    settings = {**_shuffling(shuffle.numbers, True), **shuffle.form.attrs}
+    return _ops.ShuffleAndRepeatDatasetV2(input_dataset=variant, count=count, **settings)
+
+
+def _batch(variant: Any, step: batches.Batch | None, size: int, form: ElementForm) -> Any:
+    if step is None:
+        return variant
+    given = {"input_dataset": variant, "batch_size": size, "drop_remainder": step.drops_remainder}
+    if step.paddings is None:
+        return _ops.BatchDatasetV2(**given, **form.attrs)
+    dtypes = (np.dtype(leaf.dtype.as_numpy_dtype) for leaf in form.leaves)
+    return _ops.PaddedBatchDatasetV2(
+        padded_shapes=[np.array(padding.shape, np.int64) for padding in step.paddings],
+        padding_values=list(
+            map(specs.to_tensor, map(batches.Padding.value, step.paddings, dtypes))
+        ),
+        output_shapes=form.attrs["output_shapes"],
+        **given,
+    )
+
+
+def shuffled(variant: Any, form: ElementForm, stream: Any) -> Any:
+    """In one order. `Dataset.shuffle` would mix in TensorFlow's global seed."""
+    return _ops.ShuffleDataset(
+        input_dataset=variant,
+        buffer_size=tf.data.UNKNOWN_CARDINALITY,
+        seed=stream,
+        seed2=1,
+        reshuffle_each_iteration=False,
+        **form.attrs,
+    )
+
+
+def _epochs(step: batches.Epochs, link: Link, epoch: Any) -> Any:
+    """`epoch(stream)` gives the variant of one."""
+    key, place, _ = link.numbers
+    streams = step.streams(key, np.array([place])).view(np.int64)
+    if len(streams) == 1:
+        return epoch(tf.constant(streams[0]))
+    each = _plain(lambda stream: _dataset(epoch(stream), link.form))
+    return specs.to_variant(tf.data.Dataset.from_tensor_slices(streams).flat_map(each))
+
+
+def _shuffled_epochs(variant: Any, form: ElementForm, step: batches.Epochs, link: Link) -> Any:
+    def epoch(stream: Any) -> Any:
+        return _batch(shuffled(variant, form, stream), step.batch, link.numbers[2], link.form)
+
+    return _epochs(step, link, epoch)
+
+
+def _sorted_epochs(rows: Sequences, form: ElementForm, step: batches.Epochs, link: Link) -> Any:
+    """All epochs at once if they are small. Otherwise each is sorted when it is reached."""
+    with contextlib.suppress(TooLargeError):
+        packed = rows.then([step], link.numbers).passes(1)[0].packed(link.form.components)
+        return _of_parts(list(map(specs.to_tensor, packed.parts)), link.form)
+    parts, count, size = _parts(rows, form), int(rows.counts[0]), link.numbers[2]
+    bundle, are_even = _bundle(parts), all(map(layouts.is_fixed, form.components))
+
+    def epoch(stream: Any) -> Any:
+        order = tf.cast(tf.argsort(_sorting_keys(stream, count), stable=True), tf.int64)
+        places = tf.data.Dataset.from_tensor_slices(order[: min(step.most, count)])
+        if are_even and step.batch is not None:
+            places = places.batch(size)
+            return specs.to_variant(places.map(_plain(lambda i: [tf.gather(x, i) for x in parts])))
+        read = _plain(lambda index: packing.Elements(bundle, form.flat_kind).at(index))
+        return _batch(specs.to_variant(places.map(read)), step.batch, size, link.form)
+
+    whole = _dataset(_epochs(step, link, epoch), link.form)
+    length = int(np.max(rows.then([step], link.numbers).size()[0].length))
+    return specs.to_variant(whole.apply(tf.data.experimental.assert_cardinality(length)))
+
+
+def _sorting_keys(stream: Any, count: int) -> Any:
+    """The high halves of `steps.splitmix`."""
+
+    def word(number: int) -> Any:
+        return tf.constant(number, tf.uint64)
+
+    def mixed(words: Any, shift: int) -> Any:
+        return tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, word(shift)))
+
+    places = tf.bitcast(tf.range(1, count + 1, dtype=tf.int64), tf.uint64)
+    words = tf.bitcast(stream, tf.uint64) + places * word(steps.SPLITMIX_STEP)
+    for shift, factor in steps.SPLITMIX_ROUNDS:
+        words = mixed(words, shift) * word(factor)
+    return tf.bitcast(tf.bitwise.right_shift(mixed(words, 31), word(32)), tf.int64)
+
+
+def _with_keys(variant: Any, form: ElementForm, words: Array, place: int) -> Any:
+    numbers = _ops.RandomDatasetV2(
+        seed=place + 1,
+        seed2=1,
+        seed_generator=_ops.DummySeedGenerator(),
+        rerandomize_each_iteration=True,
+        output_types=[tf.int64],
+        output_shapes=[[]],
+    )
+    pairs = _batch(numbers, batches.Batch(True), 2, ElementForm.of(tf.TensorSpec([2], tf.int64)))
+    keys = _ops.MapDataset(
+        input_dataset=pairs,
+        other_arguments=[specs.to_tensor(words)],
+        f=_mixing(),
+        preserve_cardinality=True,
+        output_types=[tf.int64],
+        output_shapes=[words.shape],
+    )
+    return _ops.ZipDataset(input_datasets=[variant, keys], **form.attrs)
+
+
+@functools.cache
+def _mixing() -> Any:
+    given = [tf.TensorSpec([2], tf.int64), tf.TensorSpec([None, 2], tf.int64)]
+    return graphs.concrete_function(lambda *both: [tf.bitwise.bitwise_xor(*both)], given, "keys")
+
+
+def dataset_of_bundle(bundle: Any, kind: SequenceType) -> Any:
+    """As `packing.Elements.as_dataset`, at once and without tracing again."""
+    return _dataset_maker(kind)([bundle])[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _dataset_maker(kind: SequenceType) -> Executable:
+    def make(bundle: Any) -> list[Any]:
+        return [packing.Elements(bundle, kind).as_dataset()]
+
+    return Executable(graphs.trace(make, [specs.VARIANT], "make_dataset"))

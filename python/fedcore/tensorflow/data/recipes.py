@@ -1,0 +1,147 @@
+"""A dataset, or a cohort's, as rows of a table and the steps that follow."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedcore.runtime.sequences import following, steps
+from fedcore.runtime.sequences.following import Sequences, Table
+from fedcore.runtime.sequences.tensors import Tensors, starts_of
+from fedcore.tensorflow import placement
+from fedcore.tensorflow.data import building
+from fedcore.tensorflow.data.chains import Chain, Link
+from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.types.arrays import Array
+
+NO_ROWS = Table([], 8, is_shared=True)
+"""That of a range."""
+_TRIMS = (steps.Take, steps.Skip, steps.Shard)
+
+
+class Recipe:
+    """Its `numbers` are where its rows start, how many there are, and then its steps' own."""
+
+    # Each is set when it is first needed: a dataset that never changes, and its elements as rows.
+    variant: Any = None
+    copy: Recipe | None = None
+
+    def __init__(self, chain: Chain, table: Table, numbers: tuple[int, ...]) -> None:
+        self.chain, self.form, self.table, self.numbers = chain, chain.form, table, numbers
+
+    @classmethod
+    def of_rows(cls, form: ElementForm, found: Sequence[Tensors]) -> Recipe:
+        return cls(Chain.of(form), Table.of(found), (0, len(found[0])))
+
+    def then(self, links: Sequence[Link]) -> Recipe:
+        numbers = itertools.chain(self.numbers, *(link.numbers for link in links))
+        return Recipe(self.chain.then(links), self.table, tuple(numbers))
+
+    @property
+    def length(self) -> float:
+        """At most how many elements it has; infinite if it may be endless."""
+        return float(np.max(Recipes.of([self]).sequences.size()[0].length))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle holds this dataset's rows, and not the whole table.
+        (own,) = Recipes.of([self]).trimmed()
+        table = dataclasses.replace(own.table, is_shared=not own.table.tensors)
+        return Recipe, (own.chain, table, own.numbers)
+
+    def build(self, words: Mapping[Any, Array] | None = None, place: int = 0) -> Any:
+        """The variant of a real dataset that has never been read.
+
+        Given a call's `words`, its functions take keys as they do for that `place` in a cohort.
+        """
+        own = Recipes.of([self]).trimmed()
+        numbers = iter(own[0].numbers[2:])
+        links = [
+            Link(step, form, tuple(itertools.islice(numbers, step.width)))
+            for step, form, _ in (own.chain.links if words is None else own.chain.keyed)
+        ]
+        if words is not None and own.chain.changes:
+            # How far a prefetch reads ahead depends on timing, and would decide later orders.
+            links = [link for link in links if not isinstance(link.step, steps.Prefetch)]
+        rows = dataclasses.replace(own.sequences, steps=(), numbers=())
+        with placement.on_host():
+            return building.dataset(rows, own.chain.root.form, links, words, place)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipes(Sequence[Recipe]):
+    """Those of many clients with one chain, as arrays. `sequences` has the chain's keyed steps."""
+
+    chain: Chain
+    sequences: Sequences
+
+    @classmethod
+    def of_table(
+        cls, form: ElementForm, table: Table, firsts: Array, counts: Array, clients: Array
+    ) -> Recipes:
+        return cls(Chain.of(form), Sequences(table, firsts, counts, clients))
+
+    @classmethod
+    def of(cls, recipes: Sequence[Recipe]) -> Recipes:
+        """They have one chain, and one table or each its own."""
+        chain, table = recipes[0].chain, recipes[0].table
+        flat = itertools.chain.from_iterable([recipe.numbers for recipe in recipes])
+        matrix = np.fromiter(flat, np.int64).reshape(len(recipes), -1)
+        firsts, counts, *numbers = np.ascontiguousarray(matrix.T)
+        if not table.is_shared and len(recipes) > 1:
+            table, firsts = following.joined([recipe.table for recipe in recipes])
+        keyed = tuple(link.step for link in chain.keyed)
+        everyone = np.arange(len(recipes))
+        return cls(chain, Sequences(table, firsts, counts, everyone, keyed, tuple(numbers)))
+
+    def then(self, links: Sequence[Link]) -> Recipes:
+        """A link's numbers may be arrays, with one for each client."""
+        chain = self.chain.then(links)
+        more = [link.step for link in chain.keyed[len(self.sequences.steps) :]]
+        numbers = [number for link in links for number in link.numbers]
+        return Recipes(chain, self.sequences.then(more, numbers))
+
+    def with_chain(self, chain: Chain, numbers: Sequence[int]) -> Recipes:
+        """Other steps on the same rows, which take the numbers at these positions."""
+        keyed = tuple(link.step for link in chain.keyed)
+        kept = tuple(self.sequences.numbers[index] for index in numbers)
+        return Recipes(chain, dataclasses.replace(self.sequences, steps=keyed, numbers=kept))
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice | np.ndarray):
+            return Recipes(self.chain, self.sequences[index])
+        return next(iter(self[np.array([index])]))
+
+    def __iter__(self) -> Iterator[Recipe]:
+        own = self.sequences
+        columns = (own.firsts[own.clients], own.counts[own.clients], *own.numbers)
+        rows = zip(*(np.broadcast_to(x, len(own)).tolist() for x in columns), strict=True)
+        table = own.table if own.table.is_shared else dataclasses.replace(own.table, is_shared=True)
+        return map(functools.partial(Recipe, self.chain, table), rows)
+
+    def trimmed(self) -> Recipes:
+        """The same, with a table of just the rows that its first steps leave."""
+        own, links = self.sequences, self.chain.links
+        if not own.table.tensors:
+            return self
+        trims = tuple(itertools.takewhile(lambda step: isinstance(step, _TRIMS), own.steps))
+        used = sum(step.width for step in trims)
+        (found,) = dataclasses.replace(own, steps=trims).passes(1)
+        table = Table([item.copied() for item in found.settled().tensors], own.table.element_bytes)
+        rows = starts_of(found.counts), found.counts, np.arange(len(own))
+        later = own.steps[len(trims) :], own.numbers[used:]
+        return Recipes(self.chain.root.then(links[len(trims) :]), Sequences(table, *rows, *later))
+
+    def lasting_arrays(self) -> list[Array]:
+        """All the arrays of a population's table, if it is held in nothing else."""
+        own = self.sequences
+        parts = (x for item in own.table.tensors for x in (*item.tables, item.starts, item.stops))
+        found: Any = [x for x in (own.firsts, own.counts, own.table.order, *parts) if x is not None]
+        return found if own.table.is_shared and all(type(x) is np.ndarray for x in found) else []

@@ -1,0 +1,1 @@
+"""What makes a function right: fresh state, random streams and the order of effects."""
