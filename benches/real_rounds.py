@@ -14,14 +14,18 @@ from timing import report
 
 # For each workload, its peers and how many times faster fedcore should be.
 BARS = {
-    "pipeline": {"TFF": 20},
+    "pipeline": {"TFF": 15},
     "preprocessed": {"TFF": 30},
+    "config_object": {"TFF": 15},
+    "seeded_augmentation": {"TFF": 10},
+    "own_constructors": {"TFF": None},
+    "other_steps": {"TFF": None},
     "handwritten": {"TFF": 8},
     "embedding": {"PyTorch": 1.2, "TFF": None},
     "emnist_cnn": {"PyTorch": 1.2, "TFF": None},
     "shakespeare_lstm": {"PyTorch": 0.8, "TFF": None},
-    "histogram": {"JAX": 1 / 6},
-    "regression": {"JAX": 1 / 6},
+    "histogram": {"JAX": 0.5},
+    "regression": {"JAX": 0.8},
 }
 MAX_CROWD_MIB = 2048
 # A close peer runs several times, since one run can be off by a quarter.

@@ -5,6 +5,7 @@
 `round_s` is the median call after the first; `datasets_s` is what making its datasets took.
 """
 
+import argparse
 import collections
 import importlib
 import json
@@ -18,7 +19,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import numpy as np
 import tensorflow as tf
 
-tff = importlib.import_module(sys.argv[1])
+tff = importlib.import_module(sys.argv[1] if __name__ == "__main__" else "fedcore")
 keras, layers = tf.keras, tf.keras.layers
 rng = np.random.default_rng(0)
 ROUNDS = 4
@@ -103,6 +104,51 @@ def preprocessed():
     return fed_avg(perceptron, data, lambda dataset: dataset, 100, 0.05)
 
 
+def config_object():
+    """The same, with a map that reads a parsed flag."""
+    flags = argparse.Namespace(width=784)
+
+    def to_inputs(batch):
+        pixels = tf.reshape(batch["pixels"], [-1, flags.width])
+        return collections.OrderedDict(x=pixels, y=batch["label"])
+
+    data = population(400, lambda: images(rng.integers(30, 91)))
+    return fed_avg(perceptron, data, lambda d: d.shuffle(100).batch(20).map(to_inputs), 100, 0.05)
+
+
+def seeded_augmentation():
+    """The same, with a random crop and flip of each example, after a global seed."""
+
+    def augmented(example):
+        wide = tf.pad(example["pixels"][..., None], [[0, 0], [2, 2], [0, 0]])
+        image = tf.image.random_flip_left_right(tf.image.random_crop(wide, [28, 28, 1]))
+        return collections.OrderedDict(x=tf.reshape(image, [784]), y=example["label"])
+
+    def preprocess(data):
+        return data.shuffle(100).map(augmented, num_parallel_calls=tf.data.AUTOTUNE).batch(20)
+
+    tf.random.set_seed(0)
+    data = population(400, lambda: images(rng.integers(30, 91)))
+    return fed_avg(perceptron, data, preprocess, 100, 0.05)
+
+
+def own_constructors():
+    """The `pipeline` round, with each dataset made by TensorFlow's `from_tensor_slices`."""
+    rows = {str(client): images(rng.integers(30, 91)) for client in range(400)}
+    data = argparse.Namespace(
+        client_ids=list(rows),
+        create_tf_dataset_for_client=lambda name: tf.data.Dataset.from_tensor_slices(rows[name]),
+    )
+    return fed_avg(perceptron, data, image_batches([-1, 784], 1), 100, 0.05)
+
+
+def other_steps():
+    """The same round, with a step that only tf.data can take."""
+    batches = image_batches([-1, 784], 1)
+    data = population(400, lambda: images(rng.integers(30, 91)))
+    return fed_avg(perceptron, data, lambda d: batches(d).unbatch().batch(20), 100, 0.05)
+
+
 def handwritten():
     """The same round by hand: a model made inside the computation, and `iter(dataset)`."""
     data, preprocess = (
@@ -177,6 +223,22 @@ def emnist_cnn():
     return fed_avg(network, data, image_batches([-1, 28, 28, 1], 1), 10, 0.1)
 
 
+def resnet():
+    """Three residual blocks with group normalisation: 10 clients of 3 batches of 20."""
+
+    def network():
+        hidden = layers.Conv2D(16, 3, padding="same")(inputs := keras.Input((28, 28, 1)))
+        for width, stride in (16, 1), (32, 2), (64, 2):
+            branch = layers.GroupNormalization(2)(layers.Conv2D(width, 3, stride, "same")(hidden))
+            branch = layers.Conv2D(width, 3, 1, "same")(layers.ReLU()(branch))
+            shortcut = layers.Conv2D(width, 1, stride)(hidden)
+            hidden = layers.ReLU()(layers.GroupNormalization(2)(branch) + shortcut)
+        return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling2D()(hidden)))
+
+    data = population(40, lambda: images(60))
+    return fed_avg(network, data, image_batches([-1, 28, 28, 1], 1), 10, 0.05)
+
+
 def tokens(vocabulary, rows, length):
     return {
         "tokens": np.minimum(rng.zipf(1.3, (rows, length + 1)), vocabulary - 1).astype(np.int32)
@@ -242,7 +304,12 @@ def embedding():
 WORKLOADS = [
     "pipeline",
     "preprocessed",
+    "config_object",
+    "seeded_augmentation",
+    "own_constructors",
+    "other_steps",
     "handwritten",
+    "resnet",
     "emnist_cnn",
     "shakespeare_lstm",
     "embedding",

@@ -10,6 +10,8 @@ BENCHMARKS = [
     "kernels",
     "sampling",
     "real_rounds",
+    "crowd_edits",
+    "passes",
     "rounds",
     "heavy_hitters",
     "population",
