@@ -1,4 +1,4 @@
-"""MkDocs hooks: adds the README, the examples, the tutorial's notebook and the API reference."""
+"""MkDocs hooks: adds the README, the changelog, the examples, a notebook and the API reference."""
 
 import pathlib
 import re
@@ -23,11 +23,16 @@ def on_config(config: MkDocsConfig) -> None:
         {"Manual": [{title: page} for title, page in guides]},
         {"API reference": [{name: f"api/{name}.md"} for name in reference.public_modules()]},
         {"Examples": [{path.name: f"examples/{path.stem}.md"} for path in EXAMPLES]},
+        {"Changelog": "CHANGELOG.md"},
     ]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    pages = {"index.md": README.replace("](docs/", "](").replace("](examples/", "](../examples/")}
+    at_top = {"index.md": README, "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text("utf-8")}
+    pages = {
+        uri: text.replace("](docs/", "](").replace("](examples/", "](../examples/")
+        for uri, text in at_top.items()
+    }
     for path in EXAMPLES:
         code = path.read_text("utf-8")
         pages[f"examples/{path.stem}.md"] = f"# {path.name}\n\n```python\n{code}```\n"
