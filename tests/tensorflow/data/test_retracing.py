@@ -255,3 +255,9 @@ def test_what_earlier_runs_closed_over_is_freed():
         assert flat(dataset.map(lambda e: e["n"] + table[0])) == [[number]]  # noqa: B023
     gc.collect()
     assert sum(reference() is not None for reference in references) <= 4
+
+
+def test_a_vectorized_map_inside_tells_its_own_ops_from_those_of_earlier_runs():
+    for scale in (1, 2, 2, 3):
+        found = of_one_client(3).map(lambda e: tf.vectorized_map(lambda x: x * scale, e["v"]))  # noqa: B023
+        np.testing.assert_equal(list(found.as_numpy_iterator()), rows(3)["v"] * scale)

@@ -100,8 +100,8 @@ class _Run:
         self.ops: list[Any] = []
         self._is_inside_call = False
         self._has_failed_call = False
-        # The function's own branches and loops are traced anew each time, and never match.
-        self.has_control_flow = False
+        # Such as one with branches or loops of its own, which are traced anew each time.
+        self.never_matches = False
 
     @property
     def last(self) -> _Event:
@@ -117,7 +117,7 @@ class _Run:
             return made
         if (event := self.last.following.get(essence)) is None:
             made = make()
-            self.has_control_flow |= made.type in (*inlining.LOOPS, *inlining.BRANCHES)
+            self.never_matches |= made.type in (*inlining.LOOPS, *inlining.BRANCHES)
             event = self.last.following[essence] = _Event(made, [made], _as_they_are(made.outputs))
         return self._after(event)
 
@@ -140,6 +140,13 @@ class _Run:
         hooks.set_seeding(self._graph, event.seeding)
         result = self._after(event)
         return copy.copy(result) if isinstance(result, list | dict) else result
+
+    def listing(self, make: Callable[[], Any]) -> Any:
+        if not self._is_inside_call:
+            # Nothing has followed this event, so all later ops are new.
+            self._after(_Event())
+            self.never_matches = True
+        return make()
 
     def _after(self, event: _Event) -> Any:
         self._events.append(event)
@@ -210,7 +217,7 @@ class _Trace:
         if (key := key_of(result)) is None or not link.step.function.is_movable:  # type: ignore[attr-defined]
             return False
         run.last.links[key] = link
-        return not run.has_control_flow and run.is_clean and self.ways <= _MAX_WAYS
+        return not run.never_matches and run.is_clean and self.ways <= _MAX_WAYS
 
 
 def link_for(form: ElementForm, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -30,6 +30,9 @@ class Watcher(Protocol):
     def call(self, function: Any, arguments: Any, make: Callable[[], Any]) -> Any:
         """A call of an operator or, in code that AutoGraph has converted, of an op function."""
 
+    def listing(self, make: Callable[[], Any]) -> Any:
+        """All the graph's ops, which `tf.vectorized_map` lists to learn which are new."""
+
 
 _watched: contextvars.ContextVar[tuple[Any, Watcher] | None] = contextvars.ContextVar(
     "fedcore_watched", default=None
@@ -68,10 +71,11 @@ def watching(graph: Any, watcher: Watcher) -> Iterator[None]:
 
     token = _watched.set((graph, watcher))
     graph._create_op_internal, graph.capture = create_op, capture_tensor
+    graph.get_operations = functools.partial(watcher.listing, graph.get_operations)
     try:
         yield
     finally:
-        del graph._create_op_internal, graph.capture
+        del graph._create_op_internal, graph.capture, graph.get_operations
         _watched.reset(token)
 
 
@@ -178,6 +182,9 @@ class _Probe:
         return make()
 
     def call(self, function: Any, arguments: Any, make: Callable[[], Any]) -> Any:
+        return make()
+
+    def listing(self, make: Callable[[], Any]) -> Any:
         return make()
 
 
