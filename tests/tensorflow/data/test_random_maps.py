@@ -60,7 +60,7 @@ def test_each_element_client_and_call_has_its_own(noise, chain):
     one_thread = run(max_concurrent_computation_calls=1)
     for found in (one_thread, run(evaluator="plain")):
         assert len(np.unique(found)) == found.size and 0.7 < found.std() < 1.3
-    if chain != "unknown":
+    if chain != "unknown" or noise in ("layer", "generator"):
         np.testing.assert_array_equal(run(), one_thread)
 
 
@@ -93,6 +93,17 @@ def test_a_variable_behind_a_seeded_shuffle_is_the_user_s_own():
     counter = tf.Variable(0.0)
     counted = zeros().shuffle(4, seed=1).map(lambda x: x + counter.assign_add(1.0)).batch(4)
     assert [gathered([counted])[0][-1, 0] for _ in range(2)] == [4, 8] and counter.numpy() == 8
+
+
+def test_clients_whose_maps_write_one_variable_take_turns():
+    counter = tf.Variable(0.0)
+    clients = [
+        zeros().repeat(50).map(lambda x: x + counter.assign(counter + 1)).batch(4) for _ in range(6)
+    ]
+    with using(max_concurrent_computation_calls=3):
+        assert "on one thread" in tff.explain(gathered, clients)
+        found = np.concatenate(gathered(clients))
+    np.testing.assert_array_equal(found[:, 0], np.arange(1, 1201))
 
 
 def test_a_seeded_filter_keeps_other_elements_each_time():

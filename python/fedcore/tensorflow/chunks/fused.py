@@ -101,13 +101,19 @@ class FusedPass(CompiledPass):
         return [specs.to_tensor(x) for item in self._carried for x in item.reducer.first_carried()]
 
     @functools.cached_property
-    def why_one_thread(self) -> str | None:
+    def _why_ordered(self) -> str | None:
         traced = looping.graphs_of(self.step.block)
         if any(map(effects.has_seeded_randomness, traced)):
             return "seeded random ops must see the clients in order"
         if any(map(effects.calls_python, traced)):
             return "it calls Python, which may not be safe on several"
         return None
+
+    def why_one_thread(self, values: Values) -> str | None:
+        given = (values.get(slot) for slot in self.step.block.parameters)
+        if any(isinstance(column, DatasetColumn) and column.writes_variables for column in given):
+            return "a dataset's function changes a variable or a generator"
+        return self._why_ordered
 
     def for_data(self, values: Mapping[Slot, Any]) -> tuple["FusedPass", Mapping[Slot, Any]]:
         """The pass and its inputs, after taking in the maps that its datasets end in."""
@@ -141,8 +147,8 @@ class FusedPass(CompiledPass):
             yield f"map {block.name}: in lockstep, unless the clients' loops go different ways"
         else:
             yield f"map {block.name}: vectorised"
-        if variant.why_one_thread:
-            yield f"on one thread, because {variant.why_one_thread}"
+        if reason := variant.why_one_thread(values):
+            yield f"on one thread, because {reason}"
 
     def _run(self, values: Values, clients: range, threads: int) -> list[Any]:
         def digest(rows: range, stopper: workers.Stopper) -> list[passes.Digested]:
@@ -167,7 +173,7 @@ class FusedPass(CompiledPass):
         with workers.compiling:
             # Compiled here, where Ctrl-C can reach it.
             self.vectorised, self.loop  # noqa: B018
-            threads = 1 if self.why_one_thread else threads
+            threads = 1 if self.why_one_thread(values) else threads
         if self.lockstep and not self.lockstep.why_not(values, len(clients)):
             work, chunks = in_lockstep, self.lockstep.chunks(values, len(clients), threads)
         else:

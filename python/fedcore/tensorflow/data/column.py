@@ -126,6 +126,10 @@ class DatasetColumn(Column):
         groups, others = self._groups
         return any(x.chain.changes for _, x in groups) or any(x.may_count_passes for x in others)
 
+    @property
+    def writes_variables(self) -> bool:
+        return any(record.writes_variables for record in self._groups[1])
+
     def repeated(self, count: int) -> DatasetColumn:
         return DatasetColumn(self.kind, list(self.records) * count, self.draws)
 

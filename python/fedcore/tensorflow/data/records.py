@@ -35,6 +35,7 @@ class Opaque:
     form: ElementForm
     copy: Recipe | None = None
     reason = "another computation made it"
+    writes_variables = False
 
     def __init__(self, variant: Any, may_count_passes: bool = False) -> None:
         self.variant = variant
@@ -69,6 +70,7 @@ class _UsersOwn(Opaque):
         super().__init__(specs.to_variant(dataset), restarting.may_count_passes(dataset))
         self.form, self.reason, self._dataset = lazy.form_of(dataset), reason, weakref.ref(dataset)
         self._captures = restarting.captures_of(dataset) if self.may_count_passes else {}
+        self.writes_variables = restarting.writes_variables(dataset)
 
     @functools.cached_property
     def _restarter(self) -> restarting.Restarter:

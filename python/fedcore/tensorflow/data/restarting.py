@@ -66,6 +66,16 @@ def _may_count_passes(step: Any) -> bool:
     return any(dataset_seeds(step)) or not is_known or any(drawing)
 
 
+def writes_variables(dataset: Any) -> bool:
+    """Whether reading it changes a variable or a generator, which other datasets may share."""
+    return any(
+        any(tensor.dtype == tf.resource for tensor in function.captured_inputs)
+        and effects.writes_variables(graphs.from_concrete(function))
+        for step in steps(dataset)
+        for function in _functions(step)
+    )
+
+
 def captures_of(dataset: Any) -> dict[str, Sequence[Any]]:
     """The tensors that each of a dataset's functions closes over, by the function's name."""
     found = (function for step in steps(dataset) for function in _functions(step))

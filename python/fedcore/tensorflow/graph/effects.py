@@ -8,6 +8,7 @@ from fedcore.tensorflow.internals.graphs import is_stateless_op, op_definition
 
 # These touch the outside world although TensorFlow does not mark them as stateful.
 _UNMARKED_EFFECTS = frozenset({"MatchingFiles", "PyFuncStateless", "ReadFile"})
+_WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "Rng", "Stateful")
 OWN_KERNEL = "fedcore_kernel"
 """In the name of a PyFunc op that only calls into Rust."""
 SEED_INPUTS = {
@@ -36,6 +37,12 @@ def is_pure_op(op: str) -> bool:
 
 def calls_python(graph: Graph) -> bool:
     return any("PyFunc" in node.op and OWN_KERNEL not in node.name for node in graph.nodes())
+
+
+def writes_variables(graph: Graph) -> bool:
+    """A generator's state is a variable too."""
+    ops = (node.op for node in graph.nodes())
+    return any(op.startswith(_WRITES) and op != "StatefulPartitionedCall" for op in ops)
 
 
 @functools.lru_cache(maxsize=4096)
