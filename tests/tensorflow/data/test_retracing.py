@@ -258,6 +258,19 @@ def test_what_earlier_runs_closed_over_is_freed():
 
 
 def test_a_vectorized_map_inside_tells_its_own_ops_from_those_of_earlier_runs():
+    dataset = of_one_client(3)
     for scale in (1, 2, 2, 3):
-        found = of_one_client(3).map(lambda e: tf.vectorized_map(lambda x: x * scale, e["v"]))  # noqa: B023
+        found = dataset.map(lambda e: tf.vectorized_map(lambda x: x * scale, e["v"]))  # noqa: B023
         np.testing.assert_equal(list(found.as_numpy_iterator()), rows(3)["v"] * scale)
+
+
+def test_a_shape_that_only_a_later_run_sets_reaches_the_ops_after_it():
+    def size(element):
+        values = tf.boolean_mask(element["v"], element["v"] < 9)
+        if is_known:
+            values.set_shape([2])
+        return (values + 1).shape[0] or -1
+
+    dataset = of_one_client(1)
+    for is_known in (False, True, False):
+        assert flat(dataset.map(size)) == [[2 if is_known else -1]]

@@ -141,12 +141,11 @@ class _Run:
         result = self._after(event)
         return copy.copy(result) if isinstance(result, list | dict) else result
 
-    def listing(self, make: Callable[[], Any]) -> Any:
+    def depart(self) -> None:
         if not self._is_inside_call:
             # Nothing has followed this event, so all later ops are new.
             self._after(_Event())
             self.never_matches = True
-        return make()
 
     def _after(self, event: _Event) -> Any:
         self._events.append(event)

@@ -22,7 +22,7 @@ _OPERATORS = ("getitem", "neg", "invert", "lt", "le", "gt", "ge")
 
 
 class Watcher(Protocol):
-    """Each method gives what `make()` would."""
+    """`op` and `call` give what `make()` would."""
 
     def op(self, essence: Hashable, make: Callable[[], Any]) -> Any:
         """An op, which `essence` tells from all others."""
@@ -30,8 +30,8 @@ class Watcher(Protocol):
     def call(self, function: Any, arguments: Any, make: Callable[[], Any]) -> Any:
         """A call of an operator or, in code that AutoGraph has converted, of an op function."""
 
-    def listing(self, make: Callable[[], Any]) -> Any:
-        """All the graph's ops, which `tf.vectorized_map` lists to learn which are new."""
+    def depart(self) -> None:
+        """From here on, no op of an earlier run will do."""
 
 
 _watched: contextvars.ContextVar[tuple[Any, Watcher] | None] = contextvars.ContextVar(
@@ -69,9 +69,14 @@ def watching(graph: Any, watcher: Watcher) -> Iterator[None]:
         finally:
             is_capturing = was_capturing
 
+    def list_ops() -> Any:
+        # That is how `tf.vectorized_map` learns which ops its function adds.
+        watcher.depart()
+        return type(graph).get_operations(graph)
+
     token = _watched.set((graph, watcher))
     graph._create_op_internal, graph.capture = create_op, capture_tensor
-    graph.get_operations = functools.partial(watcher.listing, graph.get_operations)
+    graph.get_operations = list_ops
     try:
         yield
     finally:
@@ -128,9 +133,15 @@ def _watched_class() -> type:
 
         return call
 
+    def set_shape(tensor: Any, shape: Any) -> None:
+        before, (_, watcher) = tensor.shape, _watched.get() or (None, None)
+        base.set_shape(tensor, shape)
+        if watcher is not None and tensor.shape != before:
+            watcher.depart()
+
     both = (f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r"))
     methods = {name: operator(name) for name in (*both, *(f"__{name}__" for name in _OPERATORS))}
-    return type(base.__name__, (base,), {"__slots__": (), **methods})
+    return type(base.__name__, (base,), {"__slots__": (), "set_shape": set_shape, **methods})
 
 
 def _is_op_function(function: Any) -> bool:
@@ -184,8 +195,8 @@ class _Probe:
     def call(self, function: Any, arguments: Any, make: Callable[[], Any]) -> Any:
         return make()
 
-    def listing(self, make: Callable[[], Any]) -> Any:
-        return make()
+    def depart(self) -> None:
+        pass
 
 
 @assumption("how TensorFlow adds an op to a graph")
