@@ -50,7 +50,8 @@ def accuracies(evaluate, process, state, held_out) -> tuple[float, np.ndarray]:
     """Over all held-out rows, and at each client that has any."""
     columns = evaluate(process.get_model_weights(state), held_out)
     counts = columns["num_examples"]
-    return np.average(columns["accuracy"], weights=counts), columns["accuracy"][counts > 0]
+    each = columns["accuracy"][counts > 0]
+    return np.average(each, weights=counts[counts > 0]), each
 
 
 def compare(examples, rounds: int, evaluate, by_round, by_client) -> None:

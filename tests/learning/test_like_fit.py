@@ -1,7 +1,6 @@
 """A round gives the mean of what Keras's `fit` gives at each client, or fedcore says why not."""
 
 import importlib
-import sys
 
 import keras
 import numpy as np
@@ -350,7 +349,7 @@ def test_another_backend_is_named(monkeypatch):
         raise ModuleNotFoundError("No module named 'jax'")
 
     net, metric = line(), keras.metrics.Sum()
-    monkeypatch.setattr(sys.modules["keras.src.backend.config"], "backend", lambda: "jax")
+    monkeypatch.setattr(keras.config, "backend", lambda: "jax")
     for use in (
         lambda: learning.models.from_keras_model(net, MSE, ones(1).element_spec),
         lambda: learning.models.ModelWeights.from_model(net),

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import fedcore as tff
 from fedcore.aggregators import value_types
-from fedcore.tensorflow.graph import editing
+from fedcore.tensorflow.graph import editing, inlining
 from fedcore.tensorflow.many_clients import across_clients
 
 ROWS, WIDTH, RATE = 50, 4, 0.5
@@ -27,7 +27,7 @@ def passes(monkeypatch):
         loops.append(self._for_client)
 
     def dense_ops():
-        graph = across_clients.sparse_rows.inlining.inline(loops[-1])
+        graph = inlining.inline(loops[-1])
         bodies = [n.attr["body"].func.name for n in graph.main.node_def if "While" in n.op]
         found = set()
         for function in (graph.main, *(graph.library[name] for name in bodies)):

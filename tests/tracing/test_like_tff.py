@@ -1,6 +1,7 @@
 """Small things that programs and tests written for TFF 0.87 rely on."""
 
 import copy
+import inspect
 from unittest import mock
 
 import numpy as np
@@ -56,5 +57,5 @@ def test_an_error_has_the_classes_of_both_libraries(mistake, other):
 
 def test_local_context_is_tffs_too():
     native, test = tff.backends.native, tff.backends.test
-    assert native.create_sync_local_cpp_execution_context is native.local_context
-    assert test.create_sync_test_cpp_execution_context is test.local_context
+    assert inspect.unwrap(native.create_sync_local_cpp_execution_context) is native.local_context
+    assert inspect.unwrap(test.create_sync_test_cpp_execution_context) is test.local_context

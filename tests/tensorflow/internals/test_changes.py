@@ -153,8 +153,10 @@ def test_datasets_with_another_attribute(monkeypatch):
         make(self, variant)
 
     monkeypatch.setattr(tf.data.Dataset, "__init__", changed)
-    clients = tff.simulation.datasets.TestClientData({"a": [1, 2, 3, 4]})
-    assert eagerly(clients.create_tf_dataset_for_client("a").batch(2).unbatch()) == 1234
+    # Of a form that no dataset from before the change has had.
+    clients = tff.simulation.datasets.TestClientData({"a": {"with_depth": [1, 2, 3, 4]}})
+    dataset = clients.create_tf_dataset_for_client("a").batch(2).unbatch()
+    assert [x["with_depth"] for x in dataset.as_numpy_iterator()] == [1, 2, 3, 4]
 
 
 def test_variables_that_are_no_longer_anonymous(monkeypatch):
