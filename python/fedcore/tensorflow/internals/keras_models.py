@@ -47,7 +47,12 @@ def compiled_with(
         y_true: Any, y_pred: Any, sample_weight: Any = None, regularization_losses: Any = None
     ) -> Any:
         loss = 0.0 if compute is None else compute(y_true, y_pred, sample_weight)
-        return sum(regularization_losses or (), loss)
+        if not regularization_losses:
+            return loss
+        # Keras 2 adds them in the widest of their dtypes.
+        terms = list(map(tf.convert_to_tensor, (loss, *regularization_losses)))
+        dtype = max((term.dtype for term in terms), key=lambda dtype: dtype.size)
+        return sum(tf.cast(term, dtype) for term in terms)
 
     return patches.attributes_replaced(model, loss=given, compiled_loss=of_keras_2)
 
