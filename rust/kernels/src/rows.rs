@@ -57,7 +57,6 @@ impl Population<'_> {
 pub const ROW_BITS: u32 = 40;
 
 const READ_AHEAD: usize = 128;
-const SHORT_RUN: usize = 32;
 
 /// Tables whose rows all take `width` bytes.
 pub struct Tables<'a> {
@@ -97,18 +96,6 @@ impl Tables<'_> {
             }
             let count = usize::try_from(stop.wrapping_sub(start)).or(Err(OutOfBounds))?;
             let size = count.checked_mul(width).ok_or(OutOfBounds)?;
-            // A short run is copied with what follows it, which the next runs then overwrite.
-            if order.is_none()
-                && size <= SHORT_RUN
-                && let (Some(to), Ok(from)) = (
-                    out.first_chunk_mut::<SHORT_RUN>(),
-                    self.bytes(start, width, SHORT_RUN),
-                )
-            {
-                to.copy_from_slice(from);
-                out = &mut out[size..];
-                continue;
-            }
             let to = out.split_off_mut(..size).ok_or(OutOfBounds)?;
             match order {
                 _ if size == 0 => {}

@@ -16,7 +16,6 @@ from fedcore.runtime.sequences import tensors
 from fedcore.runtime.sequences.elements import Each, Elements
 from fedcore.runtime.sequences.steps import Pass, Reads, Size, Step
 from fedcore.runtime.sequences.tensors import INDEX_BYTES, MAX_BYTES, Tensors
-from fedcore.runtime.values import layouts
 from fedcore.types.arrays import Array
 
 
@@ -158,8 +157,7 @@ class _Walk:
 
     def _rows(self, who: Any) -> Elements:
         whole = self._sequences
-        clients = np.ascontiguousarray(whole.clients[who], np.int64)
-        firsts, counts = (layouts.take_rows(x, clients) for x in (whole.firsts, whole.counts))
+        firsts, counts = (x.take(whole.clients[who]) for x in (whole.firsts, whole.counts))
         return Elements(whole.table.tensors, firsts, counts, whole.table.order)
 
     def _start(self, index: int, wanted: Each, who: Any) -> Reads:
