@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,14 @@ from fedcore.tensorflow import keras_support, keras_versions
 from fedcore.types import nests, to_type
 from fedcore.types.nests import Where
 
+# By a model's library, the module with `weights_of(model)` and `assign_weights(weights, model)`.
+_BRIDGES = {"torch": "fedcore.torch.model", "flax": "fedcore.jax.model"}
+
+
+def _bridge_of(model: object) -> Any:
+    libraries = (base.__module__.partition(".")[0] for base in type(model).__mro__)
+    return next((importlib.import_module(_BRIDGES[x]) for x in libraries if x in _BRIDGES), None)
+
 
 class ModelWeights(NamedTuple):
     """The weights that training changes, and the rest."""
@@ -26,6 +35,8 @@ class ModelWeights(NamedTuple):
     @classmethod
     def from_model(cls, model: Any) -> ModelWeights:
         """The variables of a `VariableModel` or a Keras model, without Keras's random seeds."""
+        if not keras_versions.is_model(model) and (bridge := _bridge_of(model)):
+            return cls(*bridge.weights_of(model))
         if keras_versions.is_model(model):
             keras_support.require_backend()
             both = (model.trainable_weights, model.non_trainable_weights)
@@ -43,6 +54,9 @@ class ModelWeights(NamedTuple):
     @unconverted
     def assign_weights_to(self, model: Any) -> None:
         """Copies these weights into a `VariableModel` or a Keras model: all of them, or none."""
+        if not keras_versions.is_model(model) and (bridge := _bridge_of(model)):
+            bridge.assign_weights(self, model)
+            return
         variables = ModelWeights.from_model(model)
         kind, where = type_of(variables), Where("assign_weights_to")
         pairs = []

@@ -1,0 +1,48 @@
+"""The metrics that every model has, and means of values for each example, with no framework."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+Finalizer: TypeAlias = Callable[[Any], Any]
+NAMES = ("loss", "num_examples", "num_batches")
+
+
+class Formulas(collections.OrderedDict[str, Finalizer]):
+    """Finalizers that are written with `xp`. Any others are taken for TensorFlow code."""
+
+
+def unfinalized(
+    own: Mapping[str, Any], loss: Sequence[Any], examples: Any, batches: Any
+) -> collections.OrderedDict[str, Any]:
+    """A client's metrics. They are summed over the clients, and then finalized.
+
+    `loss`, like each mean among `own`, is `[total, count]` in one floating-point dtype.
+    """
+    return collections.OrderedDict(
+        own, loss=list(loss), num_examples=[examples], num_batches=[batches]
+    )
+
+
+def finalizers(own: Mapping[str, Finalizer]) -> Formulas:
+    """Those of `unfinalized`. Each of `own` is `mean`, other `xp` code, or `model.on_arrays(f)`.
+
+    Where there are no examples, the aggregation makes each float that is no sum NaN.
+    """
+    check_names(own)
+    return Formulas(own, loss=mean, num_examples=_count, num_batches=_count)
+
+
+def check_names(names: Iterable[str]) -> None:
+    for name in names:
+        if name in NAMES:
+            raise ValueError(f"metrics: the name {name!r} is taken. Every model reports it.")
+
+
+def mean(totals: Sequence[Any]) -> Any:
+    total, count = totals
+    return total / count
+
+
+def _count(totals: Sequence[Any]) -> Any:
+    return totals[0]

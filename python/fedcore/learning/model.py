@@ -1,0 +1,157 @@
+"""All that the algorithms know of a model. Each framework's package has a subclass of `Model`.
+
+A flat list of weights is in the order of `structure.flatten`, and a place is an index in it.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from fedcore import checks
+from fedcore.learning.metrics.signatures import Finalizers
+from fedcore.learning.models.weights import ModelWeights
+from fedcore.learning.optimizers.base import Optimizer
+from fedcore.tracing.computation import Computation
+from fedcore.types import SequenceType, TensorType
+
+# What a client's function sees of an array: a traced tensor, or a `Stacked` in an eager language.
+Tensor: TypeAlias = Any
+# What it sees of a client's batches: a traced dataset, or a chunk's `Column`.
+Batches: TypeAlias = Any
+# A nest of tensors that is the same for all of a round's clients. It may be empty.
+Hparams: TypeAlias = Any
+AnyOptimizer: TypeAlias = Optimizer[Any, Any, Any]
+
+
+class Tally(NamedTuple):
+    """What a pass over a client's data counted."""
+
+    # Two int64 scalars.
+    examples: Tensor
+    batches: Tensor
+    # Unfinalized, as `metrics.usual.unfinalized` gives them.
+    metrics: Any
+    # By place, the last value of each of the model's `statistics`. An evaluation needs none.
+    statistics: Mapping[int, Tensor]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClientOptimizer:
+    """What `Model.train` steps with. A framework's own optimizers are a subclass."""
+
+    # The user's name for it, for errors.
+    argument: str
+    # The hyperparameters that a round may set, by name, with their first values. A schedule needs
+    # `learning_rate`.
+    hparams: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PureOptimizer(ClientOptimizer):
+    """One of `learning.optimizers`, or a user's subclass of `Optimizer`."""
+
+    # From a round's `Hparams`, as the framework's own tensors, and a tuple of the flat trainable
+    # weights' specs, to the optimizer and its first state. Its `next` takes flat tuples.
+    start: Callable[[Hparams, tuple[Any, ...]], tuple[AnyOptimizer, Any]]
+
+    @classmethod
+    def of(cls, optimizer: AnyOptimizer, argument: str) -> "PureOptimizer":
+        def start(hparams: Hparams, specs: tuple[Any, ...]) -> tuple[AnyOptimizer, Any]:
+            state = optimizer.initialize(specs)
+            return optimizer, optimizer.set_hparams(state, hparams) if hparams else state
+
+        hparams = optimizer.get_hparams(optimizer.initialize([TensorType(np.float32)]))
+        return cls(argument, hparams, start)
+
+
+class Model(abc.ABC):
+    """A model, its loss and its metrics, as `from_torch` and `from_jax` give them.
+
+    `train`, `gradient` and `evaluate` are called inside a function given to `computation`. Each
+    takes a whole client, and must not write to its arguments.
+    """
+
+    # That of `ModelWeights`. Frozen weights are among the non-trainable ones.
+    weights_type: Any
+    data_type: SequenceType
+    # As `metrics.usual.finalizers` gives them.
+    finalizers: Finalizers
+    # The places of the non-trainable weights that training moves, and that the server averages.
+    statistics: Sequence[int] = ()
+    # The places of the trainable weights whose gradient is their next value, as in float8 layers.
+    overwritten: Collection[int] = ()
+
+    @abc.abstractmethod
+    def first_weights(self) -> ModelWeights:
+        """The weights of a process's first state, as NumPy arrays."""
+
+    @abc.abstractmethod
+    def computation(self, client_fn: Callable[..., Any], *types: Any) -> Computation:
+        """An algorithm's function of one client, written with `xp`, in this model's language."""
+
+    @abc.abstractmethod
+    def train(
+        self,
+        weights: ModelWeights,
+        data: Batches,
+        optimizer: ClientOptimizer,
+        hparams: Hparams,
+        proximal_strength: float = 0.0,
+        correction: Sequence[Tensor] | None = None,
+    ) -> tuple[list[Tensor], Tally]:
+        """Takes a step for each batch. Gives how far each flat trainable weight fell.
+
+        A weight's gradient, if it has one, gets `proximal_strength * (weight - first weight)`
+        added. `correction` is added to all, and is the gradient of a weight that has none.
+        `optimizer` is a `PureOptimizer` or is from `client_optimizer`, and is the same object in
+        every round. Whatever `hparams` leaves out keeps its first value.
+        """
+
+    @abc.abstractmethod
+    def gradient(
+        self, weights: ModelWeights, data: Batches, optimizer: AnyOptimizer
+    ) -> tuple[list[Tensor], Tally]:
+        """The mean of the batches' flat gradients, weighted by their examples; zeros if none.
+
+        `optimizer` will step along it, which matters only if it asks for a scaled loss.
+        """
+
+    @abc.abstractmethod
+    def evaluate(self, weights: ModelWeights, data: Batches) -> Tally:
+        """A pass that is not in training mode."""
+
+    def client_optimizer(self, given: object, argument: str) -> ClientOptimizer:
+        """What a user gave. A subclass adapts its framework's, and passes the others on."""
+        return PureOptimizer.of(pure(given, argument), argument)
+
+    def server_optimizer(self, given: object, argument: str) -> AnyOptimizer:
+        """The same for the server, where it takes `weights.trainable` in its containers.
+
+        Its state must be a nest of arrays of fixed shapes. Unless it is one of
+        `learning.optimizers`, its methods run as `user_function`s.
+        """
+        return pure(given, argument)
+
+    def user_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A user's code for the server, such as a schedule, so that a formula can call it.
+
+        It runs eagerly on nests of NumPy arrays, first on zeros to find its result's type.
+        """
+        return on_arrays(function)
+
+
+def pure(given: object, argument: str) -> AnyOptimizer:
+    """`given`, if it is an `Optimizer`, or else the one that it returns."""
+    made = given() if callable(given) else given
+    if not isinstance(made, Optimizer):
+        expected = "one of learning.optimizers, or an optimizer of the model's framework"
+        raise checks.mismatch(argument, expected, checks.brief(made))
+    return made
+
+
+def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Eager code on one client's nests of NumPy arrays, so that a formula can call it."""
+    return function
