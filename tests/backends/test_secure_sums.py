@@ -9,7 +9,7 @@ import pytest
 
 import fedcore as tff
 from fedcore import kernels
-from fedcore.runtime import host
+from fedcore.runtime import eager
 from shorthand import clients, using
 
 OD = collections.OrderedDict
@@ -73,7 +73,7 @@ def outcome(comp, *args, **options):
 @pytest.mark.parametrize("kind", INTRINSICS)
 def test_all_ways_agree(kind, dtype, monkeypatch):
     # Tiny chunks, so that totals and errors cross between them.
-    monkeypatch.setattr(host, "_UNMAPPED_CHUNK_BYTES", 6 * np.dtype(dtype).itemsize)
+    monkeypatch.setattr(eager, "_UNMAPPED_CHUNK_BYTES", 6 * np.dtype(dtype).itemsize)
     bound_dtype = np.uint64 if dtype == np.uint64 else np.int64
     member = OD(v=(dtype, [1, 2]), n=dtype)
     comp = rewrite(federated(INTRINSICS[kind], clients(member), bound_dtype))

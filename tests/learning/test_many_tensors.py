@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.tensorflow import stacks
+from fedcore.arrays import stacks
 from fedcore.tensorflow.graph import graphs
 
 # Two shapes that are stacked, mixed with one that is not.

@@ -9,8 +9,9 @@ import tensorflow as tf
 from fedcore import checks
 from fedcore.aggregators import nested, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory, WeightedAggregationFactory
+from fedcore.arrays import stacks
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation, stacks
+from fedcore.tensorflow import computation
 from fedcore.tracing.dropping import federated_map_keeping_zeros
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_value, federated_zip

@@ -14,8 +14,8 @@ import tensorflow as tf
 from fedcore.analytics import rows
 from fedcore.ir import nodes
 from fedcore.runtime import passes, plain
-from fedcore.runtime.host import NUMPY
-from fedcore.runtime.language import Buffer, CompiledPass, Formula, Function, Language, Values
+from fedcore.runtime.eager import NUMPY
+from fedcore.runtime.language import Body, Buffer, CompiledPass, Function, Language, Values
 from fedcore.runtime.plan.scheduling import Pass, bytes_of
 from fedcore.runtime.plan.steps import Apply, Block, Slot
 from fedcore.runtime.sequences.tensors import CannotPackError
@@ -74,8 +74,10 @@ class Encoder(abc.ABC):
 class _Chunked(Language):
     name = "Rust"
 
-    def from_formula(self, name: str, formula: Formula, parameters: Sequence[Type]) -> Function:
-        return NUMPY.from_formula(name, formula, parameters)
+    def from_formula(
+        self, name: str, body: Body, parameters: Sequence[Type], is_pure: bool
+    ) -> Function:
+        return NUMPY.from_formula(name, body, parameters, is_pure)
 
     def hold(self, value: Buffer) -> Buffer:
         return value
@@ -86,6 +88,7 @@ class _Chunked(Language):
 
 class _ChunkFunction(Function):
     language = _Chunked()
+    is_pure = True
 
     def __init__(self, encoder: Encoder) -> None:
         self.name, self.parameters, self._encoder = encoder.name, (encoder.kind,), encoder
@@ -148,7 +151,7 @@ class _ChunkPass(CompiledPass):
             yield from cast(_ChunkFunction, step.function).describe(values.get(step.inputs[0]))
 
 
-def on_host(name: str, formula: Formula, parameter: StructType, result: Type) -> Value:
+def on_host(name: str, body: Body, parameter: StructType, result: Type) -> Value:
     """A local function in NumPy, from the leaves of one type to those of another."""
-    function = NUMPY.from_formula(name, formula, nests.leaf_types(parameter))
+    function = NUMPY.each_client(name, body, nests.leaf_types(parameter))
     return Value(nodes.Local(FunctionType(parameter, result), name, lambda: function))

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedcore import kernels
 from fedcore.ir import nodes, secure
-from fedcore.runtime.host import NUMPY
-from fedcore.runtime.language import Cast, Function
+from fedcore.runtime.eager import NUMPY
+from fedcore.runtime.language import Function
 from fedcore.tracing import intrinsics
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.federated import federated_computation
@@ -64,7 +64,7 @@ def _insecure_sum(intrinsic: str, kind: FunctionType) -> nodes.Node:
         overflowed=[TensorType(np.bool_)] * len(kinds),
     )
     start = functools.partial(_zero, intrinsic, kinds, _bound_of_each_leaf(member, bound))
-    zero = NUMPY.from_formula("zero", start, nests.leaf_types(bound))
+    zero = NUMPY.each_client("zero", start, nests.leaf_types(bound))
 
     def in_tensorflow(name: str, parameter: Type, result: Type) -> Value:
         """Where the Rust kernel stands in for it, TensorFlow is never loaded."""
@@ -95,7 +95,7 @@ def _insecure_sum(intrinsic: str, kind: FunctionType) -> nodes.Node:
 
 
 def _zero(
-    intrinsic: str, kinds: Sequence[Any], sources: Sequence[int], _: Cast, *given: Array
+    intrinsic: str, kinds: Sequence[Any], sources: Sequence[int], *given: Array
 ) -> list[Array]:
     pairs = zip(sources, kinds, strict=True)
     bounds = [_checked_bound(intrinsic, given[at].item(), kind.dtype) for at, kind in pairs]

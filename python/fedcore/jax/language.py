@@ -1,7 +1,6 @@
 """JAX as a local language of the runtime."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -9,11 +8,13 @@ import jax
 import jax.extend
 import numpy as np
 
+from fedcore.arrays import using
+from fedcore.jax import namespace
 from fedcore.runtime.language import (
+    Body,
     Buffer,
     CompiledFold,
     CompiledPass,
-    Formula,
     Function,
     Language,
 )
@@ -41,9 +42,10 @@ class _Jax(Language):
 
     name = "JAX"
 
-    def from_formula(self, name: str, formula: Formula, parameters: Sequence[Type]) -> Function:
-        with wide_numbers():
-            body = functools.partial(formula, lambda array, dtype: array.astype(dtype))
+    def from_formula(
+        self, name: str, body: Body, parameters: Sequence[Type], is_pure: bool
+    ) -> Function:
+        with wide_numbers(), using(namespace.JAX):
             return JaxFunction(name, body, parameters)
 
     def hold(self, value: Buffer) -> Buffer:
@@ -79,10 +81,7 @@ class JaxFunction(Function):
         # For use inside another trace, under `wide_numbers`.
         self.call: Callable[..., list[Any]] = jax.extend.core.jaxpr_as_fun(self.traced)
         self._compiled = jax.jit(self.call)
-
-    @property
-    def is_pure(self) -> bool:
-        return not self.traced.effects
+        self.is_pure = not self.traced.effects
 
     def run(self, arguments: Sequence[Buffer], client: int | None = None) -> list[Buffer]:
         with wide_numbers():

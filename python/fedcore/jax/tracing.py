@@ -11,7 +11,7 @@ import numpy as np
 
 from fedcore import checks
 from fedcore.ir import nodes
-from fedcore.jax.language import JaxFunction, is_wide, wide_numbers
+from fedcore.jax.language import JAX, JaxFunction, is_wide, wide_numbers
 from fedcore.runtime.values import layouts
 from fedcore.tracing import computation as computations
 from fedcore.tracing import local_results
@@ -88,7 +88,7 @@ class _JaxContext(SyncContext):
 
     def invoke(self, comp: computations.Computation, arg: Any) -> Any:
         node, signature = computations.node_of(comp), computations.signature_of(comp)
-        function = node.traced() if isinstance(node, nodes.Local) else None
+        function = node.traced().moved_to(JAX) if isinstance(node, nodes.Local) else None
         if not isinstance(function, JaxFunction):
             sort = "federated" if function is None else function.language.name
             raise checks.TypeAndValueError(

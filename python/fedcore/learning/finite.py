@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow import stacks
+from fedcore.arrays import stacks
 
 
 def all_finite(tensors: Sequence[Any]) -> Any:

@@ -8,13 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore import structure
+from fedcore.arrays import stacks
 from fedcore.learning import finite
 from fedcore.learning.models.client_models import ClientModel, fold
 from fedcore.learning.models.loss_scales import TentativeScale
 from fedcore.learning.optimizers import stepping
 from fedcore.learning.optimizers.adapting import Adapted
 from fedcore.learning.optimizers.traits import Traits
-from fedcore.tensorflow import stacks
 
 
 def _no_examples() -> Any:

@@ -6,7 +6,7 @@ import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from fedcore.types import SequenceType, Type, tensors
+from fedcore.types import SequenceType, Type
 from fedcore.types.nests import Where
 
 if TYPE_CHECKING:
@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 Buffer: TypeAlias = Any
 # The buffer of each single slot, and the column of each slot at the clients.
 Values: TypeAlias = Mapping["Slot", Any]
-Cast: TypeAlias = Callable[[Buffer, tensors.DType], Buffer]
-# `formula(cast, *leaves)` gives leaves, by elementwise arithmetic that any language can do.
-Formula: TypeAlias = Callable[..., list[Buffer]]
+# From leaves to a list of leaves.
+Body: TypeAlias = Callable[..., list[Buffer]]
 
 
 class Function(abc.ABC):
@@ -32,10 +31,12 @@ class Function(abc.ABC):
     parameters: tuple[Type, ...]
     language: Language
 
-    @property
-    def is_pure(self) -> bool:
-        """Whether equal arguments always give equal results."""
-        return True
+    # Whether equal arguments always give equal results. Then clients that share them run it once.
+    is_pure: bool = False
+
+    def moved_to(self, language: Language) -> Function:
+        """The same function in that language if it is a formula, and otherwise itself."""
+        return self
 
     @abc.abstractmethod
     def run(self, arguments: Sequence[Buffer], client: int | None = None) -> list[Buffer]:
@@ -83,8 +84,10 @@ class Language(abc.ABC):
     name: str
 
     @abc.abstractmethod
-    def from_formula(self, name: str, formula: Formula, parameters: Sequence[Type]) -> Function:
-        """Traces a part of an intrinsic, so that it can be fused with this language's maps."""
+    def from_formula(
+        self, name: str, body: Body, parameters: Sequence[Type], is_pure: bool
+    ) -> Function:
+        """Code that is written with `xp`, as a function that fuses with this language's maps."""
 
     @abc.abstractmethod
     def hold(self, value: Buffer) -> Buffer:
@@ -96,20 +99,6 @@ class Language(abc.ABC):
     def compile_fold(self, block: Block) -> CompiledFold | None:
         """None has the runtime call the block for one client after another."""
         return None
-
-    # A language whose maps drop clients has these two. A flag is an int32 that is 1 for those.
-
-    def neutralise(
-        self, flags: Sequence[Type], kinds: Sequence[Type], fills: Sequence[Any] | None
-    ) -> Function:
-        """From flags and tensors to those tensors, or, if any flag is 1, to `fills` or zeros."""
-        raise NotImplementedError
-
-    def undo(
-        self, flags: Sequence[Type], after: Sequence[Type], before: Sequence[Type]
-    ) -> Function:
-        """From flags and a fold's states after and before a client to the one that goes on."""
-        raise NotImplementedError
 
 
 class Datasets(Protocol):

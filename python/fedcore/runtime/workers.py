@@ -83,6 +83,12 @@ class Stopper:
 _installed: contextvars.ContextVar[Stopper] = contextvars.ContextVar("fedcore_stopper")
 
 
+def check_stopped() -> None:
+    """For long loops in Python: raises if the pass that this thread works on has been stopped."""
+    if stopper := _installed.get(None):
+        stopper.check()
+
+
 def in_order(
     work: Callable[[_Task, Stopper], _Result], tasks: Iterable[_Task], threads: int
 ) -> Generator[_Result, None, None]:

@@ -51,7 +51,7 @@ class LocalFunction(Function):
         return compile.with_meaning(self.concrete, self.name)
 
     @functools.cached_property
-    def is_pure(self) -> bool:
+    def is_pure(self) -> bool:  # type: ignore[override]
         return effects.is_pure(self.graph)
 
     def graph_to_compile(self) -> graphs.Graph:

@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore import checks
+from fedcore.arrays import using
 from fedcore.ir import nodes
-from fedcore.tensorflow import keras_support, specs, unrolling
+from fedcore.tensorflow import keras_support, namespace, specs, unrolling
 from fedcore.tensorflow.data import sequences
 from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
@@ -72,7 +73,8 @@ def _trace(
     def flat(*tensors: Any) -> list[Any]:
         argument = None if parameter is None else from_tensors(parameter, tensors)
         context = get_context_stack().install(_TensorFlowContext())
-        with context, unrolling.guard(signature.name), keras_support.tracing():
+        guard, in_tensorflow = unrolling.guard(signature.name), using(namespace.TENSORFLOW)
+        with context, guard, in_tensorflow, keras_support.tracing():
             returned = function.call(signature, parameter, argument)
         outputs: list[Any] = []
         take, where = functools.partial(_take_leaf, outputs), Where(f"{signature.name}, result")
@@ -135,7 +137,7 @@ class _TensorFlowContext(SyncContext):
     def invoke(self, comp: computations.Computation, arg: Any) -> Any:
         node = computations.node_of(comp)
         signature = computations.signature_of(comp)
-        function = node.traced() if isinstance(node, nodes.Local) else None
+        function = node.traced().moved_to(TENSORFLOW) if isinstance(node, nodes.Local) else None
         if function is None or function.language is not TENSORFLOW:
             sort = "federated" if function is None else function.language.name
             raise checks.TypeAndValueError(

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore import structure
+from fedcore.arrays import stacks
 from fedcore.learning.functions import unconverted, with_autograph
 from fedcore.learning.metrics.keras_metrics import rows_of, weighting
 from fedcore.learning.metrics.undefined import Counted
@@ -16,7 +17,6 @@ from fedcore.learning.models.functional import FunctionalModel
 from fedcore.learning.models.layered import Forward, LayeredModel
 from fedcore.learning.models.variable import Batch, BatchOutput, VariableModel, split_batch
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.tensorflow import stacks
 from fedcore.tensorflow.optimise import endless
 
 

@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore import structure
+from fedcore.arrays import stacks
 from fedcore.learning.functions import unconverted
 from fedcore.learning.optimizers import base
 from fedcore.learning.optimizers.base import Optimizer, Scalar
-from fedcore.tensorflow import stacks
 from fedcore.types.nests import Where
 
 _RANGES: Mapping[str, tuple[float, float, str]] = {

@@ -7,12 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore import structure
+from fedcore.arrays import stacks
 from fedcore.learning import finite
 from fedcore.learning.optimizers import adapting, base
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
 from fedcore.learning.optimizers.keras_optimizer import KerasOptimizer
 from fedcore.learning.optimizers.rules import Rule
-from fedcore.tensorflow import stacks
 
 # The defaults of Keras's LossScaleOptimizer.
 _FIRST_LOSS_SCALE = 2.0**15

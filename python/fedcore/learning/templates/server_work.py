@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.aggregators.stateless import nothing
+from fedcore.arrays import stacks
 from fedcore.learning import finite
 from fedcore.learning.functions import with_autograph
 from fedcore.learning.models.weights import ModelWeights, traits_by_field
@@ -16,7 +17,7 @@ from fedcore.learning.optimizers.traits import Traits
 from fedcore.learning.options import OptimizerLike
 from fedcore.learning.templates.processes import DistributionProcess, FinalizerProcess
 from fedcore.templates import MeasuredProcessOutput
-from fedcore.tensorflow import computation, stacks
+from fedcore.tensorflow import computation
 from fedcore.tracing import intrinsics
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.values import Value

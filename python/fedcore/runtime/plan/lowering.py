@@ -12,10 +12,12 @@ import numpy as np
 from fedcore import _providers
 from fedcore.ir import nodes
 from fedcore.runtime import language
-from fedcore.runtime.host import NUMPY
-from fedcore.runtime.plan import formulas
+from fedcore.runtime.eager import NUMPY
+from fedcore.runtime.formulas import Formula
+from fedcore.runtime.plan import arithmetic
 from fedcore.runtime.plan.dropping import Dropped
 from fedcore.runtime.plan.exposure import Release
+from fedcore.runtime.plan.scheduling import bytes_of
 from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, Step
 from fedcore.runtime.reducers import elementwise
 from fedcore.runtime.reducers.base import AnyReducer, Collect
@@ -71,6 +73,8 @@ class Lowering:
         self._depth = 0
         # The language of the map that makes each slot at the clients.
         self._makers: dict[Slot, language.Language] = {}
+        # That of the block that is being lowered, in which its formulas run.
+        self._block_language: language.Language | None = None
         self._kept: dict[Slot, Slot] = {}
         self._offsets: dict[nodes.Node, list[int]] = {}
 
@@ -136,6 +140,10 @@ class Lowering:
     def apply(
         self, function: language.Function, inputs: Leaves, results: Sequence[LeafType]
     ) -> Leaves:
+        if isinstance(function, Formula):
+            function = function.moved_to(self._block_language or self.language_of(inputs))
+        elif self._block_language:
+            self._block_language = function.language
         given = self.fit(inputs, function.parameters)
         inputs = self._made_in(function.language, given)
         varies = any(slot.per_client for slot in inputs)
@@ -147,12 +155,18 @@ class Lowering:
         self.dropped.follow(given, outputs)
         return outputs
 
-    def apply_formula(self, name: str, formula: Any, inputs: Leaves) -> Leaves:
-        function = self._language_of(inputs).from_formula(name, formula, _types(inputs))
-        return self.apply(function, inputs, formula.results)
+    def apply_formula(
+        self, name: str, body: language.Body, inputs: Leaves, results: Sequence[LeafType]
+    ) -> Leaves:
+        return self.apply(Formula(name, body, _types(inputs)), inputs, results)
 
-    def _language_of(self, slots: Leaves) -> language.Language:
-        return next((self._makers[slot] for slot in slots if slot in self._makers), NUMPY)
+    def language_of(self, slots: Leaves) -> language.Language:
+        """The one that makes the most of them at the clients, so that the least is kept."""
+        made: collections.Counter[language.Language] = collections.Counter()
+        for slot in slots:
+            if slot in self._makers:
+                made[self._makers[slot]] += bytes_of(slot)
+        return max(made, key=made.__getitem__, default=NUMPY)
 
     def _made_in(self, wanted: language.Language, slots: Leaves) -> Leaves:
         """A pass is in one language, so what another makes at the clients is kept for it."""
@@ -178,7 +192,7 @@ class Lowering:
         parameters: Leaves,
         results: Sequence[LeafType],
     ) -> Leaves:
-        members = self._made_in(self._language_of(members), members)
+        members = self._made_in(self.language_of(members), members)
         outputs = [Slot(kind) for kind in results]
         self.steps.append(Reduce(reducer, tuple(members), tuple(parameters), tuple(outputs)))
         return outputs
@@ -192,8 +206,10 @@ class Lowering:
         if not flags or not places:
             return members
         chosen = [members[i] for i in places]
-        neutralise = _providers.datasets().language.neutralise(_types(flags), _types(chosen), fills)
-        changed = self.apply(neutralise, [*flags, *chosen], _types(chosen))
+        neutralise = functools.partial(arithmetic.neutralise, len(flags), fills)
+        changed = self.apply_formula(
+            "leave_out_dropped", neutralise, [*flags, *chosen], _types(chosen)
+        )
         by_place = dict(zip(places, changed, strict=True))
         return [by_place.get(place, slot) for place, slot in enumerate(members)]
 
@@ -205,13 +221,18 @@ class Lowering:
         return result
 
     def block(
-        self, function: Function, kinds: Sequence[LeafType], results: Sequence[LeafType]
+        self,
+        function: Function,
+        kinds: Sequence[LeafType],
+        results: Sequence[LeafType],
+        wanted: language.Language,
     ) -> Block:
-        """`function` as a unit that a loop can call."""
+        """`function` as a unit that a loop can call. Its first formulas are in `wanted`."""
         outer, self.steps = self.steps, []
+        outer_language, self._block_language = self._block_language, wanted
         parameters = [Slot(kind) for kind in kinds]
         outputs = self.fit(function(parameters), results)
-        steps, self.steps = self.steps, outer
+        steps, self.steps, self._block_language = self.steps, outer, outer_language
         return Block.of(parameters, steps, outputs)
 
     def element_block(
@@ -222,7 +243,8 @@ class Lowering:
         results: Sequence[LeafType],
     ) -> Block:
         """`function` as a step of a dataset."""
-        block, wanted = self.block(function, kinds, results), _providers.datasets().language
+        wanted = _providers.datasets().language
+        block = self.block(function, kinds, results, wanted)
         for step in block.steps:
             if step.function.language is not wanted:
                 raise TypeError(
@@ -345,7 +367,10 @@ def _mean(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
 
 @_rule("federated_weighted_mean")
 def _weighted_mean(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
-    weighed = lowering.apply_formula("weigh", formulas.Weigh.of(_types(leaves[:-1])), leaves)
+    kinds = arithmetic.weighed_types(_types(leaves[:-1]))
+    weighed = lowering.apply_formula(
+        "weigh", functools.partial(arithmetic.weigh, kinds), leaves, kinds
+    )
     return _divided_sums(lowering, node, weighed)
 
 
@@ -357,7 +382,10 @@ def _divided_sums(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> 
         lowering.reduce(reducer, [slot], [], [reducer.result_type])[0]
         for reducer, slot in zip(sums, leaves, strict=True)
     ]
-    return lowering.apply_formula("divide", formulas.Divide(flat_types(node.type.result)), totals)
+    kinds = flat_types(node.type.result)
+    return lowering.apply_formula(
+        "divide", functools.partial(arithmetic.divide, kinds), totals, kinds
+    )
 
 
 @_rule("federated_aggregate")
@@ -387,14 +415,15 @@ def _aggregate(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Lea
     def unless_dropped(slots: Leaves) -> Leaves:
         own, before = slots[len(slots) - len(flags) :], slots[: len(state)]
         after = lowering.fit(accumulate(slots[: len(slots) - len(flags)]), state)
-        undo = _providers.datasets().language.undo(_types(own), _types(after), state)
-        return lowering.apply(undo, [*own, *after, *before], state)
+        undo = functools.partial(arithmetic.undo, len(own))
+        return lowering.apply_formula("leave_out_dropped", undo, [*own, *after, *before], state)
 
     members = [*members, *flags]
     merge_parameter = node.type.parameter[3].parameter
+    add, wanted = unless_dropped if flags else accumulate, lowering.language_of(members)
     fold = Fold(
-        lowering.block(unless_dropped if flags else accumulate, state + _types(members), state),
-        lowering.block(lambda both: merge(narrow(both, merge_parameter)), state * 2, state),
+        lowering.block(add, state + _types(members), state, wanted),
+        lowering.block(lambda both: merge(narrow(both, merge_parameter)), state * 2, state, wanted),
     )
     parameters = [*lowering.fit(zero, state), *fold.captured]
     return report(narrow(lowering.reduce(fold, members, parameters, state), report_type.parameter))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedcore.ir import nodes
-from fedcore.runtime.host import NUMPY
+from fedcore.runtime.eager import NUMPY
 from fedcore.runtime.language import Buffer, CompiledPass
 from fedcore.runtime.plan import exposure, scheduling
 from fedcore.runtime.plan.lowering import Lowering, flat_types

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.arrays import stacks
 from fedcore.runtime import passes, plain, workers
 from fedcore.runtime.language import CompiledPass, Values
 from fedcore.runtime.plan import scheduling
@@ -15,7 +16,7 @@ from fedcore.runtime.reducers.elementwise import Elementwise
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import TensorColumn
-from fedcore.tensorflow import compile, specs, stacks, stopping
+from fedcore.tensorflow import compile, specs, stopping
 from fedcore.tensorflow.chunks import looping
 from fedcore.tensorflow.chunks.lockstep import LockstepPass
 from fedcore.tensorflow.data.column import DatasetColumn

@@ -13,7 +13,6 @@ from fedcore import checks, kernels
 from fedcore.analytics import chunked, reading
 from fedcore.analytics.heavy_hitters.iblt.encoders import WORDS, Contribution, WordEncoder
 from fedcore.analytics.heavy_hitters.iblt.tables import MODULUS, Table
-from fedcore.runtime.language import Cast
 from fedcore.tensorflow import computation
 from fedcore.tracing import intrinsics
 from fedcore.tracing.computation import Computation
@@ -139,7 +138,7 @@ def _summed(one: Value, sketch: Value, counts: Value, bits: int | None) -> list[
 
 
 def _decode(
-    table: Table, least_clients: int, most: int | None, _: Cast, sketch: Array, sums: Array
+    table: Table, least_clients: int, most: int | None, sketch: Array, sums: Array
 ) -> list[Array]:
     words, clients, values, lost = table.peel(sketch, sums)
     order = np.argsort(-values[:, 0], kind="stable")

@@ -15,7 +15,6 @@ from fedcore.analytics.heavy_hitters.iblt import encoders
 from fedcore.analytics.heavy_hitters.iblt.encoders import Contribution, PairEncoder, WordEncoder
 from fedcore.analytics.heavy_hitters.iblt.tables import Table
 from fedcore.ir import nodes
-from fedcore.runtime.language import Cast
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tracing.computation import node_of
 from fedcore.tracing.federated import federated_computation
@@ -95,7 +94,7 @@ class IbltFactory(UnweightedAggregationFactory):
         has_maps = _has_local_code(sketch_sum) or _has_local_code(values_sum)
         encode = encoder.in_tensorflow() if has_maps else encoder.in_chunks()
 
-        def peel(_: Cast, sketch: Array, sums: Array) -> list[Array]:
+        def peel(sketch: Array, sums: Array) -> list[Array]:
             keys, _counts, values, lost = table.peel(sketch, sums)
             return [keys, values, lost]
 

@@ -4,10 +4,12 @@ An op costs far more to trace, compile and start than a small tensor costs to co
 """
 
 import collections
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import tensorflow as tf
+from fedcore.arrays.dispatch import xp
+from fedcore.types import tensors
 
 Group: TypeAlias = list[int]
 
@@ -20,7 +22,7 @@ def groups(*columns: Sequence[Any]) -> list[Group]:
     alike = collections.defaultdict(list)
     for index, row in enumerate(zip(*columns, strict=True)):
         is_small = all(map(_is_small, row))
-        alike[tuple((x.dtype, *x.shape) for x in row) if is_small else index].append(index)
+        alike[tuple((x.dtype, *xp.shape(x)) for x in row) if is_small else index].append(index)
     grouped: list[Group] = []
     for group in alike.values():
         grouped += [group] if len(group) >= _MIN_TENSORS else ([index] for index in group)
@@ -28,30 +30,23 @@ def groups(*columns: Sequence[Any]) -> list[Group]:
 
 
 def _is_small(tensor: Any) -> bool:
-    if not tf.is_symbolic_tensor(tensor) or not tensor.dtype.is_floating:
+    if not xp.is_tensor(tensor) or not tensors.is_shape_fully_defined(shape := xp.shape(tensor)):
         return False
     # Scalars are left alone: there are a few, such as metrics' totals, in any model.
-    return 1 < (tensor.shape.num_elements() or 0) <= _MAX_ELEMENTS
+    return 1 < math.prod(shape) <= _MAX_ELEMENTS and tensors.is_floating(xp.dtype(tensor))
 
 
-def join(tensors: Sequence[Any], grouped: Sequence[Group]) -> list[Any]:
+def join(given: Sequence[Any], grouped: Sequence[Group]) -> list[Any]:
     """A stack for each group, or its lone tensor."""
-    return [_stack([tensors[index] for index in group]) for group in grouped]
-
-
-def _stack(tensors: list[Any]) -> Any:
-    if len(tensors) == 1:
-        return tensors[0]
-    op = tensors[0].op
-    is_whole = op.type == "Unpack" and list(map(id, op.outputs)) == list(map(id, tensors))
-    return op.inputs[0] if is_whole and not op.get_attr("axis") else tf.stack(tensors)
+    parts = ([given[index] for index in group] for group in grouped)
+    return [xp.stack(each) if len(each) > 1 else each[0] for each in parts]
 
 
 def split(stacks: Sequence[Any], grouped: Sequence[Group]) -> list[Any]:
     """The inverse of `join`."""
     found: dict[int, Any] = {}
     for stack, group in zip(stacks, grouped, strict=True):
-        parts = [stack] if len(group) == 1 else tf.unstack(stack, len(group))
+        parts = [stack] if len(group) == 1 else xp.unstack(stack)
         found.update(zip(group, parts, strict=True))
     return [found[index] for index in range(len(found))]
 

@@ -1,0 +1,147 @@
+"""What a library must offer to formulas: a part of the Array API, and a few extras.
+
+Dtypes are NumPy's in every library. As in TensorFlow they never mix: a Python number takes the
+dtype of the tensor beside it, and is otherwise a float32 or an int32.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import array_api_compat.numpy
+import numpy as np
+
+from fedcore.types import arrays, tensors
+from fedcore.types.arrays import Array
+from fedcore.types.nests import Where
+
+# An array of whichever library runs the formula.
+Tensor: TypeAlias = Any
+Shape: TypeAlias = Sequence[int]
+_Result = TypeVar("_Result")
+
+UNARY = frozenset(
+    {"abs", "ceil", "cos", "exp", "floor", "log", "log1p", "log2", "round", "sign", "sin", "sqrt"}
+    | {"square", "isfinite", "isnan", "logical_not", "zeros_like", "ones_like"}
+)
+BINARY = frozenset(
+    {"maximum", "minimum", "equal", "not_equal"}
+    | {f"bitwise_{name}" for name in ("and", "or", "xor", "left_shift", "right_shift")}
+)
+REDUCTIONS = frozenset({"all", "any", "max", "mean", "min"})
+_REARRANGING = frozenset(
+    {"broadcast_to", "concat", "expand_dims", "permute_dims", "reshape", "stack", "unstack"}
+)
+
+
+class Namespace:
+    """That of a `module` with the Array API. Functions that are no methods are the module's."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def __getattr__(self, name: str) -> Callable[..., Tensor]:
+        if not any(name in names for names in (UNARY, BINARY, REDUCTIONS, _REARRANGING)):
+            raise AttributeError(name)
+        function = self.standard(name)
+        if name in BINARY:
+            function = functools.partial(self._on_matched, function)
+        setattr(self, name, function)
+        return function
+
+    def standard(self, name: str) -> Callable[..., Tensor]:
+        return getattr(self.module, name)
+
+    def _on_matched(self, function: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
+        return function(*self.matched(x, y))
+
+    def matched(self, x: Any, y: Any) -> tuple[Tensor, Tensor]:
+        """Both as tensors of one dtype."""
+        if is_number(x) and not is_number(y):
+            return self.asarray(x, self.dtype(y)), self.asarray(y)
+        x = self.asarray(x)
+        return x, self.asarray(y, self.dtype(x) if is_number(y) else None)
+
+    def native(self, dtype: Any) -> Any:
+        """The library's own form of a NumPy dtype."""
+        return np.dtype(dtype)
+
+    def dtype(self, x: Tensor) -> tensors.DType:
+        return tensors.STRING if x.dtype == object else np.dtype(x.dtype)
+
+    def shape(self, x: Tensor) -> tuple[Any, ...]:
+        return tuple(x.shape)
+
+    def is_tensor(self, x: object) -> bool:
+        """Whether it is a dense tensor of this library."""
+        return isinstance(x, np.ndarray)
+
+    def from_host(self, array: Array) -> Tensor:
+        """It may share the memory, and so must not be written to."""
+        return array
+
+    def to_host(self, x: Tensor) -> Array:
+        return np.asarray(x)
+
+    def asarray(self, value: Any, dtype: Any = None) -> Tensor:
+        """A tensor from numbers or any array, converted if a `dtype` is given."""
+        if not self.is_tensor(value):
+            return self.from_host(_host_array(value, dtype))
+        return value if dtype is None else self.astype(value, dtype)
+
+    def astype(self, x: Tensor, dtype: Any) -> Tensor:
+        return self.module.astype(x, self.native(dtype), copy=False)
+
+    def bitcast(self, x: Tensor, dtype: Any) -> Tensor:
+        """The same bits, in a dtype of the same size."""
+        return x.view(self.native(dtype))
+
+    def full(self, shape: Shape, value: Any, dtype: Any) -> Tensor:
+        return self.broadcast_to(self.asarray(value, dtype), tuple(shape))
+
+    def zeros(self, shape: Shape, dtype: Any) -> Tensor:
+        return self.full(shape, 0, dtype)
+
+    def arange(self, stop: int, dtype: Any) -> Tensor:
+        return self.from_host(np.arange(stop).astype(dtype))
+
+    def where(self, condition: Tensor, x: Any, y: Any) -> Tensor:
+        return self.module.where(self.asarray(condition), *self.matched(x, y))
+
+    def sum(self, x: Tensor, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
+        """In the dtype of `x`, unless another is given."""
+        native = self.native(self.dtype(x) if dtype is None else dtype)
+        return self.module.sum(x, axis=axis, keepdims=keepdims, dtype=native)
+
+    def cumulative_sum(self, x: Tensor, axis: int = 0) -> Tensor:
+        return self.module.cumulative_sum(x, axis=axis, dtype=x.dtype)
+
+    def take(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        """For a vector of indices."""
+        return self.module.take(x, self.asarray(indices), axis=axis)
+
+    def cond(
+        self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
+    ) -> _Result:
+        """Both give nests of the same types. Both may run, so neither may fail for the other."""
+        return if_true() if condition else if_false()
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.float64)
+
+
+def _host_array(value: Any, dtype: Any) -> Array:
+    if dtype is not None:
+        return (arrays.unwrap(value) if arrays.is_array_like(value) else np.array(value)).astype(
+            dtype, copy=False
+        )
+    if arrays.is_array_like(value):
+        array = arrays.unwrap(value)
+        if array.dtype.kind not in "SUT":
+            return array
+    where = Where("A formula's constant")
+    return arrays.to_array(value, arrays.infer_type(value, where), where)  # type: ignore[arg-type]
+
+
+NUMPY = Namespace(array_api_compat.numpy)

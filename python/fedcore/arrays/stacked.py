@@ -1,0 +1,217 @@
+"""Runs code that is written for one client on many at once, in an eager library."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from fedcore import structure
+from fedcore.arrays.namespace import BINARY, REDUCTIONS, UNARY, Namespace, Shape, Tensor, is_number
+from fedcore.types import tensors
+from fedcore.types.arrays import Array
+
+_Result = TypeVar("_Result")
+
+
+def _operator(function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
+    def apply(self: Stacked, other: Any) -> Stacked:
+        pair = (other, self) if is_reflected else (self, other)
+        return self.space.elementwise(function, *self.space.matched(*pair))
+
+    return apply
+
+
+def _operators(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    return _operator(function), _operator(function, is_reflected=True)
+
+
+class Stacked:
+    """One client's tensor to a formula. `data` has a first axis of clients, or of 1 for all."""
+
+    __slots__ = ("data", "space")
+    # NumPy's arrays then leave an operation to this class.
+    __array_ufunc__ = None
+
+    def __init__(self, space: StackedNamespace, data: Tensor) -> None:
+        self.space, self.data = space, data
+
+    def namespace_for_formulas(self) -> Namespace:
+        return self.space
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape[1:])
+
+    @property
+    def dtype(self) -> tensors.DType:
+        return self.space.library.dtype(self.data)
+
+    def for_all(self) -> Tensor:
+        """`data`, with a row for each client even where they share it."""
+        if len(self.data) == self.space.count:
+            return self.data
+        return self.space.library.broadcast_to(self.data, (self.space.count, *self.shape))
+
+    __add__, __radd__ = _operators(operator.add)
+    __sub__, __rsub__ = _operators(operator.sub)
+    __mul__, __rmul__ = _operators(operator.mul)
+    __truediv__, __rtruediv__ = _operators(operator.truediv)
+    __floordiv__, __rfloordiv__ = _operators(operator.floordiv)
+    __mod__, __rmod__ = _operators(operator.mod)
+    __pow__, __rpow__ = _operators(operator.pow)
+    __and__, __rand__ = _operators(operator.and_)
+    __or__, __ror__ = _operators(operator.or_)
+    __lt__, __gt__ = _operators(operator.lt)
+    __le__, __ge__ = _operators(operator.le)
+    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+
+    def __neg__(self) -> Stacked:
+        return Stacked(self.space, -self.data)
+
+    def __invert__(self) -> Stacked:
+        return Stacked(self.space, ~self.data)
+
+    def __getitem__(self, index: Any) -> Stacked:
+        """For integers, slices, None and `...`."""
+        index = index if isinstance(index, tuple) else (index,)
+        return Stacked(self.space, self.data[(slice(None), *index)])
+
+    def __iter__(self) -> Iterator[Stacked]:
+        return iter(self.space.unstack(self))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A formula's tensor is neither true nor false. Use xp.cond or xp.where.")
+
+
+class StackedNamespace(Namespace):
+    """For `count` clients in `library`. A trial only finds a formula's types."""
+
+    def __init__(self, library: Namespace, count: int, is_trial: bool = False) -> None:
+        self.library, self.count, self.is_trial = library, count, is_trial
+        # Whatever draws random numbers without a key sets this.
+        self.has_drawn = False
+
+    def standard(self, name: str) -> Callable[..., Tensor]:
+        assert name in UNARY | BINARY | REDUCTIONS
+        apply = self._reduce if name in REDUCTIONS else self.elementwise
+        return functools.partial(apply, getattr(self.library, name))
+
+    def elementwise(self, function: Callable[..., Tensor], *operands: Any) -> Stacked:
+        found = [self.asarray(x).data for x in operands]
+        rank = max(x.ndim for x in found)
+        aligned = (x if x.ndim == rank else x[_new_axes(rank - x.ndim)] for x in found)
+        return Stacked(self, function(*aligned))
+
+    def matched(self, x: Any, y: Any) -> tuple[Stacked, Stacked]:
+        first, second = super().matched(x, y)
+        if first.data.dtype != second.data.dtype:
+            raise TypeError(
+                f"A formula: expected tensors of one dtype, found {first.dtype} and {second.dtype}."
+            )
+        return first, second
+
+    def _reduce(
+        self, function: Any, x: Any, axis: Any = None, keepdims: bool = False, **options: Any
+    ) -> Stacked:
+        x = self.asarray(x)
+        if not x.shape:
+            return self._reduce(function, x[None], 0, **options)
+        given = range(len(x.shape)) if axis is None else np.atleast_1d(axis).tolist()
+        axes = tuple(_axis(x, each) for each in given)
+        return Stacked(self, function(x.data, axis=axes, keepdims=keepdims, **options))
+
+    def sum(self, x: Tensor, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
+        return self._reduce(self.library.sum, x, axis, keepdims, dtype=dtype)
+
+    def cumulative_sum(self, x: Tensor, axis: int = 0) -> Tensor:
+        return Stacked(self, self.library.cumulative_sum(x.data, axis=_axis(x, axis)))
+
+    def dtype(self, x: Tensor) -> tensors.DType:
+        return self.asarray(x).dtype
+
+    def is_tensor(self, x: object) -> bool:
+        return isinstance(x, Stacked)
+
+    def from_host(self, array: Array) -> Stacked:
+        return Stacked(self, self.library.from_host(array)[None])
+
+    def asarray(self, value: Any, dtype: Any = None) -> Stacked:
+        if type(value) is not Stacked:
+            is_own = not is_number(value) and self.library.is_tensor(value)
+            own = value if is_own and dtype is None else self.library.asarray(value, dtype)
+            return Stacked(self, own[None])
+        return value if dtype is None else self.astype(value, dtype)
+
+    def astype(self, x: Tensor, dtype: Any) -> Stacked:
+        return Stacked(self, self.library.astype(self.asarray(x).data, dtype))
+
+    def bitcast(self, x: Tensor, dtype: Any) -> Stacked:
+        return Stacked(self, self.library.bitcast(x.data, dtype))
+
+    def where(self, condition: Tensor, x: Any, y: Any) -> Stacked:
+        return self.elementwise(self.library.where, condition, *self.matched(x, y))
+
+    def cond(
+        self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
+    ) -> _Result:
+        chosen = self.asarray(condition)
+        if not self.is_trial and chosen.data.all():
+            return if_true()
+        if not self.is_trial and not chosen.data.any():
+            return if_false()
+        return structure.map_structure(functools.partial(self.where, chosen), if_true(), if_false())
+
+    def reshape(self, x: Tensor, shape: Shape) -> Stacked:
+        x = self.asarray(x)
+        # The library could not work this out for no clients.
+        rest = math.prod(x.shape) // max(abs(math.prod(shape)), 1)
+        sizes = (rest if size == -1 else size for size in shape)
+        return Stacked(self, self.library.reshape(x.data, (len(x.data), *sizes)))
+
+    def broadcast_to(self, x: Tensor, shape: Shape) -> Stacked:
+        data = self.asarray(x).data
+        data = data[_new_axes(len(shape) + 1 - data.ndim)]
+        return Stacked(self, self.library.broadcast_to(data, (len(data), *shape)))
+
+    def expand_dims(self, x: Tensor, axis: int = 0) -> Stacked:
+        axis += axis >= 0
+        return Stacked(self, self.library.expand_dims(self.asarray(x).data, axis=axis))
+
+    def permute_dims(self, x: Tensor, axes: Shape) -> Stacked:
+        return Stacked(self, self.library.permute_dims(x.data, (0, *(_axis(x, a) for a in axes))))
+
+    def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Stacked:
+        found = list(map(self.asarray, parts))
+        for part in found:
+            self.matched(found[0], part)
+        are_shared = all(len(part.data) == 1 for part in found)
+        joined = [part.data if are_shared else part.for_all() for part in found]
+        return Stacked(self, self.library.concat(joined, axis=_axis(found[0], axis)))
+
+    def stack(self, parts: Sequence[Tensor], axis: int = 0) -> Stacked:
+        return self.concat([self.expand_dims(part, axis) for part in parts], axis)
+
+    def unstack(self, x: Tensor, axis: int = 0) -> list[Stacked]:
+        return [Stacked(self, part) for part in self.library.unstack(x.data, axis=_axis(x, axis))]
+
+    def take(self, x: Tensor, indices: Tensor, axis: int = 0) -> Stacked:
+        x, indices = self.asarray(x), self.astype(indices, np.int64)
+        if len(indices.data) == 1:
+            return Stacked(self, self.library.take(x.data, indices.data[0], axis=_axis(x, axis)))
+        shape = [-1 if i + 1 == _axis(x, axis) else 1 for i in range(len(x.shape))]
+        along = self.reshape(indices, shape).data
+        taken = self.library.module.take_along_axis(x.for_all(), along, axis=_axis(x, axis))
+        return Stacked(self, taken)
+
+
+def _axis(x: Stacked, axis: int) -> int:
+    return axis % len(x.shape) + 1
+
+
+def _new_axes(count: int) -> tuple[Any, ...]:
+    return (slice(None), *[None] * count)

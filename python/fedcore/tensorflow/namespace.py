@@ -1,0 +1,109 @@
+"""TensorFlow under the names that formulas use."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from fedcore import structure
+from fedcore.arrays.namespace import REDUCTIONS, Namespace, Shape, Tensor
+from fedcore.tensorflow import specs
+from fedcore.types import tensors
+from fedcore.types.arrays import Array
+
+_Result = TypeVar("_Result")
+
+_RENAMED = {
+    "isfinite": tf.math.is_finite,
+    "isnan": tf.math.is_nan,
+    "log2": lambda x: tf.experimental.numpy.log2(x),
+    "bitwise_and": tf.bitwise.bitwise_and,
+    "bitwise_or": tf.bitwise.bitwise_or,
+    "bitwise_xor": tf.bitwise.bitwise_xor,
+    "bitwise_left_shift": tf.bitwise.left_shift,
+    "bitwise_right_shift": tf.bitwise.right_shift,
+    "permute_dims": tf.transpose,
+}
+
+
+class _TensorFlow(Namespace):
+    def standard(self, name: str) -> Callable[..., Tensor]:
+        name = f"reduce_{name}" if name in REDUCTIONS else name
+        return _RENAMED.get(name) or getattr(tf.math, name, None) or getattr(tf, name)
+
+    def native(self, dtype: Any) -> Any:
+        return specs.tf_dtype(tensors.to_dtype(dtype))
+
+    def dtype(self, x: Tensor) -> tensors.DType:
+        dtype = x.dtype
+        return tensors.to_dtype(tf.as_dtype(dtype) if isinstance(dtype, str) else dtype)
+
+    def shape(self, x: Tensor) -> tuple[Any, ...]:
+        """Sizes that are unknown are None, and an unknown rank is one such size."""
+        shape = tf.TensorShape(x.shape)
+        return (None,) if shape.rank is None else tuple(shape)
+
+    def is_tensor(self, x: object) -> bool:
+        return isinstance(x, tf.Tensor)
+
+    def from_host(self, array: Array) -> Tensor:
+        return tf.constant(array, self.native(array.dtype))
+
+    def asarray(self, value: Any, dtype: Any = None) -> Tensor:
+        if tf.is_tensor(value) or hasattr(value, "__tf_tensor__"):
+            value = tf.convert_to_tensor(value)
+        return super().asarray(value, dtype)
+
+    def astype(self, x: Tensor, dtype: Any) -> Tensor:
+        return tf.cast(x, self.native(dtype))
+
+    def bitcast(self, x: Tensor, dtype: Any) -> Tensor:
+        return tf.bitcast(x, self.native(dtype))
+
+    def full(self, shape: Shape, value: Any, dtype: Any) -> Tensor:
+        return tf.fill(list(shape), self.asarray(value, dtype))
+
+    def zeros(self, shape: Shape, dtype: Any) -> Tensor:
+        return tf.zeros(shape, self.native(dtype))
+
+    def sum(self, x: Tensor, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
+        return tf.reduce_sum(x if dtype is None else self.astype(x, dtype), axis, keepdims)
+
+    def cumulative_sum(self, x: Tensor, axis: int = 0) -> Tensor:
+        return tf.cumsum(x, axis)
+
+    def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return tf.concat(list(parts), axis)
+
+    def expand_dims(self, x: Tensor, axis: int = 0) -> Tensor:
+        return tf.expand_dims(x, axis)
+
+    def stack(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+        """Parts that have just been unstacked cost no op."""
+        if tf.is_symbolic_tensor(parts[0]) and (op := parts[0].op).type == "Unpack":
+            is_whole = list(map(id, op.outputs)) == list(map(id, parts))
+            if is_whole and op.get_attr("axis") == axis:
+                return op.inputs[0]
+        return tf.stack(parts, axis)
+
+    def take(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return tf.gather(x, indices, axis=axis)
+
+    def cond(
+        self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
+    ) -> _Result:
+        nests: list[_Result] = []
+
+        def flat(branch: Callable[[], _Result]) -> list[Tensor]:
+            nests.append(branch())
+            return list(map(self.asarray, structure.flatten(nests[-1])))
+
+        chosen = tf.cond(condition, lambda: flat(if_true), lambda: flat(if_false))
+        return structure.pack_sequence_as(nests[0], tf.nest.flatten(chosen))
+
+
+TENSORFLOW = _TensorFlow(tf)
+
+
+def namespace_of(value: object) -> Namespace:
+    return TENSORFLOW

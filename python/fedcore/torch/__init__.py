@@ -1,0 +1,1 @@
+"""PyTorch as a local language. It needs the extra `torch`."""
