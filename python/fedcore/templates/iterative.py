@@ -1,7 +1,8 @@
 """A state, and the two computations that make and advance it."""
 
-from fedcore.tracing.computation import Computation, checked
-from fedcore.types import StructType, Type
+from fedcore.tracing import reordering
+from fedcore.tracing.computation import Computation, checked, node_of, signature_of
+from fedcore.types import StructType, Type, core, nests
 from fedcore.types.nests import Where
 
 
@@ -37,15 +38,15 @@ class IterativeProcess:
         readings = _whole_or_first(step.parameter)
         if next_is_multi_arg is not None:
             readings = readings[1:] if next_is_multi_arg else readings[:1]
-        state = next((kind for kind in readings if kind.is_assignable_from(start.result)), None)
+        state = next((kind for kind in readings if reordering.fits(kind, start.result)), None)
         if state is None:
             expected = f"a computation whose first parameter takes the state {start.result}"
             raise Where("next_fn").mismatch(expected, step)
-        if not any(map(state.is_assignable_from, _whole_or_first(step.result))):
+        if not any(reordering.fits(state, kind) for kind in _whole_or_first(step.result)):
             expected = f"a computation whose first result is the state {state}"
             raise Where("next_fn").mismatch(expected, step)
-        self._initialize_fn = initialize_fn
-        self._next_fn = next_fn
+        self._initialize_fn = _keeping_order(initialize_fn, state)
+        self._next_fn = _keeping_order(next_fn, state)
         self._state_type = state
 
     @property
@@ -62,6 +63,15 @@ class IterativeProcess:
     def state_type(self) -> Type:
         """The type of the state."""
         return self._state_type
+
+
+def _keeping_order(comp: Computation, state: Type) -> Computation:
+    """`comp`, whose result is or starts with a state, with that state's keys in their order."""
+    result, wanted = comp.type_signature.result, state
+    if not reordering.fits(state, result):
+        wanted = core.struct_type(nests.names_of(result), [state, *list(result)[1:]], None)
+    node = reordering.in_order(node_of(comp), wanted)
+    return comp if node is node_of(comp) else Computation(node, signature_of(comp))
 
 
 def _whole_or_first(kind: Type | None) -> list[Type]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedcore import checks
 from fedcore.templates.iterative import IterativeProcess
+from fedcore.tracing import reordering
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_zip
@@ -36,7 +37,7 @@ class MeasuredProcess(IterativeProcess):
         next_is_multi_arg: bool | None = None,
     ) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg)
-        output = next_fn.type_signature.result
+        output = self.next.type_signature.result
         where = Where("next_fn, result")
         if not isinstance(output, StructType) or (
             output.python_container is not MeasuredProcessOutput
@@ -59,7 +60,8 @@ def chain_measured_processes(measured_processes: Mapping[str, MeasuredProcess]) 
         outputs = {}
         for name, process in measured_processes.items():
             where = Where(f"measured_processes[{name!r}], input")
-            nests.check_assignable(inputs[name], values.type_signature, where)
+            given = reordering.in_order_of(inputs[name], values.type_signature)
+            nests.check_assignable(inputs[name], given, where)
             outputs[name] = process.next(state[name], values)
             values = outputs[name].result
         return _joint_output(outputs, values)

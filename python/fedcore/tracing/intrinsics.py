@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fedcore.ir import nodes, secure
-from fedcore.tracing import origins, values
+from fedcore.tracing import origins, reordering, values
 from fedcore.tracing.computation import PolymorphicComputation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.operands import Operands, at_clients, at_server, zipped_type
@@ -249,6 +249,7 @@ def aggregate(
     start, step = _fold(call, zero, accumulate, "accumulate", node.type.member)
     state = step.type.result
     join = call.function_of(merge, "merge", StructType.unnamed(state, state))
+    join = reordering.in_order(join, step.type.parameter[0])
     nests.check_assignable(step.type.parameter[0], join.type.result, call.where("merge, result"))
     finish = call.function_of(report, "report", state)
     return call.emit(at_server(finish.type.result), node, start, step, join, finish, kernel=kernel)
@@ -268,6 +269,7 @@ def _fold(
     start = call.unplaced(zero, "zero")
     step = call.function_of(fn, argument, StructType.unnamed(start.type, element))
     state = step.type.parameter[0]
+    step = reordering.in_order(step, state)
     nests.check_assignable(state, step.type.result, call.where(f"{argument}, result"))
     return start, step
 
