@@ -255,3 +255,105 @@ def test_explain():
         clients(np.float32),
     )
     assert "map sin: vectorised, in JAX on the cpu" in tff.explain(total)
+
+
+def mapped(function, member):
+    work = local(function, member)
+    return tff.federated_computation(lambda x: tff.federated_map(work, x), clients(member))
+
+
+def test_arrays_that_it_closed_over_may_change_afterwards():
+    vector, scalar, inner, branch = (np.ones(shape, np.float32) for shape in (3, (), 3, 3))
+    held = jnp.ones(3)
+    nested = jax.jit(lambda x: x * inner)
+
+    def work(x):
+        chosen = jax.lax.cond(x[0] > 0, jax.jit(lambda: branch), lambda: x)
+        return nested(x) * vector * scalar * chosen * held, scalar
+
+    program = mapped(work, VECTOR)
+    for array in (vector, scalar, inner, branch):
+        array[...] = 5
+    held.delete()
+    for product, kept in program(np.ones((20, 3), np.float32)):
+        assert product.tolist() == [1, 1, 1] and kept == 1
+
+
+def halvings(n):
+    return jax.lax.while_loop(lambda s: s[0] != 1, lambda s: (s[0] // 2, s[1] + 1), (n, 0))[1]
+
+
+def halvings_down_to_zero(n):
+    step = lambda s: (s[0] - 1, s[1] + halvings(s[0]))  # noqa: E731
+    return jax.lax.while_loop(lambda s: s[0] > 0, step, (n, 0))[1]
+
+
+def drawing(impl):
+    return lambda n: jax.random.bits(jax.random.fold_in(jax.random.key(0, impl=impl), n))
+
+
+def calling_back(n):
+    return jax.pure_callback(lambda v: np.int32(int(v) + 1), jnp.int32(0), n)
+
+
+with_own_rule = jax.custom_batching.custom_vmap(lambda n: n + 1)
+with_own_rule.def_vmap(lambda size, is_batched, n: (n + n.sum(), True))
+
+
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (lambda n: jax.lax.cond(n > 0, halvings, lambda n: 0, n), "only some clients may enter"),
+        (halvings_down_to_zero, "only some clients may enter"),
+        (lambda n: halvings(n + 1), "vectorised"),
+        (drawing("rbg"), "random numbers"),
+        (drawing("unsafe_rbg"), "random numbers"),
+        (drawing("threefry2x32"), "vectorised"),
+        (calling_back, "outside JAX"),
+        (lambda n: with_own_rule(n), "own rule"),
+        (lambda n: jax.debug.callback(lambda: None) or n, "effects"),
+    ],
+)
+def test_clients_go_together_only_where_each_keeps_its_result(work, words):
+    program, values = mapped(work, np.int32), [8, 0, 4, 2]
+    assert words in tff.explain(program)
+    assert program(values * 16) == [work(jnp.int32(n)) for n in values] * 16
+
+
+def test_large_totals_are_added_in_double_precision():
+    spread = local(lambda x: jnp.full(2000, x), np.float32)
+    total = tff.federated_computation(
+        lambda x: tff.federated_sum(tff.federated_map(spread, x)), clients(np.float32)
+    )
+    assert set(total(np.full(20_000, 0.1, np.float32))) == {2000}
+
+
+UNSORTED = {"w": np.float32(1), "b": {"z": np.float32(2), "a": np.int32(3)}}
+
+
+@pytest.mark.parametrize("sorts_first", [False, True])
+def test_a_state_keeps_its_order_though_jax_sorts_keys(sorts_first):
+    first = local(lambda: jax.tree.map(lambda x: x, UNSORTED) if sorts_first else UNSORTED)
+    step = local(lambda state: jax.tree.map(lambda x: x + 1, state))
+    kind = tff.FederatedType(local(lambda: UNSORTED).type_signature.result, tff.SERVER)
+
+    @tff.federated_computation(kind, clients(np.int32))
+    def one_round(state, value):
+        total = tff.federated_sum(value)
+        return tff.templates.MeasuredProcessOutput(tff.federated_map(step, state), total, total)
+
+    start = tff.federated_computation(lambda: tff.federated_eval(first, tff.SERVER))
+    process = tff.templates.AggregationProcess(start, one_round)
+    state = process.next(process.next(process.initialize(), [1]).state, value=[1]).state
+    assert state == {"w": 3, "b": {"z": 4, "a": 5}}
+    assert (list(state), list(state["b"])) == (["w", "b"], ["z", "a"])
+
+
+@each_path
+def test_a_custom_aggregation_whose_keys_jax_sorts():
+    add = local(lambda a, b: jax.tree.map(jnp.add, a, b))
+    total = tff.federated_computation(
+        lambda x: tff.federated_aggregate(x, UNSORTED, add, add, local(lambda state: state)),
+        clients(local(lambda: UNSORTED).type_signature.result),
+    )
+    assert total([UNSORTED] * 3) == {"w": 4, "b": {"z": 8, "a": 12}}

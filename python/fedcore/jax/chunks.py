@@ -1,7 +1,6 @@
 """A pass in JAX: `vmap` over a few clients at a time, in a compiled loop over a chunk of them."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedcore.jax import totals, windows
+from fedcore.jax import totals, vectorising, windows
 from fedcore.jax.language import JAX, call_block, spec_of, wide_numbers
 from fedcore.runtime import passes, plain, workers
 from fedcore.runtime.language import CompiledPass, Values
@@ -19,14 +18,9 @@ from fedcore.runtime.reducers.integer_sum import MAX_CARRIED_CLIENTS
 from fedcore.runtime.values.columns import TensorColumn, host_array
 from fedcore.types.core import known_shape
 
-# What the clients of one `vmap` may take in all their arrays: a CPU's cache, or enough for a GPU.
-_HOST_STEP_BYTES = 2 << 20
-_DEVICE_STEP_BYTES = 2 << 30
 # What a chunk's inputs and stacked outputs may take.
 _HOST_CHUNK_BYTES = 8 << 20
 _DEVICE_CHUNK_BYTES = 1 << 30
-# On a CPU, a few large clients are slower together than one after another.
-_LEAST_HOST_LANES = 16
 _MOST_CLIENTS = 1 << 18
 
 
@@ -43,23 +37,20 @@ class JaxPass(CompiledPass):
         self._compiled = jax.jit(self._chunk, static_argnums=0)
 
     @functools.cached_property
-    def _lanes(self) -> int:
-        """How many clients go through one `vmap`."""
+    def _path(self) -> tuple[int, str]:
+        """How many clients go through one `vmap`, and why."""
         block = self.step.block
         specs = [spec_of(slot.type) for slot in block.inputs]
         with wide_numbers():
             traced = jax.make_jaxpr(functools.partial(call_block, block))(specs)
-        budget = _HOST_STEP_BYTES if windows.is_on_host() else _DEVICE_STEP_BYTES
-        lanes = _power_of_two(budget // max(_bytes_made(traced.jaxpr), 1))
-        return 1 if lanes < _LEAST_HOST_LANES and windows.is_on_host() else lanes
+            return vectorising.lanes_for(traced)
 
     @functools.cached_property
     def _without_totals(self) -> "JaxPass":
         return JaxPass(self.step, carries=False)
 
     def describe(self, values: Values, clients: int | None) -> Iterator[str]:
-        path = "vectorised" if self._lanes > 1 else "looped, because clients are large"
-        yield f"map {self.step.block.name}: {path}, in JAX on the {jax.default_backend()}"
+        yield f"map {self.step.block.name}: {self._path[1]}, in JAX on the {jax.default_backend()}"
 
     def run(self, values: Values, clients: range, threads: int) -> list[Any]:
         block, count = self.step.block, len(clients)
@@ -70,8 +61,7 @@ class JaxPass(CompiledPass):
         budget = _HOST_CHUNK_BYTES if windows.is_on_host() else _DEVICE_CHUNK_BYTES
         held = sum(map(bytes_of, (*block.parameters, *self._stacked)))
         size = windows.size_for(share, _power_of_two(budget // max(held, 1)))
-        # Effects would show the rows that a step computes and leaves out.
-        lanes = min(self._lanes, size) if is_pure else 1
+        lanes = min(_power_of_two(self._path[0]), size)
 
         def work(rows: range, stopper: workers.Stopper) -> list[passes.Digested]:
             carried, stacks = [total.start() for total in self._totals.values()], []
@@ -155,12 +145,3 @@ class JaxPass(CompiledPass):
 
 def _power_of_two(most: int) -> int:
     return min(1 << max(most.bit_length() - 1, 0), _MOST_CLIENTS)
-
-
-def _bytes_made(jaxpr: Any) -> int:
-    """The size of all arrays that one client's call makes, with each loop's body counted once."""
-    made = (output.aval for equation in jaxpr.eqns for output in equation.outvars)
-    own = sum(math.prod(x.shape) * x.dtype.itemsize for x in made if hasattr(x, "shape"))
-    settings = jax.tree.leaves([list(equation.params.values()) for equation in jaxpr.eqns])
-    inner = (getattr(setting, "jaxpr", setting) for setting in settings)
-    return own + sum(_bytes_made(body) for body in inner if hasattr(body, "eqns"))

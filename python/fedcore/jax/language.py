@@ -9,7 +9,7 @@ import jax.extend
 import numpy as np
 
 from fedcore.arrays import using
-from fedcore.jax import namespace
+from fedcore.jax import namespace, programs
 from fedcore.runtime.language import (
     Body,
     Buffer,
@@ -77,7 +77,9 @@ class JaxFunction(Function):
     def __init__(self, name: str, function: Callable[..., Any], parameters: Sequence[Type]) -> None:
         self.name = name
         self.parameters = tuple(parameters)
-        self.traced = jax.make_jaxpr(function)(*map(spec_of, parameters))
+        traced = jax.make_jaxpr(function)(*map(spec_of, parameters))
+        with wide_numbers():
+            self.traced = programs.with_own_constants(traced)
         # For use inside another trace, under `wide_numbers`.
         self.call: Callable[..., list[Any]] = jax.extend.core.jaxpr_as_fun(self.traced)
         self._compiled = jax.jit(self.call)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedcore.runtime.plan.steps import Reduce
-from fedcore.runtime.reducers.elementwise import Elementwise
+from fedcore.runtime.reducers.elementwise import Elementwise, Sum
 from fedcore.runtime.reducers.secure_sum import SecureSum
 from fedcore.runtime.values.columns import host_array
 
@@ -49,7 +49,9 @@ class _ElementwiseTotal:
         self._reducer = reducer
 
     def start(self) -> Any:
-        return self._reducer.first_carried()
+        # A total goes on from chunk to chunk, so floats of any size need double precision.
+        is_float_sum = isinstance(self._reducer, Sum)
+        return [self._reducer.start(())] if is_float_sum else self._reducer.first_carried()
 
     def add(self, carried: Any, members: Sequence[Any], is_wanted: Any) -> Any:
         values = _only(is_wanted, members[0], self._reducer.neutral())

@@ -1,0 +1,63 @@
+"""Whether `vmap` gives each client what it would get alone, and for how many clients it pays."""
+
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from fedcore.jax import programs, windows
+
+# What the clients of one `vmap` may take in all their arrays: a CPU's cache, or enough for a GPU.
+_HOST_STEP_BYTES = 2 << 20
+_DEVICE_STEP_BYTES = 2 << 30
+# On a CPU, a few large clients are slower together than one after another.
+_LEAST_HOST_LANES = 16
+# Those that run until their operands tell them to stop.
+_OPEN_ENDED = {"while", "random_gamma"}
+
+
+def lanes_for(program: Any) -> tuple[int, str]:
+    """The most clients that should go through one `vmap` of `program`, and words for `explain`."""
+    budget = _HOST_STEP_BYTES if windows.is_on_host() else _DEVICE_STEP_BYTES
+    lanes = budget // max(programs.bytes_made(program.jaxpr), 1)
+    is_large = lanes < (_LEAST_HOST_LANES if windows.is_on_host() else 2)
+    reason = _hazard(program) or ("clients are large" if is_large else _refusal(program))
+    return (1, f"looped, because {reason}") if reason else (lanes, "vectorised")
+
+
+def _hazard(program: Any) -> str | None:
+    """Why `vmap` might change a result, or never end."""
+    if program.effects:
+        return "it has effects"
+    for equation in programs.equations(program.jaxpr):
+        name = equation.primitive.name
+        if "vmap_method" in equation.params:
+            return "it calls code outside JAX"
+        if name == "custom_vmap_call":
+            return "it has its own rule for vmap"
+        if name in ("rng_bit_generator", "rng_uniform") or _uses_other_keys(equation):
+            return "vmap would change its random numbers"
+        # Under `vmap` all clients run every branch, and a loop's body until the last one is done.
+        is_guard = name in ("cond", "while") and "branches_platforms" not in equation.params
+        if is_guard and any(map(_may_not_end, core.jaxprs_in_params(equation.params))):
+            return "it has a loop that only some clients may enter"
+    return None
+
+
+def _uses_other_keys(equation: Any) -> bool:
+    dtypes = (getattr(operand.aval, "dtype", None) for operand in equation.invars)
+    keys = (x for x in dtypes if x is not None and jax.dtypes.issubdtype(x, jax.dtypes.prng_key))
+    return any(str(dtype) != "key<fry>" for dtype in keys)
+
+
+def _may_not_end(jaxpr: Any) -> bool:
+    return any(item.primitive.name in _OPEN_ENDED for item in programs.equations(jaxpr))
+
+
+def _refusal(program: Any) -> str | None:
+    specs = [jax.ShapeDtypeStruct((2, *x.shape), x.dtype) for x in program.in_avals]
+    try:
+        jax.eval_shape(jax.vmap(core.jaxpr_as_fun(program), axis_size=2), *specs)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        return f"vmap refuses it ({str(error).splitlines()[0]})"
+    return None
