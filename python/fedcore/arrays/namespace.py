@@ -120,6 +120,11 @@ class Namespace:
         """For a vector of indices."""
         return self.module.take(x, self.asarray(indices), axis=axis)
 
+    def number_from(self, function: Callable[[Any], Any], number: Tensor) -> Tensor:
+        """A user's function of a scalar, such as a schedule, which may have Python's `if`."""
+        result = function(number)
+        return self.asarray(result, np.float32 if is_number(result) else None)
+
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
     ) -> _Result:

@@ -11,7 +11,16 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from fedcore import structure
-from fedcore.arrays.namespace import BINARY, REDUCTIONS, UNARY, Namespace, Shape, Tensor, is_number
+from fedcore.arrays.namespace import (
+    BINARY,
+    NUMPY,
+    REDUCTIONS,
+    UNARY,
+    Namespace,
+    Shape,
+    Tensor,
+    is_number,
+)
 from fedcore.types import tensors
 from fedcore.types.arrays import Array
 
@@ -132,7 +141,7 @@ class StackedNamespace(Namespace):
         return Stacked(self, self.library.cumulative_sum(x.data, axis=_axis(x, axis)))
 
     def dtype(self, x: Tensor) -> tensors.DType:
-        return self.asarray(x).dtype
+        return x.dtype if isinstance(x, Stacked) else self.library.dtype(x)
 
     def is_tensor(self, x: object) -> bool:
         return isinstance(x, Stacked)
@@ -155,6 +164,12 @@ class StackedNamespace(Namespace):
 
     def where(self, condition: Tensor, x: Any, y: Any) -> Stacked:
         return self.elementwise(self.library.where, condition, *self.matched(x, y))
+
+    def number_from(self, function: Callable[[Any], Any], number: Tensor) -> Tensor:
+        given = self.library.to_host(number.data) if len(number.data) else np.zeros(1, number.dtype)
+        distinct, places = np.unique(given, return_inverse=True)
+        found = np.stack([NUMPY.number_from(function, x) for x in distinct])
+        return Stacked(self, self.library.from_host(found[places]))
 
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]

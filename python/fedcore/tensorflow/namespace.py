@@ -89,6 +89,10 @@ class _TensorFlow(Namespace):
     def take(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return tf.gather(x, indices, axis=axis)
 
+    def number_from(self, function: Callable[[Any], Any], number: Tensor) -> Tensor:
+        converted = function if tf.executing_eagerly() else tf.function(function)
+        return super().number_from(converted, number)
+
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
     ) -> _Result:

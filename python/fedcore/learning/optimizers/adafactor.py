@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import tensorflow as tf
+import numpy as np
 
 from fedcore import checks, structure
-from fedcore.learning.functions import unconverted
+from fedcore.arrays import namespace_of, xp
 from fedcore.learning.optimizers import base, rules
-from fedcore.learning.optimizers.base import Optimizer, Scalar
+from fedcore.learning.optimizers.base import Optimizer, Scalar, unconverted
 
 
 def build_adafactor(
@@ -69,7 +69,10 @@ class _Adafactor(Optimizer[Any, Any, Any]):
         gradients = base.handle_indexed_slices_gradients(gradients)
         flat = base.flatten_like_weights(weights, gradients, "gradients")
         state = dict(base.as_mapping(state))
-        steps, hparams = tf.cast(state["steps"], tf.float32) + 1, self.get_hparams(state)
+        steps, hparams = (
+            namespace_of(flat).asarray(state["steps"], np.float32) + 1,
+            self.get_hparams(state),
+        )
         rows = [
             (w, Moments(*m)) if g is None else _step(hparams, steps, w, g, Moments(*m))
             for w, g, m in zip(structure.flatten(weights), flat, state["moments"], strict=True)
@@ -88,30 +91,33 @@ class _Adafactor(Optimizer[Any, Any, Any]):
 def _first_moments(spec: Any) -> Moments:
     shape = list(spec.shape)
     factors = (shape[:-1], shape[:-2] + shape[-1:]) if len(shape) > 1 else ([0], [0])
-    return Moments(*(tf.zeros(size, spec.dtype) for size in (*factors, shape)))
+    return Moments(*(rules.filled(spec, 0, size) for size in (*factors, shape)))
 
 
 def _root_mean_square(tensor: Any) -> Any:
-    return tf.sqrt(tf.reduce_mean(tf.square(tensor)))
+    return xp.sqrt(xp.mean(xp.square(tensor)))
 
 
 def _step(
     hparams: Mapping[str, Any], steps: Any, weight: Any, gradient: Any, old: Moments
 ) -> tuple[Any, Moments]:
-    h = {name: rules.cast_scalar(value, gradient.dtype) for name, value in hparams.items()}
-    steps = tf.cast(steps, gradient.dtype)
+    space, dtype = namespace_of(gradient), xp.dtype(gradient)
+    h = {name: space.asarray(value, dtype) for name, value in hparams.items()}
+    steps = xp.astype(steps, dtype)
     share = steps ** h["beta_2_decay"]
-    squares = tf.square(gradient) + h["epsilon_1"]
-    if squares.shape.rank > 1:
-        rows = (1 - share) * old.r + share * tf.reduce_mean(squares, -1)
-        columns = (1 - share) * old.c + share * tf.reduce_mean(squares, -2)
-        relative = rows / tf.reduce_mean(rows, -1, keepdims=True)
-        new = Moments(rows, columns, tf.expand_dims(relative, -1) * tf.expand_dims(columns, -2))
+    squares = xp.square(gradient) + h["epsilon_1"]
+    if len(xp.shape(squares)) > 1:
+        rows = (1 - share) * old.r + share * xp.mean(squares, axis=-1)
+        columns = (1 - share) * old.c + share * xp.mean(squares, axis=-2)
+        relative = rows / xp.mean(rows, axis=-1, keepdims=True)
+        new = Moments(
+            rows, columns, xp.expand_dims(relative, axis=-1) * xp.expand_dims(columns, axis=-2)
+        )
     else:
         new = old._replace(v=(1 - share) * old.v + share * squares)
     # An estimate can underflow where a row and a column have had no gradient.
-    update = tf.math.divide_no_nan(gradient, tf.sqrt(new.v))
-    update /= tf.maximum(_root_mean_square(update) / h["clip_threshold"], 1)
+    update = xp.where(new.v == 0, 0, gradient / xp.sqrt(new.v))
+    update = update / xp.maximum(_root_mean_square(update) / h["clip_threshold"], 1)
     rate = h["learning_rate"]
-    rate = tf.where(hparams["relative_step"], tf.minimum(rate, tf.math.rsqrt(steps)), rate)
-    return weight - rate * tf.maximum(h["epsilon_2"], _root_mean_square(weight)) * update, new
+    rate = xp.where(h["relative_step"] > 0, xp.minimum(rate, 1 / xp.sqrt(steps)), rate)
+    return weight - rate * xp.maximum(h["epsilon_2"], _root_mean_square(weight)) * update, new

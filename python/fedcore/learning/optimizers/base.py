@@ -2,15 +2,14 @@
 
 import abc
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks, structure
-from fedcore.learning.functions import unconverted
-from fedcore.types import containers
+from fedcore.arrays import namespace_of, xp
+from fedcore.types import containers, tensors
 from fedcore.types.nests import Where
 
 LEARNING_RATE_KEY = "learning_rate"
@@ -21,6 +20,13 @@ Scalar: TypeAlias = float | Any
 State = TypeVar("State")
 Weights = TypeVar("Weights")
 Hparams = TypeVar("Hparams")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def unconverted(function: _Function) -> _Function:
+    """Keeps out the AutoGraph of a user's `tf.function`, which is slow and fails on `structure`."""
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 class Optimizer(abc.ABC, Generic[State, Weights, Hparams]):
@@ -28,7 +34,7 @@ class Optimizer(abc.ABC, Generic[State, Weights, Hparams]):
 
     @abc.abstractmethod
     def initialize(self, specs: Any) -> State:
-        """The first state, for weights described by a nest of `tf.TensorSpec`s."""
+        """The first state, for weights given as a nest of things with a `shape` and a `dtype`."""
 
     @abc.abstractmethod
     def next(self, state: State, weights: Weights, gradients: Any) -> tuple[State, Weights]:
@@ -66,7 +72,7 @@ def with_learning_rate(state: Any, rate: Any, argument: str) -> Any:
         expected = f"a state with the key {LEARNING_RATE_KEY!r}"
         raise KeyError(checks.message(argument, expected, f"the keys {list(names)}"))
     state = as_mapping(state)
-    state[LEARNING_RATE_KEY] = tf.cast(rate, state[LEARNING_RATE_KEY].dtype)
+    state[LEARNING_RATE_KEY] = namespace_of(rate).asarray(rate, xp.dtype(state[LEARNING_RATE_KEY]))
     return state
 
 
@@ -99,7 +105,7 @@ def _contained_as(template: Any, value: Any) -> Any:
 def _fields(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         return dict(value)
-    found = None if tf.is_tensor(value) else containers.fields(value)
+    found = None if xp.is_tensor(value) else containers.fields(value)
     return found and {name or i: item for i, (name, item) in enumerate(zip(*found, strict=True))}
 
 
@@ -116,14 +122,20 @@ def flatten_like_weights(weights: Any, others: Any, name: str) -> list[Any]:
     for index, (weight, other) in enumerate(pairs):
         if other is None:
             continue
-        expected, found = (tf.TensorSpec(x.shape, x.dtype) for x in (weight, other))
-        if not expected.is_compatible_with(found):
+        dtype, shape = xp.dtype(weight), xp.shape(weight)
+        found_dtype, found_shape = xp.dtype(other), xp.shape(other)
+        if dtype != found_dtype or not _may_be_equal(shape, found_shape):
             raise ValueError(
-                f"{name}, tensor {index}: expected {expected.dtype.name} of shape "
-                f"{expected.shape} like its weight, found {found.dtype.name} of shape "
-                f"{found.shape}."
+                f"{name}, tensor {index}: expected {dtype.name} of shape {shape} like its weight, "
+                f"found {found_dtype.name} of shape {found_shape}."
             )
     return flat
+
+
+def _may_be_equal(a: tuple[int | None, ...], b: tuple[int | None, ...]) -> bool:
+    if a == b or (None,) in (a, b):
+        return True
+    return len(a) == len(b) and all(x == y or None in (x, y) for x, y in zip(a, b, strict=True))
 
 
 @unconverted
@@ -136,5 +148,5 @@ def check_weights_gradients_match(weights: Any, gradients: Any) -> None:
 def handle_indexed_slices_gradients(gradients: Any) -> Any:
     """`gradients` with each `tf.IndexedSlices` made dense."""
     return structure.map_structure(
-        lambda g: tf.convert_to_tensor(g) if isinstance(g, tf.IndexedSlices) else g, gradients
+        lambda g: xp.asarray(g) if tensors.is_tensorflow(g, "IndexedSlices") else g, gradients
     )

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import structure
-from fedcore.arrays import stacks
-from fedcore.learning.functions import unconverted
+from fedcore.arrays import Tensor, namespace_of, stacks, xp
+from fedcore.arrays.stacked import Stacked
 from fedcore.learning.optimizers import base
-from fedcore.learning.optimizers.base import Optimizer, Scalar
+from fedcore.learning.optimizers.base import Optimizer, Scalar, unconverted
+from fedcore.types import tensors
 from fedcore.types.nests import Where
 
 _RANGES: Mapping[str, tuple[float, float, str]] = {
@@ -28,7 +28,7 @@ _RANGES: Mapping[str, tuple[float, float, str]] = {
 class Rule(Optimizer[Any, Any, Any]):
     """`update(scalars, weight, gradient, *slots)` gives the new weight and slots."""
 
-    update: Callable[..., tuple[Any, ...]]
+    update: Callable[..., tuple[Tensor, ...]]
     hparams: Mapping[str, Any]
     # The value that fills each slot at first.
     slots: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -44,7 +44,7 @@ class Rule(Optimizer[Any, Any, Any]):
         if self.corrects_bias:
             state["step"] = 0
         for name, first in self.slots.items():
-            state[name] = _filled(specs, first)
+            state[name] = structure.map_structure(functools.partial(filled, value=first), specs)
         if "weight_decay" in state:
             state.move_to_end("weight_decay")  # where TFF has it
         return state
@@ -61,19 +61,23 @@ class Rule(Optimizer[Any, Any, Any]):
                 for n in self.slots
             ),
         ]
-        scalars = dict(self.get_hparams(state))
+        space, scalars = namespace_of(*columns), dict(self.get_hparams(state))
         if self.corrects_bias:
             state["step"] = state["step"] + 1
-            scalars["correction"] = _bias_correction(state)
+            names = ("beta_1", "beta_2", "step")
+            beta_1, beta_2, step = (space.asarray(state[name], np.float32) for name in names)
+            scalars["correction"] = space.sqrt(1 - beta_2**step) / (1 - beta_1**step)
 
         @functools.cache
         def scalars_as(dtype: Any) -> dict[str, Any]:
-            return {name: cast_scalar(value, dtype) for name, value in scalars.items()}
+            return {name: space.asarray(value, dtype) for name, value in scalars.items()}
 
-        def update(weight: Any, gradient: Any, *slots: Any) -> tuple[Any, ...]:
+        def update(weight: Tensor, gradient: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
             if gradient is None:
                 return (weight, *slots)
-            return self.update(scalars_as(gradient.dtype), weight, gradient, *slots)
+            return self.update(
+                scalars_as(xp.dtype(gradient)), *map(space.asarray, (weight, gradient, *slots))
+            )
 
         rows = stacks.map_rows(update, *columns)
         new_weights, *new_slots = (
@@ -91,24 +95,21 @@ class Rule(Optimizer[Any, Any, Any]):
         return base.with_hparams(state, self.hparams, hparams)
 
 
-def cast_scalar(value: Any, dtype: Any) -> Any:
-    return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(float(value), dtype)
+def filled(spec: Any, value: Scalar, shape: Any = None) -> Tensor:
+    """In the library and the dtype of `spec`, and by default in its shape."""
+    space = namespace_of(spec)
+    return space.full(tuple(spec.shape) if shape is None else shape, value, space.dtype(spec))
 
 
-def _filled(specs: Any, value: Any) -> Any:
-    return structure.map_structure(lambda s: tf.fill(s.shape, cast_scalar(value, s.dtype)), specs)
-
-
-def _bias_correction(state: Any) -> Any:
-    beta_1, beta_2, step = (
-        cast_scalar(state[name], tf.float32) for name in ("beta_1", "beta_2", "step")
-    )
-    return tf.sqrt(1 - beta_2**step) / (1 - beta_1**step)
+def _is_traced(value: object) -> bool:
+    """Whether it stands for a number that is not known yet."""
+    is_symbolic = tensors.tensorflow_class("is_symbolic_tensor")
+    return bool(is_symbolic and is_symbolic(value)) or isinstance(value, Stacked)
 
 
 def checked(**numbers: Any) -> dict[str, Any]:
     for name, value in numbers.items():
-        if tf.is_symbolic_tensor(value):
+        if _is_traced(value):
             continue
         if not hasattr(value, "__float__"):
             advice = "For a schedule, use schedule_learning_rate." if callable(value) else ""
@@ -120,48 +121,62 @@ def checked(**numbers: Any) -> dict[str, Any]:
     return {name: float(v) if isinstance(v, int | np.integer) else v for name, v in numbers.items()}
 
 
-def _sgd(h: Any, weight: Any, gradient: Any) -> tuple[Any, ...]:
+def _sgd(h: Mapping[str, Tensor], weight: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
     return (weight - h["learning_rate"] * gradient,)
 
 
-def _momentum(h: Any, weight: Any, gradient: Any, velocity: Any) -> tuple[Any, ...]:
+def _momentum(
+    h: Mapping[str, Tensor], weight: Tensor, gradient: Tensor, velocity: Tensor
+) -> tuple[Tensor, ...]:
     velocity = h["momentum"] * velocity + gradient
     return weight - h["learning_rate"] * velocity, velocity
 
 
-def _adagrad(h: Any, weight: Any, gradient: Any, squares: Any) -> tuple[Any, ...]:
-    squares = squares + tf.square(gradient)
-    return weight - h["learning_rate"] * gradient / tf.sqrt(squares + h["epsilon"]), squares
+def _adagrad(
+    h: Mapping[str, Tensor], weight: Tensor, gradient: Tensor, squares: Tensor
+) -> tuple[Tensor, ...]:
+    squares = squares + xp.square(gradient)
+    return weight - h["learning_rate"] * gradient / xp.sqrt(squares + h["epsilon"]), squares
 
 
-def _average(old: Any, new: Any, decay: Any) -> Any:
+def _average(old: Tensor, new: Tensor, decay: Tensor) -> Any:
     return old + (new - old) * (1 - decay)
 
 
-def _rmsprop(h: Any, weight: Any, gradient: Any, squares: Any) -> tuple[Any, ...]:
-    squares = _average(squares, tf.square(gradient), h["decay"])
-    return weight - h["learning_rate"] * gradient / (tf.sqrt(squares) + h["epsilon"]), squares
+def _rmsprop(
+    h: Mapping[str, Tensor], weight: Tensor, gradient: Tensor, squares: Tensor
+) -> tuple[Tensor, ...]:
+    squares = _average(squares, xp.square(gradient), h["decay"])
+    return weight - h["learning_rate"] * gradient / (xp.sqrt(squares) + h["epsilon"]), squares
 
 
-def _moment_step(h: Any, weight: Any, gradient: Any, mean: Any, squares: Any) -> tuple[Any, ...]:
+def _moment_step(
+    h: Mapping[str, Tensor], weight: Tensor, gradient: Tensor, mean: Tensor, squares: Tensor
+) -> tuple[Tensor, ...]:
     mean = _average(mean, gradient, h["beta_1"])
-    step = h["learning_rate"] * h["correction"] * mean / (tf.sqrt(squares) + h["epsilon"])
+    step = h["learning_rate"] * h["correction"] * mean / (xp.sqrt(squares) + h["epsilon"])
     return weight - step, mean, squares
 
 
-def _adam(h: Any, weight: Any, gradient: Any, mean: Any, squares: Any) -> tuple[Any, ...]:
-    squares = _average(squares, tf.square(gradient), h["beta_2"])
+def _adam(
+    h: Mapping[str, Tensor], weight: Tensor, gradient: Tensor, mean: Tensor, squares: Tensor
+) -> tuple[Tensor, ...]:
+    squares = _average(squares, xp.square(gradient), h["beta_2"])
     return _moment_step(h, weight, gradient, mean, squares)
 
 
-def _adamw(h: Any, weight: Any, gradient: Any, mean: Any, squares: Any) -> tuple[Any, ...]:
+def _adamw(
+    h: Mapping[str, Tensor], weight: Tensor, gradient: Tensor, mean: Tensor, squares: Tensor
+) -> tuple[Tensor, ...]:
     decayed = weight - h["learning_rate"] * h["weight_decay"] * weight
     return _adam(h, decayed, gradient, mean, squares)
 
 
-def _yogi(h: Any, weight: Any, gradient: Any, mean: Any, squares: Any) -> tuple[Any, ...]:
-    square = tf.square(gradient)
-    squares = squares + (1 - h["beta_2"]) * tf.sign(square - squares) * square
+def _yogi(
+    h: Mapping[str, Tensor], weight: Tensor, gradient: Tensor, mean: Tensor, squares: Tensor
+) -> tuple[Tensor, ...]:
+    square = xp.square(gradient)
+    squares = squares + (1 - h["beta_2"]) * xp.sign(square - squares) * square
     return _moment_step(h, weight, gradient, mean, squares)
 
 
@@ -189,7 +204,7 @@ def build_sgdm(
         >>> print(weight.numpy())
         2.0
     """
-    if momentum is None or (not tf.is_symbolic_tensor(momentum) and momentum == 0):
+    if momentum is None or (not _is_traced(momentum) and momentum == 0):
         return Rule(_sgd, checked(learning_rate=learning_rate))
     hparams = checked(learning_rate=learning_rate, momentum=momentum)
     return Rule(_momentum, hparams, {"accumulator": 0.0})

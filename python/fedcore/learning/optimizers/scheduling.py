@@ -4,10 +4,10 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
-
-from fedcore import checks
-from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer, as_mapping
+from fedcore import checks, structure
+from fedcore.arrays import namespace_of
+from fedcore.arrays.namespace import Namespace
+from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer, as_mapping, unconverted
 
 
 def schedule_learning_rate(
@@ -19,7 +19,7 @@ def schedule_learning_rate(
 
     Args:
         optimizer: One with a `learning_rate` in its state.
-        schedule_fn: TensorFlow code from an int32 tensor to a rate.
+        schedule_fn: From an int32 scalar to a rate, in the model's framework or in plain Python.
 
     Returns:
         An optimizer whose state holds `round_num` and the inner `optimizer`'s state.
@@ -31,8 +31,9 @@ def schedule_learning_rate(
 class _Scheduled(Optimizer[Any, Any, Any]):
     def __init__(self, inner: Optimizer[Any, Any, Any], schedule: Callable[[Any], Any]) -> None:
         self._inner = inner
-        self._schedule = tf.function(schedule)
+        self._schedule = schedule
 
+    @unconverted
     def initialize(self, specs: Any) -> Any:
         state = self._inner.initialize(specs)
         if LEARNING_RATE_KEY not in state:
@@ -40,16 +41,16 @@ class _Scheduled(Optimizer[Any, Any, Any]):
                 f"optimizer: expected a state with the key {LEARNING_RATE_KEY!r}, "
                 f"found the keys {list(state)}."
             )
-        return self._at(tf.constant(0), state)
+        return self._at(namespace_of(structure.flatten(specs)), 0, state)
 
     def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
-        state = as_mapping(state)
+        state, space = as_mapping(state), namespace_of(structure.flatten(weights))
         # The rate in a checkpoint's state may be that of another schedule.
-        state = self._at(state["round_num"], state["optimizer"])
+        state = self._at(space, state["round_num"], state["optimizer"])
         inner, weights = self._inner.next(state["optimizer"], weights, gradients)
-        return self._at(state["round_num"] + 1, inner), weights
+        return self._at(space, state["round_num"] + 1, inner), weights
 
-    def _at(self, step: Any, inner: Any) -> Any:
-        inner = as_mapping(inner)
-        inner[LEARNING_RATE_KEY] = self._schedule(tf.convert_to_tensor(step))
+    def _at(self, space: Namespace, step: Any, inner: Any) -> Any:
+        inner, step = as_mapping(inner), space.asarray(step)
+        inner[LEARNING_RATE_KEY] = space.number_from(self._schedule, step)
         return collections.OrderedDict(round_num=step, optimizer=inner)
