@@ -14,7 +14,9 @@ from fedcore.runtime.plan import plans
 from fedcore.runtime.plan.plans import Plan
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Apply, Slot
+from fedcore.runtime.values import frozen
 from fedcore.runtime.values.arguments import Arguments
+from fedcore.runtime.values.columns import host_array
 from fedcore.runtime.values.results import Results
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.context import SyncContext
@@ -110,6 +112,7 @@ class ExecutionContext(SyncContext):
         places = repeats.leave_out(plan, arguments) if plan.counts_clients_once else None
         clients = self._default_clients if arguments.clients is None else arguments.clients
         values = plan.bind(arguments, clients)
+        _freeze(plan, values)
         for item, spent in zip(plan.order, plan.spent, strict=True):
             _hold_inputs(item, values, plan)
             if isinstance(item, Apply):
@@ -124,6 +127,7 @@ class ExecutionContext(SyncContext):
             values.update(zip(item.outputs, results, strict=True))
             for slot in spent:
                 del values[slot]
+        _freeze(plan, values)
         leaves = [values[slot] for slot in plan.outputs]
         owners = plan, arguments.datasets
         result = Results(leaves, clients, owners, places).build(node.type.result)
@@ -139,11 +143,17 @@ class ExecutionContext(SyncContext):
         return plan.compiled[step].run(values, clients, self.threads)
 
 
+def _freeze(plan: Plan, values: dict[Slot, Any]) -> None:
+    for slot in plan.frozen.intersection(values):
+        values[slot] = frozen.freeze(host_array(values[slot]))
+
+
 def _hold_inputs(item: Apply | Pass, values: dict[Slot, Any], plan: Plan) -> None:
     """Converts what a step reads in place, so that later steps of its language need not."""
     languages = [item.function.language] if isinstance(item, Apply) else item.block.languages
     for language in languages:
         for slot in item.inputs if isinstance(item, Apply) else item.block.captured:
-            values[slot] = language.hold(values[slot])
+            if not frozen.is_frozen(values[slot]):
+                values[slot] = language.hold(values[slot])
             if slot in plan.constants:
                 plan.constants[slot] = values[slot]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcore.arrays import Tensor, namespace_of, xp
+from fedcore.arrays import Tensor, namespace_of, using, xp
 from fedcore.arrays.stacked import Stacked, StackedNamespace
 from fedcore.ir import nodes
 from fedcore.runtime.eager import NUMPY, EagerFunction, EagerLanguage, Leaf, Pace
@@ -29,6 +29,8 @@ class Formula(EagerFunction):
         self, name: str, body: Body, parameters: Sequence[Type], is_pure: bool = True
     ) -> None:
         super().__init__(NUMPY, name, body, tuple(parameters), is_pure)
+        # For each result that is just a parameter, the positions of the two.
+        self.handed_on: dict[int, int] = {}
         self._moved: dict[Language, Function] = {NUMPY: self}
 
     def moved_to(self, language: Language) -> Function:
@@ -83,50 +85,50 @@ def _trace(
 
     made = EagerFunction(NUMPY, signature.name, body, tuple(kinds))
     made.language, made.pace = pin or (NUMPY, Pace())
+    handed_on: dict[int, int] = {}
     if result is None:
         # With no clients there is no arithmetic, and no value to be refused.
         space = StackedNamespace(made.language.library, 1 if pin else 0, is_trial=True)
-        result = _result_type(call, kinds, space, where)
+        result, handed_on = _try_out(call, kinds, space, where)
         made.is_pure = not space.has_drawn
-    local = made if pin else Formula(made.name, body, kinds, made.is_pure)
-    return nodes.Local(FunctionType(parameter, result), signature.name, lambda: local)
+    if not pin:
+        made = Formula(made.name, body, kinds, made.is_pure)
+        made.handed_on = handed_on
+    return nodes.Local(FunctionType(parameter, result), signature.name, lambda: made)
 
 
-def _result_type(
+def _try_out(
     call: Callable[..., Any], kinds: Sequence[Any], space: StackedNamespace, where: Where
-) -> Type:
-    """A size is unknown if it follows an unknown size of the parameters."""
+) -> tuple[Type, dict[int, int]]:
+    """The result's type, and what is handed on. A size is unknown if it follows an unknown one."""
 
-    def trial(size: int, take: Callable[[Leaf, Where], Type]) -> Type:
-        found = []
+    def trial(size: int, earlier: Iterator[Type] | None) -> tuple[Type, dict[int, int]]:
+        given = [_blank(space, kind, size) for kind in kinds]
+        places, results = {id(leaf): place for place, leaf in enumerate(given)}, []
 
-        def typed(*leaves: Leaf) -> list[Leaf]:
-            found.append(local_results.result_type(call(*leaves), where, take))
-            return []
+        def take(value: Any, _: Where) -> Type:
+            results.append(value)
+            if isinstance(value, columns.Column):
+                return value.kind
+            tensor = space.asarray(value)
+            kind = TensorType(tensor.dtype, tensor.shape)
+            return kind if earlier is None else _common_type(next(earlier), kind)
 
-        function = EagerFunction(NUMPY, where.subject, typed, ())
-        function.run_stacked(space, [_blank(space, kind, size) for kind in kinds])
-        return found[0]
+        with using(space), np.errstate(all="ignore"):
+            kind = local_results.result_type(call(*given), where, take)
+        return kind, {at: places[id(x)] for at, x in enumerate(results) if id(x) in places}
 
-    def type_of(value: Any, _: Where) -> Any:
-        if isinstance(value, columns.Column):
-            return value.kind
-        tensor = space.asarray(value)
-        return TensorType(tensor.dtype, tensor.shape)
-
-    first = trial(2, type_of)
+    first = trial(2, None)
     if all(tensors.is_shape_fully_defined(x.shape) for x in kinds if isinstance(x, TensorType)):
         return first
-    earlier = iter(nests.leaf_types(first))
+    return trial(3, (x for x in nests.leaf_types(first[0]) if isinstance(x, TensorType)))
 
-    def common_type(value: Any, place: Where) -> Type:
-        a, b = next(earlier), type_of(value, place)
-        if a == b or len(a.shape) != len(b.shape):
-            return a if a == b else TensorType(a.dtype, None)
-        sizes = zip(a.shape, b.shape, strict=True)
-        return TensorType(a.dtype, [x if x == y else None for x, y in sizes])
 
-    return trial(3, common_type)
+def _common_type(a: Any, b: Any) -> TensorType:
+    if len(a.shape) != len(b.shape):
+        return TensorType(a.dtype, None)
+    sizes = zip(a.shape, b.shape, strict=True)
+    return TensorType(a.dtype, [x if x == y else None for x, y in sizes])
 
 
 def _blank(space: StackedNamespace, kind: Any, size: int = 1) -> Leaf:

@@ -13,6 +13,7 @@ from fedcore.privacy.record import Record
 from fedcore.privacy.sampling import DeclaredDraw
 from fedcore.program import values
 from fedcore.runtime.calls import Call
+from fedcore.runtime.values import frozen
 
 _NO_NOISE = (
     "no private aggregator added noise. Use one, or declare the noise of your own with "
@@ -84,7 +85,7 @@ class ObservedRound:
 
     def _checksum(self, leaf: object) -> int:
         """An array that is changed in place keeps its identity."""
-        if self._runs_python and isinstance(leaf, np.ndarray):
+        if self._runs_python and isinstance(leaf, np.ndarray) and not frozen.is_frozen(leaf):
             return zlib.crc32(leaf.tobytes())
         return 0
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore.runtime.values import frozen
 from fedcore.tensorflow.internals.tensors import array_view, eager_tensor, tensor_view
 from fedcore.types import SequenceType, TensorType, Type, tensors, type_to_tf_tensor_specs
 from fedcore.types.arrays import Array
@@ -42,7 +43,9 @@ def lent(array: Array) -> Any:
 
 def held(value: Any) -> Any:
     """Any language's buffer as an eager tensor."""
-    return value if isinstance(value, tf.Tensor) else to_tensor(np.asarray(value))
+    if isinstance(value, tf.Tensor):
+        return value
+    return lent(value) if frozen.is_frozen(value) else to_tensor(np.asarray(value))
 
 
 def to_array(tensor: Any) -> Array:

@@ -56,3 +56,11 @@ def federated_reservoir(value: object, key: object, size: int, stacked: Type) ->
     operands = call.placed(value, "value", CLIENTS), call.placed(key, "key", SERVER)
     result = at_server(StructType.unnamed(TensorType(np.int32, [None]), stacked))
     return call.emit(result, *operands, call.unplaced(np.array(size), "size"))
+
+
+def federated_frozen(value: object) -> Value:
+    """`value`. Its large arrays come out read-only if the call only hands them on, or has no
+    argument. Later calls, checkpoints and workers then hold them once."""
+    call = Operands("federated_frozen")
+    node = call.placed(value, "value", SERVER)
+    return call.emit(node.type, node)

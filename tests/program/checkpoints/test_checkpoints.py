@@ -342,9 +342,9 @@ def test_another_structure_is_refused_not_skipped(tmp_path):
 def test_a_newer_format_is_refused_not_skipped(tmp_path):
     manager = saved(tmp_path, [1])
     with zipfile.ZipFile(tmp_path / "program_state_2.npz", "w") as archive:
-        archive.writestr("manifest.json", '{"format": "fedcore-checkpoint", "format_version": 2}')
+        archive.writestr("manifest.json", '{"format": "fedcore-checkpoint", "format_version": 3}')
     for call in (manager.load_latest(state_of(0)), manager.save(state_of(2), 2)):
-        with pytest.raises(ValueError, match="format version 2: a newer fedcore"):
+        with pytest.raises(ValueError, match="format version 3: a newer fedcore"):
             run(call)
 
 

@@ -12,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcore import checks
+from fedcore.program.checkpoints import shared_arrays
 
 FORMAT = "fedcore-checkpoint"
+# Only a checkpoint with frozen arrays needs version 2.
 VERSION = 1
+VERSIONS = (1, 2)
 
 MANIFEST = "manifest.json"
 # NumPy allows 10,000 characters, and here counts each byte of UTF-8 as one.
@@ -28,13 +31,35 @@ class DamagedError(ValueError):
 
 
 def write(file: BinaryIO, content: dict[str, Any], arrays: Sequence[NDArray[Any]]) -> None:
-    manifest = {"format": FORMAT, "format_version": VERSION, "arrays": len(arrays), **content}
+    """The arrays that `content` lists as `frozen` are left out."""
+    elsewhere = frozen_names(content)
+    version = VERSIONS[bool(elsewhere)]
+    manifest = {"format": FORMAT, "format_version": version, "arrays": len(arrays), **content}
     with zipfile.ZipFile(file, "w") as archive:
         # A bare ZipInfo has a fixed date, so equal states give equal files.
         archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest))
         for number, array in enumerate(arrays):
+            if str(number) in elsewhere:
+                continue
             with archive.open(zipfile.ZipInfo(f"{number}.npy"), "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+
+
+def frozen_names(manifest: dict[str, Any]) -> dict[str, str]:
+    """From the numbers of arrays, as text, to the names of the files that hold them."""
+    return manifest["frozen"]["arrays"] if "frozen" in manifest else {}
+
+
+def frozen_file(path: Path, manifest: dict[str, Any], number: int) -> Path | None:
+    """Where an array of the checkpoint at `path` is, unless it is inside."""
+    if (name := frozen_names(manifest).get(str(number))) is None:
+        return None
+    return shared_arrays.path_of(path, manifest["frozen"]["folder"], name)
+
+
+def frozen_names_in(path: Path) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return list(frozen_names(json.loads(archive.read(MANIFEST))).values())
 
 
 def read(path: Path, parse: Callable[[dict[str, Any], list[NDArray[Any]]], _T]) -> _T:
@@ -48,16 +73,20 @@ def read(path: Path, parse: Callable[[dict[str, Any], list[NDArray[Any]]], _T]) 
             if manifest["format"] != FORMAT:
                 raise ValueError(f"its format is {manifest['format']!r}")
             version = checks.integer(manifest["format_version"], "format_version", minimum=1)
-            if version == VERSION:
-                # `read` verifies a member's CRC-32 before NumPy trusts the header in it.
-                members = (archive.read(f"{number}.npy") for number in range(manifest["arrays"]))
+            if version in VERSIONS:
+                # A member's checksum is verified before NumPy trusts the header in it.
+                files = (frozen_file(path, manifest, n) for n in range(manifest["arrays"]))
+                members = (
+                    shared_arrays.read(file) if file else archive.read(f"{number}.npy")
+                    for number, file in enumerate(files)
+                )
                 return parse(manifest, list(map(_array, members)))
     except MemoryError:
         raise
     except Exception as error:  # zipfile raises a dozen classes, by which byte is wrong.
         raise DamagedError(f"The checkpoint {path} is damaged or cut short ({error!r}).") from error
     raise ValueError(
-        f"The checkpoint {path}: expected format version {VERSION}, found format version "
+        f"The checkpoint {path}: expected format version 1 or 2, found format version "
         f"{version}: a newer fedcore wrote it. Upgrade fedcore to read it."
     )
 

@@ -13,13 +13,22 @@ from fedcore.program.checkpoints import checkpoint_leaves as leaves
 from fedcore.program.checkpoints.checkpoint_leaves import Arrays, Entry
 from fedcore.program.checkpoints.growing import GrowingState
 from fedcore.program.values import Path
+from fedcore.runtime.values import frozen
 
 _DIFFERENCES_SHOWN = 20
 
 
-def encode(state: Any) -> tuple[Entry, Arrays]:
+def encode(state: Any) -> tuple[Entry, Arrays, dict[int, NDArray[Any]]]:
+    """Also the frozen leaves, by the numbers of their arrays."""
     arrays: Arrays = []
-    return _tree(state, lambda leaf: leaves.encode(leaf, arrays), "program_state", ()), arrays
+    frozen_leaves = {}
+
+    def entry_of(leaf: Any) -> Entry:
+        if frozen.is_frozen(leaf):
+            frozen_leaves[len(arrays)] = leaf
+        return leaves.encode(leaf, arrays)
+
+    return _tree(state, entry_of, "program_state", ()), arrays, frozen_leaves
 
 
 def parse(node: Entry, unused: dict[int, NDArray[Any]], depth: int = 0) -> Entry:

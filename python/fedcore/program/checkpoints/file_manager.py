@@ -12,7 +12,7 @@ from typing import Any
 
 from fedcore import checks
 from fedcore.program import durable, references, values
-from fedcore.program.checkpoints import checkpoint_file, checkpoint_tree
+from fedcore.program.checkpoints import checkpoint_file, checkpoint_tree, shared_arrays
 from fedcore.program.checkpoints.checkpoint_file import DamagedError
 from fedcore.program.checkpoints.state_manager import (
     ProgramStateExistsError,
@@ -32,7 +32,7 @@ class FileProgramStateManager(ResumableStateManager[ProgramStateStructure]):
     """Saves each version atomically, as `{root_dir}/{prefix}{version}.npz`.
 
     State is any nest of arrays, tensors, numbers, strings, None, references to these, and data
-    sources' iterators.
+    sources' iterators. A model's frozen weights are written once, into `{prefix}frozen/`.
 
     Args:
         root_dir: The folder, which is made if need be. Other files in it are left alone.
@@ -57,6 +57,7 @@ class FileProgramStateManager(ResumableStateManager[ProgramStateStructure]):
             raise ValueError(f"prefix: expected a name without a folder, found {prefix!r}.")
         checks.flag(keep_first, "keep_first")
         self._prefix = prefix
+        self._frozen = self._root / f"{prefix}frozen"
         self._keep_total = checks.integer(keep_total, "keep_total")
         self._keep_first = keep_first
         self._keep_every_k = checks.integer(keep_every_k, "keep_every_k", minimum=1)
@@ -139,14 +140,28 @@ class FileProgramStateManager(ResumableStateManager[ProgramStateStructure]):
         with _SAVING:
             if _is_sound(path):
                 raise ProgramStateExistsError(version=version, path=str(self._root))
-            tree, arrays = checkpoint_tree.encode(program_state)
+            tree, arrays, frozen = checkpoint_tree.encode(program_state)
+            content: dict[str, Any] = {"state": tree, "notes": notes}
             durable.make_folder(self._root)
+            if names := {
+                str(number): shared_arrays.write(self._frozen, leaf, arrays[number])
+                for number, leaf in frozen.items()
+            }:
+                content["frozen"] = {"folder": self._frozen.name, "arrays": names}
             with durable.replacing(path, owner=self._prefix) as file:
-                checkpoint_file.write(file, {"state": tree, "notes": notes}, arrays)
+                checkpoint_file.write(file, content, arrays)
             versions = self._versions()
             # Newer files may be damaged ones, so that this is the only good one.
             for old in set(versions) - self._kept(versions) - {version}:
                 self._path(old).unlink(missing_ok=True)
+            self._remove_unused_frozen()
+
+    def _remove_unused_frozen(self) -> None:
+        # While any checkpoint cannot be read, nobody knows what it needs.
+        with contextlib.suppress(Exception):
+            if self._frozen.exists():
+                each = map(checkpoint_file.frozen_names_in, map(self._path, self._versions()))
+                shared_arrays.remove_unused(self._frozen, {x for names in each for x in names})
 
     def set_notes(self, notes: Mapping[str, JsonData]) -> None:
         """Sets the JSON data that each later `save` stores beside the state."""
@@ -160,6 +175,7 @@ class FileProgramStateManager(ResumableStateManager[ProgramStateStructure]):
         """Removes every saved version."""
         for version in self._versions():
             self._path(version).unlink(missing_ok=True)
+        self._remove_unused_frozen()
 
     def _path(self, version: int) -> Path:
         return self._root / f"{self._prefix}{version}.npz"

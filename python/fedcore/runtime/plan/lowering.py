@@ -66,6 +66,7 @@ class Lowering:
         self.constants: dict[Slot, Any] = {}
         # The outputs of steps that must run although nothing reads them.
         self.effects: list[Slot] = []
+        self.frozen: set[Slot] = set()
         self.releases: list[Release] = []
         self.counts_clients_once = False
         self.dropped = Dropped()
@@ -140,6 +141,7 @@ class Lowering:
     def apply(
         self, function: language.Function, inputs: Leaves, results: Sequence[LeafType]
     ) -> Leaves:
+        handed_on = function.handed_on if isinstance(function, Formula) else {}
         if isinstance(function, Formula):
             function = function.moved_to(self._block_language or self.language_of(inputs))
         elif self._block_language:
@@ -153,6 +155,9 @@ class Lowering:
         self.steps.append(Apply(function, tuple(inputs), tuple(outputs), at_clients))
         self._makers.update(dict.fromkeys(outputs if at_clients else (), function.language))
         self.dropped.follow(given, outputs)
+        for result, parameter in () if at_clients else handed_on.items():
+            if inputs[parameter].type == results[result]:
+                outputs[result] = inputs[parameter]
         return outputs
 
     def apply_formula(
@@ -324,6 +329,12 @@ def _keeps_zeros(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> L
     after, before = _operands(node, leaves)
     lowering.dropped.keep_zeros(before, after)
     return after
+
+
+@_rule("federated_frozen")
+def _frozen(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    lowering.frozen.update(leaves)
+    return leaves
 
 
 @_rule("federated_once")

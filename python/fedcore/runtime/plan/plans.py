@@ -35,6 +35,8 @@ class Plan:
     releases: Sequence[exposure.Release]
     # For each output, whether it tells of the clients without noise.
     exposed: Sequence[bool]
+    # The outputs that `federated_frozen` holds for.
+    frozen: frozenset[Slot]
 
     def bind(self, arguments: Arguments, clients: int) -> dict[Any, Any]:
         """The slots that have a value before the first step."""
@@ -88,6 +90,7 @@ def make_plan(
         lowering.counts_clients_once,
         lowering.releases,
         exposure.exposed(steps, lowering.releases, outputs),
+        frozenset(lowering.frozen.intersection(outputs, parameters or outputs)),
     )
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from fedcore import _providers
-from fedcore.runtime.values import columns
+from fedcore.runtime.values import columns, frozen
 from fedcore.runtime.values.columns import Column, TensorColumn
 from fedcore.types import FederatedType, SequenceType, StructType, nests
 
 
 class Results:
-    """Builds results. Each array is the caller's own, and each dataset keeps `owners` alive.
+    """Builds results. Each array is the caller's own or frozen; a dataset keeps `owners` alive.
 
     If repeated clients were left out, `places` has the one that stands for each that was given.
     """
@@ -37,7 +37,8 @@ class Results:
         leaf = next(self._leaves)
         if isinstance(kind, SequenceType):
             return self._dataset(leaf, kind)
-        array = columns.host_array(leaf)
+        if frozen.is_frozen(array := columns.host_array(leaf)):
+            return array
         return array.copy() if array.ndim else array[()]
 
     def _at_clients(self, kind: Any) -> list[Any]:
