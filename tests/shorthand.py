@@ -34,7 +34,7 @@ def mapped(local):
 
 def packed(column):
     """A column of datasets, as the arrays that a loop over its clients reads."""
-    from fedcore.tensorflow.optimise.hoisting import Reading
+    from fedcore.runtime.sequences.column import Reading
 
     reading = Reading(column.kind)
     return column.passes(reading)[0].packed(reading.components)

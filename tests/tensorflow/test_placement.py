@@ -10,10 +10,10 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import fedcore as tff
+from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.tensorflow import executable, placement, stopping
 from fedcore.tensorflow.chunks import feeds
 from fedcore.tensorflow.data import records
-from fedcore.tensorflow.data.column import DatasetColumn
 from fedcore.tensorflow.graph import inlining
 from fedcore.tensorflow.internals.graphs import op_definition
 from shorthand import mapped

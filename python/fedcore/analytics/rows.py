@@ -5,11 +5,10 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from fedcore.runtime.sequences.column import Reading, passes_of
 from fedcore.runtime.sequences.tensors import check_size
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.columns import Column
-from fedcore.tensorflow.data.column import passes_of
-from fedcore.tensorflow.optimise.hoisting import Reading
 from fedcore.types import SequenceType, TensorType
 from fedcore.types.arrays import Array
 

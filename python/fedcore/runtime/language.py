@@ -12,9 +12,13 @@ from fedcore.types.nests import Where
 if TYPE_CHECKING:
     from fedcore.runtime.plan.scheduling import Pass
     from fedcore.runtime.plan.steps import Block, Slot
+    from fedcore.runtime.sequences.chains import Link
+    from fedcore.runtime.sequences.column import Draws, Record
+    from fedcore.runtime.sequences.forms import Form
+    from fedcore.runtime.sequences.recipes import Recipe
     from fedcore.runtime.values.columns import Column
-    from fedcore.runtime.values.layouts import PackedSequences
     from fedcore.runtime.workers import Stopper
+    from fedcore.types.arrays import Array
 
 # One tensor or sequence: a NumPy array, or a language's own object for it.
 Buffer: TypeAlias = Any
@@ -117,7 +121,22 @@ class Datasets(Protocol):
 
     def column(self, kind: SequenceType, buffers: Sequence[Buffer]) -> Column: ...
 
-    def unpack(self, one_client: PackedSequences, kind: SequenceType) -> Buffer: ...
+    def buffer_of(self, one: Column) -> Buffer:
+        """For the item of a column that is in no language."""
+
+    def build(self, recipe: Recipe, words: Mapping[Any, Array], place: int) -> Buffer:
+        """For one with the language's own steps, at that place in a call's cohort."""
+
+    def draws(self, functions: Sequence[Any], has_seeds: bool) -> Draws:
+        """New ones, for the functions of maps and filters, and for datasets with seeded ops."""
+
+    def followed(self, given: Sequence[Record], compiles: bool) -> list[Recipe]:
+        """Recipes of the same elements. Raises `CannotPackError`."""
+
+    def conversion(self, form: Form, kind: SequenceType, where: Where) -> Sequence[Link]: ...
+
+    def elements(self, buffer: Buffer, kind: SequenceType) -> Iterator[list[Array]]:
+        """One pass, with each element's tensors in a dataset's order."""
 
     def to_dataset(self, buffer: Buffer, kind: SequenceType) -> object: ...
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from fedcore.runtime import optimisations
+from fedcore.runtime.sequences.column import Reading
 from fedcore.runtime.values import layouts
 from fedcore.tensorflow.graph import editing, graphs, inlining, packing
 from fedcore.tensorflow.graph.graphs import Graph
@@ -25,7 +26,6 @@ from fedcore.tensorflow.optimise import (
     untuned_datasets,
 )
 from fedcore.tensorflow.optimise.dataset_fusion import NeedsRealDatasetError
-from fedcore.tensorflow.optimise.hoisting import Reading
 from fedcore.tensorflow.optimise.inline_calls import InlineCall
 from fedcore.tensorflow.semantics import (
     dataset_draws,

@@ -1,7 +1,7 @@
 """The runtime's `Datasets`: sequences as `tf.data`'s variants, and the intrinsics on them."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,27 @@ import tensorflow as tf
 
 from fedcore.runtime.language import Buffer, Language
 from fedcore.runtime.plan.steps import Block
+from fedcore.runtime.sequences.chains import Link
+from fedcore.runtime.sequences.column import DatasetColumn, Draws
+from fedcore.runtime.sequences.forms import Form
+from fedcore.runtime.sequences.recipes import Recipe
 from fedcore.runtime.values import columns
-from fedcore.runtime.values.columns import Column
-from fedcore.runtime.values.layouts import PackedSequences
+from fedcore.runtime.values.columns import Column, PackedColumn
 from fedcore.tensorflow import absent_parts, specs, sums
-from fedcore.tensorflow.data import building, records, sequences
-from fedcore.tensorflow.data.column import DatasetColumn
+from fedcore.tensorflow.data import building, parsing, records, sequences
+from fedcore.tensorflow.data.forms import tf_form
 from fedcore.tensorflow.data.lazy import LazyDataset
 from fedcore.tensorflow.graph import packing
 from fedcore.tensorflow.internals.datasets import dataset_inputs, listed_inputs
 from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
+from fedcore.tensorflow.semantics import element_keys
 from fedcore.types import SequenceType, Type, containers, nests
+from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
 
 language: Language = TENSORFLOW
+followed = records.all_followed
 
 
 def read(
@@ -41,24 +47,48 @@ def read(
         found = [
             records.conformed(item, kind, place(client))
             if isinstance(item, tf.data.Dataset)
-            else records.Opaque(read_listed(client))
+            else records.Opaque(specs.held(read_listed(client)))
             for client, item in enumerate(members)
         ]
     return DatasetColumn.for_call(kind, found)
 
 
 def column(kind: SequenceType, buffers: Sequence[Buffer]) -> Column:
-    return DatasetColumn(kind, list(map(records.Opaque, buffers)))
+    return DatasetColumn(kind, [records.Opaque(specs.held(buffer)) for buffer in buffers])
 
 
-def unpack(one_client: PackedSequences, kind: SequenceType) -> Buffer:
-    arrays = (one_client.starts[0, ...], one_client.stops[0, ...], *one_client.parts)
+def buffer_of(one: Any) -> Buffer:
+    if not isinstance(one, PackedColumn):
+        return building.kept(one.records[0])
+    packed = one.pack()
+    arrays = (packed.starts[0, ...], packed.stops[0, ...], *packed.parts)
     start, stop, *parts = map(specs.to_tensor, arrays)
-    return building.dataset_of_bundle(packing.bundle(parts, start, stop), kind)
+    return building.dataset_of_bundle(packing.bundle(parts, start, stop), one.kind)
+
+
+def build(recipe: Recipe, words: Mapping[Any, Array], place: int) -> Buffer:
+    return building.build(recipe, words, place) if recipe.chain.changes else building.kept(recipe)
+
+
+def draws(functions: Sequence[Any], has_seeds: bool) -> Draws:
+    words = element_keys.draw_words(functions)
+    return Draws(words, element_keys.call_seed() if has_seeds else None)
+
+
+def conversion(form: Form, kind: SequenceType, where: Where) -> Sequence[Link]:
+    stand_in = tf_form(form).stand_in
+    conformed = sequences.conform_dataset(stand_in, kind, where)
+    links: Any = [] if conformed is stand_in else [parsing.link_of(conformed)]
+    return links
 
 
 def to_dataset(buffer: Buffer, kind: SequenceType) -> object:
-    return specs.to_dataset(buffer, kind)
+    return specs.to_dataset(specs.held(buffer), kind)
+
+
+def elements(buffer: Buffer, kind: SequenceType) -> Iterator[list[Array]]:
+    for element in specs.to_dataset(buffer, kind):
+        yield list(map(specs.to_array, tf.nest.flatten(element, expand_composites=True)))
 
 
 def advice(cohort: Sequence[Any]) -> Iterator[str]:

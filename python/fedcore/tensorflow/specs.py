@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore import _providers
 from fedcore.runtime.values import frozen
+from fedcore.runtime.values.columns import Column
 from fedcore.tensorflow.internals.tensors import array_view, eager_tensor, tensor_view
 from fedcore.types import SequenceType, TensorType, Type, tensors, type_to_tf_tensor_specs
 from fedcore.types.arrays import Array
@@ -45,6 +47,8 @@ def held(value: Any) -> Any:
     """Any language's buffer as an eager tensor."""
     if isinstance(value, tf.Tensor):
         return value
+    if isinstance(value, Column):
+        return _providers.datasets().buffer_of(value)
     return lent(value) if frozen.is_frozen(value) else to_tensor(np.asarray(value))
 
 

@@ -9,9 +9,8 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
+from fedcore.runtime.sequences.column import DatasetColumn, Reading
 from fedcore.tensorflow.data import lazy
-from fedcore.tensorflow.data.column import DatasetColumn
-from fedcore.tensorflow.optimise.hoisting import Reading
 from shorthand import mapped
 
 Dataset = tf.data.Dataset

@@ -4,10 +4,10 @@ import contextlib
 
 import numpy as np
 
+from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.data import records
-from fedcore.tensorflow.data.recipes import Recipe, Recipes
 from fedcore.tensorflow.data.records import Record
 from fedcore.types import SequenceType
 

@@ -12,7 +12,7 @@ from ray import cloudpickle
 
 from fedcore.backends.ray import functions, tensors
 from fedcore.backends.ray.tensors import CannotTravelError
-from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.runtime.sequences.forms import Form
 from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.types.arrays import Array
@@ -63,9 +63,9 @@ class _Pickler(cloudpickle.CloudPickler):
             return recipe
         if isinstance(item, tf.Tensor):
             return tensors.tensor_recipe(item)
-        if isinstance(item, ElementForm):
+        if isinstance(item, Form):
             # A worker needs the tensors alone, and may not know the containers.
-            return item.flat.__reduce__()
+            return Form.of_tensors, (item.components,)
         if isinstance(item, LocalFunction):
             self.tokens += functions.python_tokens(item.graph)
             self.is_seeded |= effects.has_seeded_randomness(item.graph)

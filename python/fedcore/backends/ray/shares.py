@@ -14,11 +14,11 @@ from fedcore.backends.ray.store import Store, Stored
 from fedcore.backends.ray.worker import Task
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
+from fedcore.runtime.sequences.column import DatasetColumn
+from fedcore.runtime.sequences.recipes import Recipes
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.columns import TensorColumn
 from fedcore.tensorflow import specs
-from fedcore.tensorflow.data.column import DatasetColumn
-from fedcore.tensorflow.data.recipes import Recipes
 from fedcore.types.arrays import Array
 
 # With fewer, a worker's threads would mostly wait for one another at the end of a piece.

@@ -17,9 +17,10 @@ from fedcore.runtime import optimisations, plain
 from fedcore.runtime.plan import plans
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
+from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.values.columns import PackedColumn
 from fedcore.runtime.workers import Stopper
-from fedcore.tensorflow.data.column import DatasetColumn
+from fedcore.tensorflow import specs
 from fedcore.tensorflow.data.records import Opaque
 from fedcore.types import SequenceType
 
@@ -242,4 +243,6 @@ def _separate(column: Any) -> Any:
     """A dataset made from packed sequences refers to their whole chunk, which would go along."""
     if not isinstance(column, PackedColumn):
         return column
-    return DatasetColumn(column.kind, [Opaque(column.item(i)) for i in range(len(column))])
+    return DatasetColumn(
+        column.kind, [Opaque(specs.held(column.item(i))) for i in range(len(column))]
+    )

@@ -85,13 +85,13 @@ class Sequences:
             self, steps=(*self.steps, *steps), numbers=(*self.numbers, *more)
         )
 
-    def _numbers_of_steps(self) -> list[Sequence[Array]]:
+    def numbers_of_steps(self) -> list[Sequence[Array]]:
         remaining = iter(self.numbers)
         return [list(itertools.islice(remaining, step.width)) for step in self.steps]
 
     def size(self, most: Each = math.inf) -> tuple[Size, Array]:
         """Of each client's first `most` elements; and about the bytes that they take on the way."""
-        pairs = list(zip(self.steps, self._numbers_of_steps(), strict=True))
+        pairs = list(zip(self.steps, self.numbers_of_steps(), strict=True))
         wanted = [most]
         for step, numbers in reversed(pairs):
             wanted.append(step.needs(wanted[-1], numbers))
@@ -126,7 +126,7 @@ class _Walk:
     def __init__(self, sequences: Sequences, places: Array, words: Mapping[Any, Array]) -> None:
         self._sequences, self._places, self._words = sequences, places, words
         steps = sequences.steps
-        self._numbers = sequences._numbers_of_steps()
+        self._numbers = sequences.numbers_of_steps()
         self._first_change = next((i for i, step in enumerate(steps) if step.changes), len(steps))
         self._earlier = np.zeros((len(steps), len(sequences)), np.int64)
 

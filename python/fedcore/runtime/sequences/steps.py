@@ -112,6 +112,20 @@ class Cache(Step):
 
 
 @dataclasses.dataclass(frozen=True)
+class Reorder(Step):
+    """Puts an element's tensors in another order."""
+
+    order: tuple[int, ...]
+    only_chooses = False
+
+    def apply(self, found: Elements, this: Pass) -> Elements:
+        return self.of(found)
+
+    def of(self, found: Elements) -> Elements:
+        return dataclasses.replace(found, tensors=[found.tensors[index] for index in self.order])
+
+
+@dataclasses.dataclass(frozen=True)
 class Range(Step):
     """Numbers the elements of a table with no tensors, given a start, a stop and a step."""
 
@@ -181,6 +195,10 @@ class Shard(Step):
 class Repeat(Step):
     is_once: bool
     width = 1
+
+    @classmethod
+    def times(cls, count: int) -> Repeat:
+        return cls(is_once=count in (0, 1))
 
     @property
     def rereads(self) -> bool:

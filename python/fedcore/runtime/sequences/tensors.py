@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,9 @@ MAX_BYTES = 64 << 20
 """The most that a chunk's elements take. One client with more is read element by element."""
 INDEX_BYTES = 8
 
+_T = TypeVar("_T")
+_is_limited = contextvars.ContextVar("is_limited", default=True)
+
 
 class CannotPackError(Exception):
     """Sequences cannot be worked out on arrays. The message says why, and what would help."""
@@ -31,8 +35,15 @@ class TooLargeError(CannotPackError):
 
 
 def check_size(size: float) -> None:
-    if size > MAX_BYTES:
+    if size > MAX_BYTES and _is_limited.get():
         raise TooLargeError(f"it is endless, or larger than {MAX_BYTES >> 20} MiB")
+
+
+def of_any_size(items: Iterator[_T]) -> Iterator[_T]:
+    """The same items, none of which is too large to make: each is the least that will do."""
+    context = contextvars.Context()
+    context.run(_is_limited.set, False)
+    return iter(lambda: context.run(lambda: next(items, None)), None)
 
 
 class RowReader(Protocol):
@@ -170,14 +181,15 @@ class Tensors:
             return spans(self.starts, self.lengths, self.order)
         return np.arange(len(self)) if self.order is None else self.order
 
-    def values(self) -> Array:
+    def values(self, must_copy: bool = False) -> Array:
         """Their rows, end to end."""
         tables, first = self.tables, self.tables[0]
         count = len(self) if self.starts is None else int(self.lengths.sum())
         found = tables.found if isinstance(tables, ManyTables) else _core.RowTables.of(tables)
         if found is None:
             return _take_slowly(tables, self.row_numbers())
-        if count == first.shape[0] and np.array_equal(self.row_numbers(), np.arange(count)):
+        is_whole = not must_copy and count == first.shape[0]
+        if is_whole and np.array_equal(self.row_numbers(), np.arange(count)):
             return np.asarray(first)
         taken = layouts.aligned(np.empty, (count, *first.shape[1:]), np.dtype(first.dtype))
         if self.starts is None:

@@ -85,6 +85,13 @@ class Turns:
         return [x for item, kind in pairs for x in item.at(call.elements).parts(kind, call.edges)]
 
 
+def of_everyone(settled: Elements) -> Call:
+    """One call for all the clients, in their order."""
+    runs = np.ascontiguousarray(settled.firsts), np.ascontiguousarray(settled.counts), None
+    clients = np.arange(len(settled.counts))
+    return Call(clients, *_core.plan_turns(runs, _numbered_shapes(settled.tensors), clients))
+
+
 def _numbered_shapes(found: Sequence[Tensors]) -> Array:
     """Equal for elements of the same shapes, and larger for larger batches."""
     varying = {(id(x.starts), id(x.heads)): x for x in found if x.starts is not None}

@@ -70,9 +70,6 @@ class Arguments:
                 is_list = isinstance(cohort, list)
                 part = [cohort[at] for at in positions] if is_list else cohort[positions]
                 self._read_clients(part, leaf.kind, where)
-            elif isinstance(leaf, columns.ListedSequences):
-                part = [leaf.clients[at] for at in positions]
-                self.leaves.append(columns.ListedSequences(leaf.kind, part))
             elif isinstance(leaf, Column):
                 self.leaves.append(columns.from_items(leaf.kind, list(map(leaf.item, positions))))
             else:

@@ -55,7 +55,7 @@ class Column(abc.ABC):
 
     @abc.abstractmethod
     def item(self, client: int) -> Buffer:
-        """One client's tensor or sequence."""
+        """One client's tensor or sequence. A sequence of no language is a column of one."""
 
     def stacked(self) -> Array:
         """For a column of tensors of one shape: one array, with the clients on its first axis."""
@@ -68,6 +68,11 @@ class Column(abc.ABC):
 
     def repeated(self, count: int) -> Column:
         """For a column of one dataset: so many copies, each unread."""
+        raise NotImplementedError
+
+    @classmethod
+    def joined(cls, kind: SequenceType, items: Sequence[Any]) -> Column:
+        """The column of sequences that are each a column of this class."""
         raise NotImplementedError
 
     def lasting_arrays(self) -> list[Array]:
@@ -137,7 +142,7 @@ class PackedColumn(Column):
         """All of this column's clients; the runtime calls it on one chunk at a time."""
 
     def item(self, client: int) -> Buffer:
-        return _providers.datasets().unpack(self.chunk(client, client + 1).pack(), self.kind)
+        return self.chunk(client, client + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +161,13 @@ class ListedSequences(PackedColumn):
     def sizes(self) -> Array:
         sizes = (sum(a.nbytes for element in client for a in element) for client in self.clients)
         return np.fromiter(sizes, np.int64, len(self))
+
+    def repeated(self, count: int) -> ListedSequences:
+        return ListedSequences(self.kind, self.clients * count)
+
+    @classmethod
+    def joined(cls, kind: SequenceType, items: Sequence[Any]) -> ListedSequences:
+        return cls(kind, [client for item in items for client in item.clients])
 
     def pack(self) -> layouts.PackedSequences:
         return layouts.pack_sequences(self.clients, self.kind)
@@ -178,6 +190,10 @@ class Cohort(Sequence[Any]):
 
 def from_items(kind: Any, items: Sequence[Buffer]) -> Column:
     if isinstance(kind, SequenceType):
+        if not items:
+            return ListedSequences(kind, [])
+        if len(set(map(type, items))) == 1 and isinstance(items[0], Column):
+            return items[0].joined(kind, items)
         return _providers.datasets().column(kind, items)
     return TensorColumn(kind, list(map(host_array, items)))
 

@@ -140,6 +140,15 @@ def leaf_order(given: SequenceType, kind: SequenceType, where: Where) -> list[in
     return order
 
 
+def component_sources(
+    given: SequenceType, kind: SequenceType, where: Where
+) -> tuple[int, ...] | None:
+    """As `leaf_order`, with the tensors of both in a dataset's order; None if no tensor moves."""
+    order, own = leaf_order(given, kind, where), component_order(given)
+    wanted = tuple(order[index] for index in component_order(kind))
+    return None if wanted == own else tuple(map(own.index, wanted))
+
+
 def aligned(make: Callable[..., Array], shape: tuple[int, ...], dtype: tensors.DType) -> Array:
     """`np.empty` or `np.zeros`, where TensorFlow and JAX can read it without a copy."""
     size = math.prod(shape) * dtype.itemsize

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedcore import _providers, structure
+from fedcore.runtime.sequences import chains
+from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import padding
 from fedcore.simulation.datasets.populations import ArrayPopulation, Population, Seen
@@ -67,17 +69,13 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
 
     def _recipes(self, selection: Selection) -> Any:
         """Those of some clients, if they need no dataset each."""
-        from fedcore.simulation.datasets import tf_datasets
-
         if (found := self._population.all_examples(selection, self._seen)) is None:
             return None
         plan, are_rows = selection.batching, isinstance(self._population, ArrayPopulation)
         if plan.shuffle and not are_rows and np.isinf(found.sequences.size()[0].length).any():
             return None
         places = selection.place_numbers() if plan.shuffle else 0
-        found = found.then(
-            tf_datasets.links_of(found.chain.form, plan, selection.key, places, are_rows)
-        )
+        found = found.then(plan.links(found.chain.form, selection.key, places, are_rows))
         return None if found.chain.why_not_followed else found
 
     def _datasets(self, selection: Selection) -> Iterator[Any]:
@@ -103,15 +101,12 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
             yield dataset
 
     def column(self, kind: SequenceType, where: Where) -> columns.Column | None:
-        from fedcore.tensorflow.data import records
-        from fedcore.tensorflow.data.column import DatasetColumn
-
         if self._changed is not None:
             return None
         if (recipes := self._recipes(self._selection)) is None:
             datasets = list(self)
             return _providers.datasets().read(datasets, kind, where.at_client, datasets.__getitem__)
-        conformed = recipes.then(records.conversion(recipes.chain.form, kind, where))
+        conformed = recipes.then(chains.conversion(recipes.chain.form, kind, where))
         return DatasetColumn.for_call(kind, conformed)
 
     def identities(self) -> list[object]:

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from fedcore.runtime.sequences import following
+from fedcore.runtime.sequences.chains import Chain
+from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.simulation.datasets import cells
 from fedcore.simulation.datasets.batching import Batching
 from fedcore.simulation.datasets.groups import Groups
@@ -21,7 +24,6 @@ from fedcore.types.arrays import Array
 
 if TYPE_CHECKING:
     from fedcore.simulation.datasets.tf_datasets import TableDatasets
-    from fedcore.tensorflow.data.recipes import Recipes
     from fedcore.tensorflow.data.shared_steps import SharedSteps
 
 # Part of the stored format, through the fingerprint.
@@ -43,9 +45,9 @@ class Population(abc.ABC):
 
     def sequence_type(self, plan: Batching) -> SequenceType:
         """The type of a selected client."""
-        from fedcore.simulation.datasets import tf_datasets
+        from fedcore.tensorflow.data.forms import ElementForm
 
-        return tf_datasets.sequence_type(self._example_spec, plan)
+        return plan.sequence_type(ElementForm.of(self._example_spec))
 
     @abc.abstractmethod
     def examples_of(self, client: int, place: int, seen: Seen) -> Any:
@@ -135,21 +137,28 @@ class ArrayPopulation(Population):
     def __init__(self, groups: Groups, table: Table) -> None:
         super().__init__(groups.keys, None)
         self.groups, self.table = groups, table
+        self._chain = Chain.of(table.form)
+        self._rows = following.Table(table.tensors, table.row_bytes, groups.order, is_shared=True)
+
+    def recipe_of(self, client: int) -> Recipe:
+        numbers = int(self.groups.starts[client]), int(self.groups.counts[client])
+        return Recipe(self._chain, self._rows, numbers)
 
     @functools.cached_property
     def datasets(self) -> TableDatasets:
         from fedcore.simulation.datasets.tf_datasets import TableDatasets
 
-        return TableDatasets(self.groups, self.table)
+        return TableDatasets(self.groups, self.table, self.recipe_of)
 
     def sequence_type(self, plan: Batching) -> SequenceType:
-        return self.table.sequence_type(plan.batch_size is not None)
+        return plan.sequence_type(self.table.form)
 
     def examples_of(self, client: int, place: int, seen: Seen) -> Any:
         return self.datasets.of_client(client)
 
     def all_examples(self, selection: Selection, seen: Seen) -> Recipes:
-        return self.datasets.of_clients(selection.clients)
+        runs = self.groups.starts, self.groups.counts
+        return Recipes.of_table(self.table.form, self._rows, *runs, selection.clients)
 
     def find(self, client_ids: Any) -> Array:
         keys = self.groups.keys

@@ -10,12 +10,13 @@ from typing import Any, cast
 import numpy as np
 
 from fedcore import structure
+from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.sequences.tensors import Tensors
 from fedcore.simulation.datasets import arrow_columns, cells, headers, lazy_arrays, text_cells
 from fedcore.simulation.datasets.cells import Origin
 from fedcore.simulation.datasets.lazy_arrays import LazyRows
 from fedcore.simulation.datasets.leaves import Leaf, UnevenRows, as_tensors
-from fedcore.types import SequenceType, TensorType, arrays, containers, core, tensors
+from fedcore.types import TensorType, arrays, containers, core, tensors
 from fedcore.types.arrays import Array
 
 _VALUE = "a number, a boolean or a string"
@@ -40,6 +41,10 @@ class Table:
         return cls(example, structure.flatten(nest))
 
     @functools.cached_property
+    def form(self) -> Form:
+        return Form(self.example)
+
+    @functools.cached_property
     def row_bytes(self) -> int:
         return sum(x[:1].nbytes if isinstance(x, np.ndarray) else x.row_bytes for x in self.leaves)
 
@@ -62,12 +67,6 @@ class Table:
                 gathered[-1] = np.full(shape, b"" if values.dtype.hasobject else 0, values.dtype)
                 gathered[-1][np.arange(leaf.longest) < chosen.lengths[:, None]] = values
         return gathered
-
-    def sequence_type(self, is_batched: bool) -> SequenceType:
-        def element(row: Any) -> TensorType:
-            return TensorType(row.dtype, (None, *row.shape)) if is_batched else row
-
-        return SequenceType(structure.map_structure(element, self.example))
 
 
 def read_arrays(nest: Any, count: int) -> Table:

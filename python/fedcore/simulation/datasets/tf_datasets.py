@@ -6,17 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedcore.runtime.sequences import batches, following, steps
+from fedcore.runtime.sequences.recipes import Recipe
 from fedcore.simulation.datasets.batching import Batching
 from fedcore.simulation.datasets.groups import Groups
 from fedcore.simulation.datasets.tables import Table
 from fedcore.tensorflow import specs
-from fedcore.tensorflow.data import lazy, parsing
-from fedcore.tensorflow.data.chains import Chain, Link
-from fedcore.tensorflow.data.forms import ElementForm
-from fedcore.tensorflow.data.recipes import Recipe, Recipes
+from fedcore.tensorflow.data import lazy
+from fedcore.tensorflow.data.forms import tf_form
 from fedcore.tensorflow.graph import packing
-from fedcore.types import SequenceType
 from fedcore.types.arrays import Array
 
 _BLOCK_BYTES = 1 << 20
@@ -25,28 +22,19 @@ _BLOCK_BYTES = 1 << 20
 class TableDatasets:
     """Datasets of the groups of a table's rows."""
 
-    def __init__(self, groups: Groups, table: Table) -> None:
-        self._groups, self._table = groups, table
-        self.element_spec = tf.nest.map_structure(specs.leaf_spec, table.example)
-        self._chain = Chain.of(ElementForm.of(self.element_spec))
-        self._rows = following.Table(table.tensors, table.row_bytes, groups.order, is_shared=True)
-
-    def of_clients(self, positions: Array) -> Recipes:
-        groups = self._groups
-        return Recipes.of_table(
-            self._chain.form, self._rows, groups.starts, groups.counts, positions
-        )
+    def __init__(self, groups: Groups, table: Table, recipe_of: Callable[[int], Recipe]) -> None:
+        self._groups, self._table, self._recipe_of = groups, table, recipe_of
+        self.element_spec = tf_form(table.form).spec()
 
     def of_client(self, position: int) -> Any:
         """Outside a graph, the rows are gathered when they are first read."""
         if not tf.executing_eagerly():
             return self._slices(self._parts(self._groups.rows(np.array([position]))))
-        numbers = int(self._groups.starts[position]), int(self._groups.counts[position])
-        return lazy.LazyDataset(Recipe(self._chain, self._rows, numbers))
+        return lazy.LazyDataset(self._recipe_of(position))
 
     def _parts(self, rows: Array) -> list[Array]:
         """The rows as packed elements. For a leaf of one shape, that is the rows themselves."""
-        pairs = zip(self._table.tensors, self._chain.form.components, strict=True)
+        pairs = zip(self._table.tensors, self._table.form.components, strict=True)
         return [part for leaf, kind in pairs for part in leaf.at(rows).parts(kind)]
 
     def of_many_rows(self, rows: Array) -> Any:
@@ -76,7 +64,7 @@ class TableDatasets:
 
     def _read_later(self, rows_of: Callable[[Any], Array], argument: Any) -> Any:
         """In a graph: the dataset of some rows. Python reads them, so the graph holds no data."""
-        held = packing.sequence_part_specs(self._chain.form.flat_kind)
+        held = packing.sequence_part_specs(self._table.form.flat_kind)
         parts = tf.numpy_function(
             lambda value: self._parts(rows_of(value)), [argument], [spec.dtype for spec in held]
         )
@@ -92,41 +80,8 @@ class TableDatasets:
             )
         # The last part has a row for each element, whichever way its leaf is packed.
         bundle = packing.bundle(flat, tf.constant(0, tf.int64), tf.shape(flat[-1], tf.int64)[0])
-        variant = packing.Elements(bundle, self._chain.form.flat_kind).as_dataset()
+        variant = packing.Elements(bundle, self._table.form.flat_kind).as_dataset()
         return tf.data.experimental.from_variant(variant, self.element_spec)
-
-
-def sequence_type(example_spec: Any, plan: Batching) -> SequenceType:
-    form = ElementForm.of(example_spec)
-    return SequenceType((form if plan.batch_size is None else form.batched).spec())
-
-
-def links_of(
-    form: ElementForm, plan: Batching, key: int, places: Any, are_rows: bool
-) -> list[Link]:
-    """What a round does to the examples of the clients at these places.
-
-    Those that `are_rows` of a table are shuffled by sorting, and padded if they are uneven.
-    """
-    batch, links = None, []
-    if plan.batch_size is not None:
-        is_uneven = are_rows and not all(leaf.shape.is_fully_defined() for leaf in form.leaves)
-        batch = batches.Batch(False, tuple(map(_to_longest, form.leaves)) if is_uneven else None)
-        form = form.batched
-    if plan.shuffle:
-        most = {"most": plan.most_rows} if are_rows else {}
-        epochs = batches.Epochs(plan.epochs_reached, batch, are_rows, **most)
-        signed = int(np.uint64(key).view(np.int64))
-        links.append(Link(epochs, form, (signed, places, plan.batch_size or 1)))
-    else:
-        links += [Link(batch, form, (plan.batch_size or 1,))] if batch else []
-        links += [Link(parsing.repeat(plan.epochs)[0], form, (plan.epochs,))] * (plan.epochs > 1)
-    return links + ([Link(steps.Take(), form, (plan.max_batches,))] if plan.max_batches else [])
-
-
-def _to_longest(leaf: Any) -> batches.Padding:
-    filler = b"" if leaf.dtype == tf.string else np.zeros((), leaf.dtype.as_numpy_dtype)
-    return batches.Padding.of(np.array([-1 if n is None else n for n in leaf.shape], int), filler)
 
 
 def for_round(dataset: Any, plan: Batching, key: int, place: int) -> Any:
@@ -135,4 +90,4 @@ def for_round(dataset: Any, plan: Batching, key: int, place: int) -> Any:
         may_be_endless = recipe is None or (recipe.chain.steps and recipe.length == np.inf)
         if may_be_endless and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise ValueError("shuffle: expected a dataset that ends, found an endless one.")
-    return lazy.then(dataset, links_of(lazy.form_of(dataset), plan, key, place, are_rows=False))
+    return lazy.then(dataset, plan.links(lazy.form_of(dataset), key, place, are_rows=False))

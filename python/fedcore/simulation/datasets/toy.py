@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.sequences.tensors import Tensors
 from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import client_data, populations
@@ -15,7 +16,6 @@ from fedcore.simulation.datasets.client_data import ClientData, DatasetFn
 from fedcore.tensorflow.data import lazy, parsing
 from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.tensorflow.data.lazy import LazyDataset
-from fedcore.tensorflow.data.recipes import Recipe, Recipes
 
 
 class TestClientData(ClientData):

@@ -7,16 +7,15 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore.runtime.sequences import elements
+from fedcore.runtime.sequences.column import DatasetColumn, Reading, passes_of
+from fedcore.runtime.sequences.recipes import Recipes
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.columns import Column, PackedColumn, TensorColumn
 from fedcore.tensorflow import placement, specs
-from fedcore.tensorflow.data.column import DatasetColumn, passes_of
-from fedcore.tensorflow.data.recipes import Recipes
 from fedcore.tensorflow.data.records import Opaque
 from fedcore.tensorflow.internals.running import run_op
 from fedcore.tensorflow.many_clients.across_clients import Form
-from fedcore.tensorflow.optimise.hoisting import Reading
 from fedcore.types import SequenceType
 
 Feed: TypeAlias = tuple[Form, list[Any]]
@@ -29,7 +28,8 @@ def feed(column: Column) -> Feed:
             # The graph makes a dataset in less time than Python does.
             with contextlib.suppress(CannotPackError):
                 return packed(column, Reading(column.kind))
-        return Form.DATASETS, [_stack_variants(list(map(column.item, range(len(column)))))]
+        items = map(column.item, range(len(column)))
+        return Form.DATASETS, [_stack_variants(list(map(specs.held, items)))]
     if isinstance(column, PackedColumn):
         return Form.ARRAYS, _tensors(column.pack())
     assert isinstance(column, TensorColumn)

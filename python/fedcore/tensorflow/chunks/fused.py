@@ -13,13 +13,14 @@ from fedcore.runtime.plan import scheduling
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, unique
 from fedcore.runtime.reducers.elementwise import Elementwise
+from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import TensorColumn
 from fedcore.tensorflow import compile, specs, stopping
 from fedcore.tensorflow.chunks import looping
 from fedcore.tensorflow.chunks.lockstep import LockstepPass
-from fedcore.tensorflow.data.column import DatasetColumn
+from fedcore.tensorflow.data import records
 from fedcore.tensorflow.data.trailing_maps import Maps
 from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.local import LocalFunction
@@ -122,7 +123,7 @@ class FusedPass(CompiledPass):
             slot: split
             for slot in self.step.block.parameters
             if isinstance(column := values.get(slot), DatasetColumn)
-            and (split := column.before_maps())
+            and (split := records.before_maps(column))
         }
         if not found or not compile.is_on("trailing_maps"):
             return self, values

@@ -10,6 +10,7 @@ from fedcore.runtime import plain
 from fedcore.runtime.plan import scheduling
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
+from fedcore.runtime.sequences.column import DatasetColumn, NeedsPassesError, Reading, passes_of
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.sequences.turns import Call, Turns
 from fedcore.runtime.values import layouts
@@ -17,13 +18,11 @@ from fedcore.runtime.values.columns import Column, TensorColumn
 from fedcore.runtime.workers import Stopper, compiling
 from fedcore.tensorflow import compile, stopping
 from fedcore.tensorflow.chunks import looping
-from fedcore.tensorflow.data.column import DatasetColumn, NeedsPassesError, passes_of
 from fedcore.tensorflow.many_clients import together
 from fedcore.tensorflow.many_clients.across_clients import ClientFunction
 from fedcore.tensorflow.many_clients.stacked import NeedsLoopError
 from fedcore.tensorflow.many_clients.together import Together
 from fedcore.tensorflow.optimise.dataset_fusion import NeedsRealDatasetError
-from fedcore.tensorflow.optimise.hoisting import Reading
 from fedcore.types import SequenceType
 from fedcore.types.arrays import Array
 from fedcore.types.core import known_shape

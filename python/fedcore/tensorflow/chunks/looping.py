@@ -9,6 +9,7 @@ from typing import Any, cast
 import tensorflow as tf
 
 from fedcore.runtime.plan.steps import Block
+from fedcore.runtime.sequences.column import DatasetColumn, NeedsPassesError, Reading
 from fedcore.runtime.sequences.tensors import CannotPackError, TooLargeError
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import Column
@@ -17,7 +18,6 @@ from fedcore.tensorflow import compile, failures, specs, stopping
 from fedcore.tensorflow.chunks import feeds
 from fedcore.tensorflow.chunks.feeds import Feed
 from fedcore.tensorflow.data import graph_steps
-from fedcore.tensorflow.data.column import DatasetColumn, NeedsPassesError
 from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.packing import InPasses
@@ -25,7 +25,6 @@ from fedcore.tensorflow.graph.wiring import Wiring
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.tensorflow.many_clients.across_clients import ClientFunction, ClientLoop, Form
 from fedcore.tensorflow.optimise.dataset_fusion import NeedsRealDatasetError
-from fedcore.tensorflow.optimise.hoisting import Reading
 from fedcore.types import SequenceType
 
 _MAX_PASSES = 128

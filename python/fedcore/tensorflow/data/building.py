@@ -1,7 +1,9 @@
 """The tf.data op that does each step, for whatever needs a real dataset."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,24 +11,56 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore.runtime.sequences import batches, steps
+from fedcore.runtime.sequences.chains import Link
 from fedcore.runtime.sequences.following import Sequences
+from fedcore.runtime.sequences.forms import Form
+from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.sequences.tensors import TooLargeError
 from fedcore.runtime.values import layouts
-from fedcore.tensorflow import specs
-from fedcore.tensorflow.data.chains import Link
-from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.tensorflow import placement, specs
+from fedcore.tensorflow.data.forms import tf_form
 from fedcore.tensorflow.executable import Executable
 from fedcore.tensorflow.graph import graphs, packing
-from fedcore.types import SequenceType
+from fedcore.types import SequenceType, TensorType, tensors
 from fedcore.types.arrays import Array
 
 _ops = tf.raw_ops
 _plain = tf.autograph.experimental.do_not_convert
 
 
-def dataset(
+def build(recipe: Recipe, words: Mapping[Any, Array] | None = None, place: int = 0) -> Any:
+    """The variant of a real dataset that has never been read.
+
+    Given a call's `words`, its functions take keys as they do for that `place` in a cohort.
+    """
+    own = Recipes.of([recipe]).trimmed()
+    numbers = iter(own[0].numbers[2:])
+    links = [
+        Link(step, form, tuple(itertools.islice(numbers, step.width)))
+        for step, form, _ in (own.chain.links if words is None else own.chain.keyed)
+    ]
+    if words is not None and own.chain.changes:
+        # How far a prefetch reads ahead depends on timing, and would decide later orders.
+        links = [link for link in links if not isinstance(link.step, steps.Prefetch)]
+    rows = dataclasses.replace(own.sequences, steps=(), numbers=())
+    with placement.on_host():
+        return _of_rows(rows, own.chain.root.form, links, words, place)
+
+
+def kept(recipe: Recipe) -> Any:
+    """The variant of one that never changes."""
+    if recipe.variant is None:
+        recipe.variant = build(recipe)
+    return recipe.variant
+
+
+def _attrs(form: Form) -> dict[str, Any]:
+    return tf_form(form).attrs
+
+
+def _of_rows(
     rows: Sequences,
-    form: ElementForm,
+    form: Form,
     links: Sequence[Link],
     words: Mapping[Any, Array] | None,
     place: int,
@@ -49,9 +83,9 @@ def dataset(
     return variant
 
 
-def after(variant: Any, form: ElementForm, link: Link, is_keyed: bool = False) -> Any:
+def after(variant: Any, form: Form, link: Link, is_keyed: bool = False) -> Any:
     """The step on a dataset of this `form`."""
-    step, numbers, attrs = link.step, link.numbers, link.form.attrs
+    step, numbers, attrs = link.step, link.numbers, _attrs(link.form)
     given = {"input_dataset": variant, **attrs}
     match step:
         case steps.Range():
@@ -64,6 +98,9 @@ def after(variant: Any, form: ElementForm, link: Link, is_keyed: bool = False) -
             return _ops.PrefetchDataset(buffer_size=numbers[0], **given)
         case steps.Cache():
             return _ops.CacheDatasetV2(filename="", cache=_ops.DummyMemoryCache(), **given)
+        case steps.Reorder():
+            reorder = _plain(lambda *element: tuple(element[index] for index in step.order))
+            return specs.to_variant(_dataset(variant, tf_form(form).flat).map(reorder))
         case steps.Shuffle():
             return _ops.ShuffleDatasetV3(**_shuffling(numbers, step.reshuffles), **given)
         case batches.Batch():
@@ -71,8 +108,8 @@ def after(variant: Any, form: ElementForm, link: Link, is_keyed: bool = False) -
         case batches.Epochs():
             return _shuffled_epochs(variant, form, step, link)
         case steps.Filter() if is_keyed and step.function.key_rows:
-            kept = step.function.stage("FilterDataset", variant, is_keyed, **form.attrs)
-            keyless = _dataset(kept, form.flat).map(_plain(lambda *element: element[:-1]))
+            found = step.function.stage("FilterDataset", variant, is_keyed, **_attrs(form))
+            keyless = _dataset(found, tf_form(form).flat).map(_plain(lambda *element: element[:-1]))
             return specs.to_variant(keyless)
         case steps.Filter():
             return step.function.stage("FilterDataset", variant, is_keyed, **attrs)
@@ -84,18 +121,20 @@ def after(variant: Any, form: ElementForm, link: Link, is_keyed: bool = False) -
     return step.function.stage(op, variant, is_keyed, **attrs)
 
 
-def _dataset(variant: Any, form: ElementForm) -> Any:
-    return tf.data.experimental.from_variant(variant, form.spec())
+def _dataset(variant: Any, form: Form) -> Any:
+    return tf.data.experimental.from_variant(variant, tf_form(form).spec())
 
 
-def _parts(rows: Sequences, form: ElementForm) -> list[Any]:
+def _parts(rows: Sequences, form: Form) -> list[Any]:
     pairs = zip(rows.table.tensors, form.components, strict=True)
     return [specs.to_tensor(part) for item, kind in pairs for part in item.parts(kind)]
 
 
-def _of_parts(parts: Sequence[Any], form: ElementForm) -> Any:
+def _of_parts(parts: Sequence[Any], form: Form) -> Any:
     if all(map(layouts.is_fixed, form.components)):
-        return _ops.TensorSliceDataset(components=parts, output_shapes=form.attrs["output_shapes"])
+        return _ops.TensorSliceDataset(
+            components=parts, output_shapes=_attrs(form)["output_shapes"]
+        )
     return dataset_of_bundle(_bundle(parts), form.flat_kind)
 
 
@@ -118,28 +157,28 @@ def _is_reshuffle(step: steps.Step) -> bool:
 
 def _shuffle_and_repeat(variant: Any, shuffle: Link, count: int) -> Any:
     """tf.data joins the two, which then count one pass fewer than they would apart."""
-    settings = {**_shuffling(shuffle.numbers, True), **shuffle.form.attrs}
+    settings = {**_shuffling(shuffle.numbers, True), **_attrs(shuffle.form)}
     return _ops.ShuffleAndRepeatDatasetV2(input_dataset=variant, count=count, **settings)
 
 
-def _batch(variant: Any, step: batches.Batch | None, size: int, form: ElementForm) -> Any:
+def _batch(variant: Any, step: batches.Batch | None, size: int, form: Form) -> Any:
     if step is None:
         return variant
     given = {"input_dataset": variant, "batch_size": size, "drop_remainder": step.drops_remainder}
     if step.paddings is None:
-        return _ops.BatchDatasetV2(**given, **form.attrs)
-    dtypes = (np.dtype(leaf.dtype.as_numpy_dtype) for leaf in form.leaves)
+        return _ops.BatchDatasetV2(**given, **_attrs(form))
+    dtypes = (tensors.storage_dtype(leaf.dtype) for leaf in form.components)
     return _ops.PaddedBatchDatasetV2(
         padded_shapes=[np.array(padding.shape, np.int64) for padding in step.paddings],
         padding_values=list(
             map(specs.to_tensor, map(batches.Padding.value, step.paddings, dtypes))
         ),
-        output_shapes=form.attrs["output_shapes"],
+        output_shapes=_attrs(form)["output_shapes"],
         **given,
     )
 
 
-def shuffled(variant: Any, form: ElementForm, stream: Any) -> Any:
+def shuffled(variant: Any, form: Form, stream: Any) -> Any:
     """In one order. `Dataset.shuffle` would mix in TensorFlow's global seed."""
     return _ops.ShuffleDataset(
         input_dataset=variant,
@@ -147,7 +186,7 @@ def shuffled(variant: Any, form: ElementForm, stream: Any) -> Any:
         seed=stream,
         seed2=1,
         reshuffle_each_iteration=False,
-        **form.attrs,
+        **_attrs(form),
     )
 
 
@@ -161,14 +200,14 @@ def _epochs(step: batches.Epochs, link: Link, epoch: Any) -> Any:
     return specs.to_variant(tf.data.Dataset.from_tensor_slices(streams).flat_map(each))
 
 
-def _shuffled_epochs(variant: Any, form: ElementForm, step: batches.Epochs, link: Link) -> Any:
+def _shuffled_epochs(variant: Any, form: Form, step: batches.Epochs, link: Link) -> Any:
     def epoch(stream: Any) -> Any:
         return _batch(shuffled(variant, form, stream), step.batch, link.numbers[2], link.form)
 
     return _epochs(step, link, epoch)
 
 
-def _sorted_epochs(rows: Sequences, form: ElementForm, step: batches.Epochs, link: Link) -> Any:
+def _sorted_epochs(rows: Sequences, form: Form, step: batches.Epochs, link: Link) -> Any:
     """All epochs at once if they are small. Otherwise each is sorted when it is reached."""
     with contextlib.suppress(TooLargeError):
         packed = rows.then([step], link.numbers).passes(1)[0].packed(link.form.components)
@@ -206,7 +245,7 @@ def _sorting_keys(stream: Any, count: int) -> Any:
     return tf.bitcast(tf.bitwise.right_shift(mixed(words, 31), word(32)), tf.int64)
 
 
-def _with_keys(variant: Any, form: ElementForm, words: Array, place: int) -> Any:
+def _with_keys(variant: Any, form: Form, words: Array, place: int) -> Any:
     numbers = _ops.RandomDatasetV2(
         seed=place + 1,
         seed2=1,
@@ -215,7 +254,7 @@ def _with_keys(variant: Any, form: ElementForm, words: Array, place: int) -> Any
         output_types=[tf.int64],
         output_shapes=[[]],
     )
-    pairs = _batch(numbers, batches.Batch(True), 2, ElementForm.of(tf.TensorSpec([2], tf.int64)))
+    pairs = _batch(numbers, batches.Batch(True), 2, Form(TensorType(np.int64, [2])))
     keys = _ops.MapDataset(
         input_dataset=pairs,
         other_arguments=[specs.to_tensor(words)],
@@ -224,7 +263,7 @@ def _with_keys(variant: Any, form: ElementForm, words: Array, place: int) -> Any
         output_types=[tf.int64],
         output_shapes=[words.shape],
     )
-    return _ops.ZipDataset(input_datasets=[variant, keys], **form.attrs)
+    return _ops.ZipDataset(input_datasets=[variant, keys], **_attrs(form))
 
 
 @functools.cache

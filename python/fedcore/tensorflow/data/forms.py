@@ -1,4 +1,4 @@
-"""The element type of a dataset, with all that is worked out from it kept for the next one."""
+"""A `Form` as tf.data has it."""
 
 from __future__ import annotations
 
@@ -9,19 +9,21 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.runtime.sequences.forms import Form
+from fedcore.tensorflow import specs
 from fedcore.tensorflow.internals.datasets import dataset_attrs
-from fedcore.types import SequenceType, TensorType
+from fedcore.types import TensorType
 
 _MAX_CALLS = 256
 
 _known: weakref.WeakValueDictionary[Hashable, ElementForm] = weakref.WeakValueDictionary()
 
 
-class ElementForm:
+class ElementForm(Form):
     """Equal specs of dense tensors in plain containers have one form."""
 
     def __init__(self, spec: Any) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self.leaves = tf.nest.flatten(spec)
         self.is_dense = bool(self.leaves) and all(
             isinstance(leaf, tf.TensorSpec) and leaf.dtype not in (tf.variant, tf.resource)
@@ -29,8 +31,6 @@ class ElementForm:
         )
         # What calls on such a dataset have made, by what is known of the call.
         self.calls: dict[Hashable, Any] = {}
-        # The links that take such a dataset to a sequence type, which are mostly none.
-        self.conversions: dict[SequenceType, Any] = {}
 
     @classmethod
     def of(cls, spec: Any) -> ElementForm:
@@ -40,7 +40,7 @@ class ElementForm:
         return form
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._spec,)
+        return _arrive, (self.example,)
 
     def remember(self, key: Hashable | None, made: Any) -> None:
         if len(self.calls) >= _MAX_CALLS:
@@ -59,16 +59,11 @@ class ElementForm:
 
     def spec(self) -> Any:
         """A copy, which its user may change."""
-        return tf.nest.pack_sequence_as(self._spec, self.leaves)
+        return tf.nest.pack_sequence_as(self.example, self.leaves)
 
     @functools.cached_property
     def components(self) -> tuple[TensorType, ...]:
         return tuple(TensorType(leaf.dtype, leaf.shape) for leaf in self.leaves)
-
-    @functools.cached_property
-    def flat_kind(self) -> SequenceType:
-        """The type of a sequence of the same tensors in a tuple."""
-        return SequenceType(self.components)
 
     @functools.cached_property
     def stand_in(self) -> Any:
@@ -92,6 +87,15 @@ class ElementForm:
     def attrs(self) -> dict[str, Any]:
         """The `output_types` and `output_shapes` of an op that makes such a dataset."""
         return dataset_attrs(self.stand_in)
+
+
+def tf_form(form: Form) -> ElementForm:
+    if isinstance(form, ElementForm):
+        return form
+    if (found := vars(form).get("tf_form")) is None:
+        spec = tf.nest.map_structure(specs.leaf_spec, form.example)
+        found = vars(form)["tf_form"] = ElementForm.of(spec)
+    return found
 
 
 def _arrive(spec: Any) -> ElementForm:

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore.runtime.sequences import batches, steps
+from fedcore.runtime.sequences.chains import Link
 from fedcore.tensorflow.data import parsing
-from fedcore.tensorflow.data.chains import Link
 from fedcore.tensorflow.data.element_functions import ElementFunction
 from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.tensorflow.graph import graphs

@@ -9,11 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore.runtime.sequences import steps
+from fedcore.runtime.sequences.chains import Link
+from fedcore.runtime.sequences.recipes import Recipe
 from fedcore.tensorflow import placement
 from fedcore.tensorflow.data import building, parsing, retracing
-from fedcore.tensorflow.data.chains import Link
-from fedcore.tensorflow.data.forms import ElementForm
-from fedcore.tensorflow.data.recipes import Recipe
+from fedcore.tensorflow.data.forms import ElementForm, tf_form
 from fedcore.tensorflow.internals.datasets import DeferredDataset, dataset_class, dataset_inputs
 from fedcore.tensorflow.internals.graphs import global_seed, the_global_seed
 
@@ -76,7 +76,7 @@ class LazyDataset(DeferredDataset):
     has_drawn_seed = False
 
     def __init__(self, made_of: Link | Recipe, before: Any = None) -> None:
-        self.form = made_of.form
+        self.form = tf_form(made_of.form)
         if isinstance(made_of, Recipe):
             setattr(self, RECIPE, made_of)
         else:
@@ -102,7 +102,7 @@ class LazyDataset(DeferredDataset):
             tf.data.experimental.to_variant(dataset)
         with tf.init_scope(), placement.on_host():
             if self.link is None:
-                return vars(self)[RECIPE].build()
+                return building.build(vars(self)[RECIPE])
             variant = tf.data.experimental.to_variant(self.before)
             return building.after(variant, form_of(self.before), self.link)
 

@@ -5,14 +5,13 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from fedcore.runtime.sequences import batches, steps
+from fedcore.runtime.sequences import batches, recipes, steps
+from fedcore.runtime.sequences.chains import Chain, Link
+from fedcore.runtime.sequences.recipes import Recipe
 from fedcore.runtime.sequences.steps import Step
 from fedcore.runtime.sequences.tensors import Tensors
-from fedcore.tensorflow.data import recipes
-from fedcore.tensorflow.data.chains import Chain, Link
 from fedcore.tensorflow.data.element_functions import ElementFunction
 from fedcore.tensorflow.data.forms import ElementForm
-from fedcore.tensorflow.data.recipes import Recipe
 from fedcore.tensorflow.internals.datasets import dataset_class, dataset_settings
 from fedcore.tensorflow.specs import to_array
 
@@ -53,7 +52,7 @@ def _numbers(get: _Settings, *names: str) -> tuple[Any, ...]:
 
 
 def repeat(count: int) -> Read:
-    return steps.Repeat(is_once=count in (0, 1)), (count,)
+    return steps.Repeat.times(count), (count,)
 
 
 def shuffle(numbers: Sequence[Any], reshuffles: bool) -> Read:

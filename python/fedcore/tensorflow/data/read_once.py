@@ -8,13 +8,14 @@ import tensorflow as tf
 
 from fedcore.runtime.sequences import tensors
 from fedcore.runtime.sequences.elements import Elements
+from fedcore.runtime.sequences.forms import Form
+from fedcore.runtime.sequences.recipes import Recipe
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import layouts
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.data import lazy, restarting
 from fedcore.tensorflow.data.element_functions import ElementFunction
-from fedcore.tensorflow.data.forms import ElementForm
-from fedcore.tensorflow.data.recipes import Recipe
+from fedcore.tensorflow.data.forms import tf_form
 from fedcore.tensorflow.internals.datasets import dataset_class, dataset_functions
 
 MAX_ELEMENTS = 10_000
@@ -89,12 +90,12 @@ def _is_small(step: Any) -> bool:
     return 0 <= length <= _MAX_SOURCE_ELEMENTS
 
 
-def copy_of(variant: Any, form: ElementForm) -> Recipe:
+def copy_of(variant: Any, form: Form) -> Recipe:
     """Raises `CannotPackError`."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
-    form, found, size = form.flat, [], 0
+    form, found, size = tf_form(form).flat, [], 0
     try:
         for element in tf.data.experimental.from_variant(variant, form.spec()).with_options(
             options

@@ -9,12 +9,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from fedcore.runtime.sequences import chains, tensors
+from fedcore.runtime.sequences.column import MIN_SHARERS, DatasetColumn
+from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.tensorflow import specs
-from fedcore.tensorflow.data import lazy, parsing, read_once, restarting, sequences, trailing_maps
-from fedcore.tensorflow.data.chains import Link
+from fedcore.tensorflow.data import building, lazy, read_once, restarting, trailing_maps
 from fedcore.tensorflow.data.forms import ElementForm
-from fedcore.tensorflow.data.recipes import Recipe, Recipes
 from fedcore.types import SequenceType
 from fedcore.types.nests import Where
 
@@ -39,7 +42,6 @@ class Opaque:
 
     def __init__(self, variant: Any, may_count_passes: bool = False) -> None:
         self.variant = variant
-        # Whether a pass over it can change what the next one gives.
         self.may_count_passes = may_count_passes
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,18 +124,9 @@ def gather(datasets: Sequence[Any]) -> None:
             vars(dataset)[_RECORD] = recipe
 
 
-def conversion(form: ElementForm, kind: SequenceType, where: Where) -> Sequence[Link]:
-    """The links that put an element's tensors in the order of `kind`. Raises a TypeError."""
-    if kind not in form.conversions:
-        conformed = sequences.conform_dataset(form.stand_in, kind, where)
-        links: Any = [] if conformed is form.stand_in else [parsing.link_of(conformed)]
-        form.conversions[kind] = links
-    return form.conversions[kind]
-
-
 def conformed(dataset: Any, kind: SequenceType, where: Where) -> Record:
     record = record_of(dataset)
-    if not (links := conversion(record.form, kind, where)):
+    if not (links := chains.conversion(record.form, kind, where)):
         return record
     if isinstance(record, Recipe):
         return record.then(links)
@@ -151,7 +144,7 @@ def followed(record: Record, compiles: bool = True) -> Recipe:
     if isinstance(record, Recipe):
         if not read_once.is_repeatable_recipe(record):
             raise CannotPackError(_OWN_FUNCTION)
-        record.variant = record.build() if record.variant is None else record.variant
+        building.kept(record)
     elif not record.is_repeatable:
         raise CannotPackError(record.reason)
     try:
@@ -162,3 +155,41 @@ def followed(record: Record, compiles: bool = True) -> Recipe:
         raise CannotPackError(str(error)) from None
     record.copy = copy if read_once.budget.admit(copy) else None
     return copy
+
+
+def all_followed(given: Sequence[Any], compiles: bool) -> list[Recipe]:
+    found, copied = [], 0
+    for record in given:
+        found.append(recipe := followed(record, compiles))
+        copied += 0 if recipe is record else read_once.size_of(recipe)
+        tensors.check_size(copied)
+    return found
+
+
+def before_maps(column: DatasetColumn) -> tuple[DatasetColumn, trailing_maps.Maps] | None:
+    """What the maps that end every client's dataset read, and those maps."""
+    others: Any
+    groups, others = column.groups
+    sources: Any = np.empty(len(column), object) if column.alike is None else None
+    found = set()
+    for positions, group in groups:
+        split = trailing_maps.of_chain(group.chain) if group.chain.functions else None
+        if split is None or not column.compiles:
+            return None
+        source = group.with_chain(split.chain, split.numbers)
+        if sources is None:
+            return DatasetColumn(split.maps.source, source, column.draws), split.maps
+        sources[positions] = np.fromiter(source, object)
+        found.add(split.maps)
+    if others and (
+        len(set(column.records)) < MIN_SHARERS or not all(x.before_maps for x in others)
+    ):
+        return None
+    for position, record in enumerate(column.records):
+        if isinstance(record, Opaque) and record.before_maps:
+            sources[position] = record.before_maps[0]
+            found.add(record.before_maps[1])
+    if len(found) != 1:
+        return None
+    (maps,) = found
+    return DatasetColumn(maps.source, sources.tolist(), column.draws), maps

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore.runtime.sequences.chains import Link
 from fedcore.tensorflow.data import parsing
-from fedcore.tensorflow.data.chains import Link
 from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.tensorflow.graph import inlining
 from fedcore.tensorflow.internals import retracing as hooks

@@ -17,11 +17,9 @@ def conform_dataset(dataset: Any, kind: SequenceType, where: Where) -> Any:
     given = SequenceType(dataset.element_spec)
     if given == kind:
         return dataset
-    order = leaf_order(given, kind, where)
-    if tuple(order[index] for index in layouts.component_order(kind)) == layouts.component_order(
-        given
-    ):
+    if layouts.component_sources(given, kind, where) is None:
         return dataset
+    order = leaf_order(given, kind, where)
     return map_elements(dataset, given, kind, lambda *tensors: [tensors[i] for i in order])
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fedcore.runtime.sequences.chains import Link
+from fedcore.runtime.sequences.recipes import Recipes
 from fedcore.tensorflow.data import lazy
-from fedcore.tensorflow.data.chains import Link
-from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.tensorflow.data.forms import ElementForm, tf_form
 from fedcore.tensorflow.data.lazy import LazyDataset
-from fedcore.tensorflow.data.recipes import Recipes
 from fedcore.types.arrays import Array
 
 
@@ -36,9 +36,9 @@ class SharedSteps:
 
     def of_many(self, recipes: Recipes, places: Array) -> Recipes | None:
         """None if the function must see each client's own dataset."""
-        if recipes.chain.form not in self._known:
+        if (form := tf_form(recipes.chain.form)) not in self._known:
             self._note(LazyDataset(recipes[0]))
-        noted = self._known[recipes.chain.form]
+        noted = self._known[form]
         return None if noted is None else recipes.then(_at(noted, places))
 
     def _note(self, dataset: LazyDataset) -> Any:

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from fedcore.runtime.sequences import steps
+from fedcore.runtime.sequences import chains, steps
+from fedcore.runtime.sequences.chains import Chain, Link
+from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.values import layouts
 from fedcore.tensorflow import specs
-from fedcore.tensorflow.data import chains, lazy, parsing
-from fedcore.tensorflow.data.chains import Chain, Link
-from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.tensorflow.data import lazy, parsing
+from fedcore.tensorflow.data.forms import ElementForm, tf_form
 from fedcore.tensorflow.graph import graphs
 from fedcore.tensorflow.internals.datasets import dataset_class, dataset_inputs
 from fedcore.tensorflow.local import LocalFunction
@@ -39,10 +40,10 @@ class Maps:
     result: ElementForm
 
     @classmethod
-    def of(cls, source: ElementForm, maps: Sequence[Link]) -> Maps:
+    def of(cls, source: Form, maps: Sequence[Link]) -> Maps:
         functions = tuple(link.step.function for link in maps)  # type: ignore[attr-defined]
         key = (source.flat_kind, functions)
-        return _known.get(key) or _known.setdefault(key, cls(*key, maps[-1].form))
+        return _known.get(key) or _known.setdefault(key, cls(*key, tf_form(maps[-1].form)))
 
     @property
     def closes_over_tensors(self) -> bool:

@@ -3,8 +3,6 @@
 Those with constant settings can be followed on the host, like the dataset's own.
 """
 
-import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -12,36 +10,18 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from fedcore.runtime.sequences import steps
-from fedcore.runtime.values import layouts
+from fedcore.runtime.sequences.column import Reading
 from fedcore.tensorflow.graph import graphs, inlining
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.inlining import data_inputs, producer
 from fedcore.tensorflow.semantics.ordering import PASSES
-from fedcore.types import SequenceType, TensorType
+from fedcore.types import SequenceType
 
-# Makes a `data.chains.Link` of a dataset op, given the values of its other inputs; or else None.
+# Makes a `Link` of a dataset op, given the values of its other inputs; or else None.
 LinkReader: TypeAlias = Callable[[Any, Sequence[Any], Graph], Any]
 
 # A loop in the graph does these itself, and a reduction filters too.
 _FUSED = (steps.Map, steps.Take, steps.Prefetch)
-
-
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """What a function takes for a dataset: a sequence of `kind`, after these further `links`."""
-
-    kind: SequenceType
-    links: tuple[Any, ...] = ()
-    # If not, a dataset that changes from pass to pass must be packed `InPasses`.
-    is_one_pass: bool = True
-    # How many elements the function reads at most.
-    most: float = math.inf
-    # How many passes are packed `InPasses`; 0 for one that serves them all.
-    passes: int = 0
-
-    @functools.cached_property
-    def components(self) -> list[TensorType]:
-        return layouts.component_types(self.kind)
 
 
 def hoist(

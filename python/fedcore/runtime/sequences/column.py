@@ -9,32 +9,61 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from fedcore import _providers
 from fedcore.runtime.sequences import elements, tensors
+from fedcore.runtime.sequences.chains import Link
 from fedcore.runtime.sequences.elements import Elements
 from fedcore.runtime.sequences.following import Table
+from fedcore.runtime.sequences.forms import Form
+from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.columns import Column, PackedColumn
-from fedcore.tensorflow import specs
-from fedcore.tensorflow.data import read_once, records, trailing_maps
-from fedcore.tensorflow.data.forms import ElementForm
-from fedcore.tensorflow.data.recipes import Recipe, Recipes
-from fedcore.tensorflow.data.records import Opaque, Record
-from fedcore.tensorflow.optimise.hoisting import Reading
-from fedcore.tensorflow.semantics import element_keys
-from fedcore.types import SequenceType
+from fedcore.types import SequenceType, TensorType
 from fedcore.types.arrays import Array
 
 # With fewer datasets, a function may be one client's own, and compiling it would not pay.
-_MIN_SHARERS = 4
+MIN_SHARERS = 4
 
 
 class NeedsPassesError(CannotPackError):
     """A dataset changes from pass to pass, and its function may take several."""
+
+
+class Foreign(Protocol):
+    """A dataset that only its own language can read."""
+
+    # Whether a pass over it can change what the next one gives.
+    may_count_passes: bool
+    writes_variables: bool
+
+    def unread(self, seed: object) -> Any:
+        """The language's buffer."""
+
+
+Record: TypeAlias = Recipe | Foreign
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What a function takes for a dataset: a sequence of `kind`, after these further `links`."""
+
+    kind: SequenceType
+    links: tuple[Link, ...] = ()
+    # If not, a dataset that changes from pass to pass must be packed in `passes`.
+    is_one_pass: bool = True
+    # How many elements the function reads at most.
+    most: float = math.inf
+    # How many passes are packed; 0 for one that serves them all.
+    passes: int = 0
+
+    @functools.cached_property
+    def components(self) -> list[TensorType]:
+        return layouts.component_types(self.kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +89,12 @@ class DatasetColumn(Column):
     def for_call(cls, kind: SequenceType, found: Sequence[Record]) -> DatasetColumn:
         """With random numbers that no other call has."""
         groups, others = _grouped(found)
-        words = element_keys.draw_words(f for _, group in groups for f in group.chain.functions)
+        functions = [f for _, group in groups for f in group.chain.functions]
         has_seeds = any(record.may_count_passes for record in others)
-        draws = Draws(words, element_keys.call_seed() if has_seeds else None)
+        are_random = has_seeds or any(function.key_rows for function in functions)
+        draws = _providers.datasets().draws(functions, has_seeds) if are_random else Draws()
         column = cls(kind, found, draws, _share_functions([x for _, x in groups]))
-        vars(column)["_groups"] = groups, others
+        vars(column)["groups"] = groups, others
         return column
 
     @classmethod
@@ -72,7 +102,7 @@ class DatasetColumn(Column):
         """Raises `CannotPackError`."""
         kinds = layouts.component_types(column.kind)
         found = Elements.unpacked(column.pack(), kinds)
-        form, table = ElementForm.of(tuple(specs.leaf_specs(kinds))), Table.of(found.tensors)
+        form, table = Form.of_tensors(kinds), Table.of(found.tensors)
         everyone = np.arange(len(column))
         return cls(column.kind, Recipes.of_table(form, table, found.firsts, found.counts, everyone))
 
@@ -83,91 +113,67 @@ class DatasetColumn(Column):
         return len(self.records)
 
     @functools.cached_property
-    def _groups(self) -> tuple[list[tuple[Any, Recipes]], list[Opaque]]:
+    def groups(self) -> tuple[list[tuple[Any, Recipes]], list[Foreign]]:
         return _grouped(self.records)
 
     @property
-    def _alike(self) -> Recipes | None:
+    def alike(self) -> Recipes | None:
         """All the clients, if they have one chain."""
-        groups, others = self._groups
+        groups, others = self.groups
         return groups[0][1] if len(groups) == 1 and not others else None
 
     def chunk(self, start: int, stop: int) -> DatasetColumn:
         draws = dataclasses.replace(self.draws, first=self.draws.first + start)
         part = DatasetColumn(self.kind, self.records[start:stop], draws, self.compiles)
-        if (alike := self._alike) is not None and len(part):
-            vars(part)["_groups"] = [(slice(None), alike[start:stop])], []
+        if (alike := self.alike) is not None and len(part):
+            vars(part)["groups"] = [(slice(None), alike[start:stop])], []
         return part
 
     def sizes(self, reading: Reading | None = None) -> Array:
         """Those of datasets without a recipe are not known, and count for nothing."""
         found = np.zeros(len(self), np.int64)
         links, most = (reading.links, reading.most) if reading else ((), math.inf)
-        for positions, group in self._groups[0]:
+        for positions, group in self.groups[0]:
             found[positions] = group.then(links).sequences.size(most)[1]
         return found
 
     def largest_element(self, reading: Reading) -> float:
         """About how many bytes that takes."""
-        sizes = (x.then(reading.links).sequences.size(reading.most)[0] for _, x in self._groups[0])
+        sizes = (x.then(reading.links).sequences.size(reading.most)[0] for _, x in self.groups[0])
         return max((np.max(size.element_bytes) for size in sizes), default=0)
 
     def item(self, client: int) -> Any:
         record, place = self.records[client], self.draws.first + client
-        if isinstance(record, Opaque):
+        if not isinstance(record, Recipe):
             return record.unread((self.draws.seed, place))
-        if record.chain.changes:
-            return record.build(self.draws.words, place)
-        record.variant = record.build() if record.variant is None else record.variant
-        return record.variant
+        if record.chain.functions or record.chain.changes:
+            return _providers.datasets().build(record, self.draws.words, place)
+        return DatasetColumn(self.kind, [record])
 
     @property
     def counts_passes(self) -> bool:
-        groups, others = self._groups
+        groups, others = self.groups
         return any(x.chain.changes for _, x in groups) or any(x.may_count_passes for x in others)
 
     @property
     def writes_variables(self) -> bool:
-        return any(record.writes_variables for record in self._groups[1])
+        return any(record.writes_variables for record in self.groups[1])
 
     def repeated(self, count: int) -> DatasetColumn:
         return DatasetColumn(self.kind, list(self.records) * count, self.draws)
 
+    @classmethod
+    def joined(cls, kind: SequenceType, items: Sequence[Any]) -> DatasetColumn:
+        return cls(kind, [record for item in items for record in item.records])
+
     def lasting_arrays(self) -> list[Array]:
         return self.records.lasting_arrays() if isinstance(self.records, Recipes) else []
 
-    def before_maps(self) -> tuple[DatasetColumn, trailing_maps.Maps] | None:
-        """What the maps that end every client's dataset read, and those maps."""
-        groups, others = self._groups
-        sources: Any = np.empty(len(self), object) if self._alike is None else None
-        found = set()
-        for positions, group in groups:
-            split = trailing_maps.of_chain(group.chain) if group.chain.functions else None
-            if split is None or not self.compiles:
-                return None
-            source = group.with_chain(split.chain, split.numbers)
-            if sources is None:
-                return DatasetColumn(split.maps.source, source, self.draws), split.maps
-            sources[positions] = np.fromiter(source, object)
-            found.add(split.maps)
-        if others and (
-            len(set(self.records)) < _MIN_SHARERS or not all(x.before_maps for x in others)
-        ):
-            return None
-        for position, record in enumerate(self.records):
-            if isinstance(record, Opaque) and record.before_maps:
-                sources[position] = record.before_maps[0]
-                found.add(record.before_maps[1])
-        if len(found) != 1:
-            return None
-        (maps,) = found
-        return DatasetColumn(maps.source, sources.tolist(), self.draws), maps
-
     def passes(self, reading: Reading) -> list[Elements]:
         """What a function reads, for each of its passes or for all. Raises `CannotPackError`."""
-        groups, others = self._groups
-        if others or not self.compiles:
-            groups, _ = _grouped(self._followed())
+        groups, others = self.groups
+        if others or (not self.compiles and any(x.chain.functions for _, x in groups)):
+            groups, _ = _grouped(_providers.datasets().followed(self.records, self.compiles))
         found = [(positions, group.then(reading.links)) for positions, group in groups]
         count = _count_passes([group.chain for _, group in found], reading)
         clients = np.arange(len(self))
@@ -188,14 +194,6 @@ class DatasetColumn(Column):
             joined.append(elements.merged(list(zip(owners, pieces, strict=True)), len(self)))
         return joined
 
-    def _followed(self) -> list[Recipe]:
-        found, copied = [], 0
-        for record in self.records:
-            found.append(recipe := records.followed(record, self.compiles))
-            copied += 0 if recipe is record else read_once.size_of(recipe)
-            tensors.check_size(copied)
-        return found
-
 
 def passes_of(column: Column, reading: Reading) -> list[Elements]:
     """As `DatasetColumn.passes`, for any column of sequences."""
@@ -208,7 +206,7 @@ def passes_of(column: Column, reading: Reading) -> list[Elements]:
 def _share_functions(groups: Sequence[Recipes]) -> bool:
     mapped = [group for group in groups if group.chain.functions]
     kinds, clients = len({tuple(x.chain.functions) for x in mapped}), sum(map(len, mapped))
-    return clients >= (2 if kinds == 1 else kinds * _MIN_SHARERS)
+    return clients >= (2 if kinds == 1 else kinds * MIN_SHARERS)
 
 
 def _count_passes(chains: Sequence[Any], reading: Reading) -> int:
@@ -227,7 +225,7 @@ def _count_passes(chains: Sequence[Any], reading: Reading) -> int:
     return reading.passes
 
 
-def _grouped(found: Sequence[Record]) -> tuple[list[tuple[Any, Recipes]], list[Opaque]]:
+def _grouped(found: Sequence[Record]) -> tuple[list[tuple[Any, Recipes]], list[Foreign]]:
     """The recipes that can be followed together, with their positions; and the other records."""
     if isinstance(found, Recipes):
         return [(slice(None), found)], []
@@ -239,7 +237,7 @@ def _grouped(found: Sequence[Record]) -> tuple[list[tuple[Any, Recipes]], list[O
             return [(slice(None), Recipes.of(given))], []
     positions, others = collections.defaultdict(list), []
     for position, record in enumerate(found):
-        if isinstance(record, Opaque):
+        if not isinstance(record, Recipe):
             others.append(record)
         else:
             positions[record.chain, record.table.is_shared and record.table].append(position)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import tensorflow as tf
+import numpy as np
 
+from fedcore import _providers
 from fedcore.runtime.sequences import steps
+from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.sequences.steps import Step
-from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.runtime.values import layouts
+from fedcore.types import SequenceType, TensorType
+from fedcore.types.nests import Where
 
 _known: weakref.WeakValueDictionary[Any, Chain] = weakref.WeakValueDictionary()
 
@@ -21,18 +25,18 @@ class Link(NamedTuple):
     """One step of one dataset."""
 
     step: Step
-    form: ElementForm
+    form: Form
     numbers: tuple[int, ...] = ()
 
 
 class Chain:
     """`step` after the chain `before`; without those, a table's elements."""
 
-    def __init__(self, form: ElementForm, step: Step | None, before: Chain | None) -> None:
+    def __init__(self, form: Form, step: Step | None, before: Chain | None) -> None:
         self.form, self.step, self.before = form, step, before
 
     @classmethod
-    def of(cls, form: ElementForm, step: Step | None = None, before: Chain | None = None) -> Chain:
+    def of(cls, form: Form, step: Step | None = None, before: Chain | None = None) -> Chain:
         key = form, step, before
         return _known.get(key) or _known.setdefault(key, cls(*key))
 
@@ -107,10 +111,25 @@ class Chain:
         return sum(step.rereads for step in later)
 
 
-def keys_for(function: Any, form: ElementForm) -> Link:
-    key = tf.TensorSpec([function.key_rows, 2], tf.int64)
-    return Link(steps.Keys(function), ElementForm.of((*form.leaves, key)))
+def keys_for(function: Any, form: Form) -> Link:
+    key = TensorType(np.int64, [function.key_rows, 2])
+    return Link(steps.Keys(function), Form.of_tensors((*form.components, key)))
 
 
-def _arrive(form: ElementForm, links: list[Link]) -> Chain:
+def conversion(form: Form, kind: SequenceType, where: Where) -> Sequence[Link]:
+    """The links that put an element's tensors in the order of `kind`. Raises a TypeError."""
+    if kind not in form.conversions:
+        # After a language's own steps comes its own map, which it can fuse with them.
+        convert = _reordering if type(form) is Form else _providers.datasets().conversion
+        form.conversions[kind] = convert(form, kind, where)
+    return form.conversions[kind]
+
+
+def _reordering(form: Form, kind: SequenceType, where: Where) -> Sequence[Link]:
+    if (order := layouts.component_sources(form.kind, kind, where)) is None:
+        return []
+    return [Link(steps.Reorder(order), Form.of_tensors(form.components[i] for i in order))]
+
+
+def _arrive(form: Form, links: list[Link]) -> Chain:
     return Chain.of(form).then(links)

@@ -5,18 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedcore.runtime.sequences import following, steps
+from fedcore.runtime.sequences.chains import Chain, Link
 from fedcore.runtime.sequences.following import Sequences, Table
+from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.sequences.tensors import Tensors, starts_of
-from fedcore.tensorflow import placement
-from fedcore.tensorflow.data import building
-from fedcore.tensorflow.data.chains import Chain, Link
-from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.types.arrays import Array
 
 NO_ROWS = Table([], 8, is_shared=True)
@@ -27,7 +25,8 @@ _TRIMS = (steps.Take, steps.Skip, steps.Shard)
 class Recipe:
     """Its `numbers` are where its rows start, how many there are, and then its steps' own."""
 
-    # Each is set when it is first needed: a dataset that never changes, and its elements as rows.
+    # The language of datasets sets each when it first needs it: a real dataset that never
+    # changes, and its elements as rows.
     variant: Any = None
     copy: Recipe | None = None
 
@@ -35,7 +34,7 @@ class Recipe:
         self.chain, self.form, self.table, self.numbers = chain, chain.form, table, numbers
 
     @classmethod
-    def of_rows(cls, form: ElementForm, found: Sequence[Tensors]) -> Recipe:
+    def of_rows(cls, form: Form, found: Sequence[Tensors]) -> Recipe:
         return cls(Chain.of(form), Table.of(found), (0, len(found[0])))
 
     def then(self, links: Sequence[Link]) -> Recipe:
@@ -53,24 +52,6 @@ class Recipe:
         table = dataclasses.replace(own.table, is_shared=not own.table.tensors)
         return Recipe, (own.chain, table, own.numbers)
 
-    def build(self, words: Mapping[Any, Array] | None = None, place: int = 0) -> Any:
-        """The variant of a real dataset that has never been read.
-
-        Given a call's `words`, its functions take keys as they do for that `place` in a cohort.
-        """
-        own = Recipes.of([self]).trimmed()
-        numbers = iter(own[0].numbers[2:])
-        links = [
-            Link(step, form, tuple(itertools.islice(numbers, step.width)))
-            for step, form, _ in (own.chain.links if words is None else own.chain.keyed)
-        ]
-        if words is not None and own.chain.changes:
-            # How far a prefetch reads ahead depends on timing, and would decide later orders.
-            links = [link for link in links if not isinstance(link.step, steps.Prefetch)]
-        rows = dataclasses.replace(own.sequences, steps=(), numbers=())
-        with placement.on_host():
-            return building.dataset(rows, own.chain.root.form, links, words, place)
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipes(Sequence[Recipe]):
@@ -81,7 +62,7 @@ class Recipes(Sequence[Recipe]):
 
     @classmethod
     def of_table(
-        cls, form: ElementForm, table: Table, firsts: Array, counts: Array, clients: Array
+        cls, form: Form, table: Table, firsts: Array, counts: Array, clients: Array
     ) -> Recipes:
         return cls(Chain.of(form), Sequences(table, firsts, counts, clients))
 
