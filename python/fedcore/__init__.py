@@ -1,5 +1,6 @@
 """TensorFlow Federated's programming model on a Rust core: `import fedcore as tff`."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from fedcore import _forking as _forking
@@ -100,3 +101,4 @@ def _datasets() -> "Datasets":
 
 
 _providers.default_context, _providers.datasets = _default_context, _datasets
+_providers.tensorflow = lambda: importlib.import_module("fedcore.tensorflow.for_users_code")

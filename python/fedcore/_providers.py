@@ -4,6 +4,7 @@ Each is a function that imports its module when it is first called.
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,3 +13,5 @@ if TYPE_CHECKING:
 
 default_context: Callable[[], "SyncContext"]
 datasets: Callable[[], "Datasets"]
+# `fedcore.tensorflow.for_users_code`
+tensorflow: Callable[[], ModuleType]

@@ -1,25 +1,26 @@
 """Sums of tensors that each client first encodes, as it would to send fewer bytes."""
 
-import functools
+import dataclasses
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
-from fedcore import checks, structure
+from fedcore import _providers, checks, structure
 from fedcore.aggregators import nested, quantizers, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.quantizers import Encoder
+from fedcore.arrays import xp
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing import intrinsics
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_sum
 from fedcore.tracing.operands import at_clients
 from fedcore.tracing.values import Value
-from fedcore.types import SERVER, TensorType, Type, nests
+from fedcore.types import SERVER, TensorType, Type, nests, tensors
 from fedcore.types.nests import Where
 
 _AGGREGATIONS = {
@@ -39,9 +40,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
             send, and `uncompressed_client_bytes`. Without it there are none.
     """
 
-    def __init__(
-        self, encoder_fn: Callable[[Any], Encoder], *, measure_bytes: bool = False
-    ) -> None:
+    def __init__(self, encoder_fn: Callable[..., Encoder], *, measure_bytes: bool = False) -> None:
         checks.function(encoder_fn, "encoder_fn")
         self._encoder_fn = encoder_fn
         self._measures_bytes = checks.flag(measure_bytes, "measure_bytes")
@@ -78,8 +77,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
         """
         if kwargs:
             raise TypeError(f"quantize_above_threshold has no argument {', '.join(kwargs)}.")
-        encoder_fn = functools.partial(
-            _quantizer_if_large,
+        encoder_fn = _QuantizerIfLarge(
             threshold=checks.integer(threshold, "threshold", 0),
             bits=checks.integer(quantization_bits, "quantization_bits", 1, 16),
             bounds=None if min_max is None else _checked_bounds(min_max),
@@ -90,29 +88,34 @@ class EncodedSumFactory(UnweightedAggregationFactory):
     def create(self, value_type: Type) -> AggregationProcess:
         kind = value_types.reals_of_known_shape(value_type)
         encoders = [self._encoder(leaf, Where("value_type", at)) for at, leaf in nests.leaves(kind)]
+        is_own, measures_bytes = (
+            isinstance(self._encoder_fn, _QuantizerIfLarge),
+            self._measures_bytes,
+        )
+        local = formula if is_own else _providers.tensorflow().computation
 
-        @computation
+        @local
         def first_state() -> Any:
             return nested.pack(kind, [encoder.initial_state() for encoder in encoders])
 
-        @computation
+        @local
         def make_params(state: Any) -> Any:
             pairs = zip(encoders, nested.flatten(state, kind), strict=True)
             params = [encoder.get_params(own) for encoder, own in pairs]
             return [(sending, before) for sending, before, _ in params], [p[2] for p in params]
 
-        @computation
+        @local
         def encode(value: Any, params: Any) -> Any:
-            parts, updates, size = [], [], tf.zeros([], tf.int64)
+            parts, updates, size = [], [], xp.zeros([], np.int64)
             for i, tensor in enumerate(nested.flatten(value, kind)):
                 encoded, update = encoders[i].encode(tensor, params[i][0])
                 parts.append(encoders[i].decode_before_sum(encoded, params[i][1]))
                 updates.append(tuple(update))
-                if self._measures_bytes:
+                if measures_bytes:
                     size += _bytes_of(encoders[i], encoded)
             return (parts, 1, size), updates
 
-        @computation
+        @local
         def decode(state: Any, totals: Any, params: Any, updates: Any) -> Any:
             (parts, count, _), remaining = totals, iter(updates)
             results, states = [], []
@@ -122,9 +125,9 @@ class EncodedSumFactory(UnweightedAggregationFactory):
                 states.append(encoders[i].update_state(own, update))
             return nested.pack(kind, states), nested.pack(kind, results)
 
-        @computation
+        @formula
         def measure(count: Any, size: Any) -> Any:
-            return byte_counts(size / tf.cast(count, tf.int64), kind)
+            return byte_counts(xp.astype(size, np.float64) / xp.astype(count, np.float64), kind)
 
         @federated_computation
         def initialize() -> Value:
@@ -150,11 +153,11 @@ class EncodedSumFactory(UnweightedAggregationFactory):
         return AggregationProcess(initialize, encoded_sum)
 
     def _encoder(self, leaf: TensorType, where: Where) -> Encoder:
-        encoder = self._encoder_fn(tf.TensorSpec(leaf.shape, leaf.dtype))
+        if isinstance(self._encoder_fn, _QuantizerIfLarge):
+            return self._encoder_fn(leaf, where)
+        encoder = self._encoder_fn(_providers.tensorflow().spec_of(leaf))
         if not hasattr(encoder, "decode_before_sum"):
             raise checks.mismatch("encoder_fn, result", "a GatherEncoder", checks.brief(encoder))
-        if isinstance(encoder, quantizers.Uniform) and not encoder.spec.dtype.is_floating:
-            raise where.mismatch("a floating-point tensor to quantize", leaf)
         for mode in encoder.state_update_aggregation_modes:
             if mode.name not in _AGGREGATIONS:
                 raise checks.invalid("encoder_fn, result", "state updates by SUM, MIN or MAX", mode)
@@ -162,25 +165,34 @@ class EncodedSumFactory(UnweightedAggregationFactory):
 
 
 def byte_counts(sent: Any, kind: Type) -> Any:
-    """TensorFlow code for the measurements of a client that sends `sent` bytes for its value."""
+    """Part of a formula: the measurements of a client that sends `sent` bytes for its value."""
     whole = sum(value_types.size(leaf) * leaf.dtype.itemsize for leaf in nests.leaf_types(kind))
-    return OrderedDict(client_bytes=sent, uncompressed_client_bytes=tf.constant(whole, tf.float64))
+    return OrderedDict(client_bytes=sent, uncompressed_client_bytes=xp.asarray(whole, np.float64))
 
 
 def _bytes_of(encoder: Encoder, encoded: Any) -> Any:
     if isinstance(encoder, quantizers.Uniform):
         return encoder.packed_bytes
-    return sum(
-        tf.reduce_sum(tf.cast(tf.strings.length(part), tf.int64))
-        if part.dtype == tf.string
-        else tf.size(part, tf.int64) * part.dtype.size
-        for part in map(tf.convert_to_tensor, structure.flatten(encoded))
-    )
+    if isinstance(encoder, quantizers.Unchanged):
+        return math.prod(xp.shape(encoded)) * xp.dtype(encoded).itemsize
+    return sum(map(_providers.tensorflow().bytes_of, structure.flatten(encoded)))
 
 
-def _quantizer_if_large(spec: Any, threshold: int, **options: Any) -> Encoder:
-    is_large = spec.shape.num_elements() > threshold
-    return quantizers.Uniform(spec, **options) if is_large else quantizers.Unchanged()
+@dataclasses.dataclass(frozen=True)
+class _QuantizerIfLarge:
+    """The one `encoder_fn` that is not the user's, and so needs no TensorFlow."""
+
+    threshold: int
+    bits: int
+    bounds: tuple[float, float] | None
+    is_stochastic: bool
+
+    def __call__(self, leaf: TensorType, where: Where) -> Encoder:
+        if value_types.size(leaf) <= self.threshold:
+            return quantizers.Unchanged()
+        if not tensors.is_floating(leaf.dtype):
+            raise where.mismatch("a floating-point tensor to quantize", leaf)
+        return quantizers.Uniform(leaf, self.bits, self.bounds, self.is_stochastic)
 
 
 def _checked_bounds(min_max: Sequence[float]) -> tuple[float, float]:

@@ -1,15 +1,15 @@
 """Joins all of a value's tensors into one vector, in front of another aggregation."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
-
 from fedcore.aggregators import nested, value_types, wrapping
 from fedcore.aggregators.wrapping import Factory
+from fedcore.arrays import xp
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing.intrinsics import federated_map
 from fedcore.tracing.values import Value
 from fedcore.types import Type, nests
@@ -36,16 +36,18 @@ class _Concatenation:
         order = nested.sorted_order(kind)
         shapes = [leaf.shape for leaf in nests.leaf_types(kind)]
 
-        @computation(kind)
+        @formula(kind)
         def concatenate(value: Any) -> Any:
             flat = nested.flatten(value, kind)
-            return tf.concat([tf.reshape(flat[index], [-1]) for index in order], axis=0)
+            return xp.concat([xp.reshape(flat[index], [-1]) for index in order], axis=0)
 
-        @computation
+        @formula
         def split(vector: Any) -> Any:
-            sizes = [math.prod(shapes[index]) for index in order]
-            pieces = dict(zip(order, tf.split(vector, sizes), strict=True))
-            return nested.pack(kind, (tf.reshape(pieces[i], s) for i, s in enumerate(shapes)))
+            ends = itertools.accumulate((math.prod(shapes[index]) for index in order), initial=0)
+            pieces = {
+                i: vector[a:b] for i, (a, b) in zip(order, itertools.pairwise(ends), strict=True)
+            }
+            return nested.pack(kind, (xp.reshape(pieces[i], s) for i, s in enumerate(shapes)))
 
         inner = create_inner(concatenate.type_signature.result, *weight_type)
 

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
 from fedcore.aggregators import value_types
@@ -12,8 +11,9 @@ from fedcore.aggregators.encodings import Floats
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import SumFactory
 from fedcore.aggregators.secure import SecureSumFactory
+from fedcore.arrays import xp
 from fedcore.privacy.bounds import DECLARED
-from fedcore.tensorflow import computation
+from fedcore.runtime.formulas import formula
 from fedcore.tracing.intrinsics import federated_map, federated_value
 from fedcore.tracing.operands import Operands
 from fedcore.tracing.own_intrinsics import federated_private
@@ -65,12 +65,12 @@ def declare_sum(
             total.measurements,
         )
 
-        @computation
+        @formula
         def after_rounding(multiplier: Any, clip: Any, lower: Any, upper: Any) -> Any:
             _, _, origin, step, _ = Floats(spans_zero=False).grid(lower, upper)
-            growth = math.sqrt(size) * (tf.abs(origin) + step / 2) / tf.cast(clip, tf.float64)
-            steps = tf.floor(tf.math.log1p(growth) * _STEPS_PER_LOG)
-            return multiplier * tf.exp(-(steps + tf.sign(steps)) / _STEPS_PER_LOG)
+            growth = math.sqrt(size) * (xp.abs(origin) + step / 2) / xp.astype(clip, np.float64)
+            steps = xp.floor(xp.log1p(growth) * _STEPS_PER_LOG)
+            return multiplier * xp.exp(-(steps + xp.sign(steps)) / _STEPS_PER_LOG)
 
         bounds = measured.secure_lower_threshold, measured.secure_upper_threshold
         federated_private(

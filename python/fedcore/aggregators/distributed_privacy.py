@@ -9,7 +9,7 @@ import statistics
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-import tensorflow as tf
+import numpy as np
 
 from fedcore import checks
 from fedcore.aggregators import compression, nested, norms, privacy, quantizers, value_types
@@ -20,9 +20,10 @@ from fedcore.aggregators.quantiles import PrivateQuantileEstimationProcess
 from fedcore.aggregators.robust import clipping_factory
 from fedcore.aggregators.rotations import DiscreteFourierTransformFactory, HadamardTransformFactory
 from fedcore.aggregators.secure import SecureSumFactory
+from fedcore.arrays import xp
+from fedcore.arrays.namespace import SLOT
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
-from fedcore.tensorflow.failures import SLOT, require
 from fedcore.tracing import intrinsics
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map
@@ -100,7 +101,7 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
         inner = concat_factory(self._rotation).create(kind)
         size = self._rotation._padded(value_types.size(kind))
 
-        @computation
+        @formula
         def follow_clip(state: Any) -> Any:
             clipping, rotation_key = state
             tuned = self._sum.state(clipping["clipping_norm"][0].current_estimate, size, False)
@@ -112,7 +113,7 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
             rotation_key = intrinsics.federated_value(first_key(self._sum.seed, "rotation"), SERVER)
             return intrinsics.federated_zip((inner.initialize()[0], rotation_key))
 
-        @computation
+        @formula
         def measure(state: Any, count: Any) -> Any:
             query = state["inner_agg_process"].query_state
             measured: dict[str, Any] = OrderedDict(
@@ -125,11 +126,11 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
                 dp_query_metrics=OrderedDict(),
             )
             if self._measures_bytes:
-                sent = tf.constant(math.ceil(size * self._sum.bits / 8), tf.float64)
+                sent = xp.asarray(math.ceil(size * self._sum.bits / 8), np.float64)
                 measured.update(compression.byte_counts(sent, kind))
             return measured
 
-        @computation(kind)
+        @formula(kind)
         def finite_or_zero(value: Any) -> Any:
             flat = nested.flatten(value, kind)
             return nested.pack(kind, norms.zero(flat, _MAX_ELEMENT, math.inf)[0])
@@ -180,21 +181,21 @@ class _NoisySum(UnweightedAggregationFactory):
     seed: int | None
 
     def state(self, clip: Any, size: int, is_first: bool) -> Any:
-        """TensorFlow code for the finest scale at which the sum is unlikely to wrap."""
-        wide = tf.cast(clip, tf.float64)
+        """Part of a formula: the finest scale at which the sum is unlikely to wrap."""
+        wide = xp.astype(clip, np.float64)
         # The variance of an element of the sum: the values', the noise's, and then the rounding's.
         spread = wide * math.sqrt(self.clients**2 / size + self.noise_multiplier**2)
         room = math.sqrt((2**self.bits / _SPAN) ** 2 - self.clients / 4)
-        scale = tf.minimum(room / spread, _MAX_SCALE)
+        scale = xp.minimum(room / spread, _MAX_SCALE)
         l2_bound = scale * (wide + _CLIP_SLACK) + math.sqrt(size)
         query = SkellamState(
-            tf.saturate_cast(tf.math.ceil(l2_bound * math.sqrt(size)), tf.int32),
-            tf.cast(l2_bound, tf.float32),
-            tf.cast(scale * wide * self.noise_multiplier / math.sqrt(self.clients), tf.float32),
+            xp.astype(xp.minimum(xp.ceil(l2_bound * math.sqrt(size)), 2**31 - 1), np.int32),
+            xp.astype(l2_bound, np.float32),
+            xp.astype(scale * wide * self.noise_multiplier / math.sqrt(self.clients), np.float32),
         )
         event = UnsupportedEvent(privacy.EVENTS_MODULE, "UnsupportedDpEvent")
         return OrderedDict(
-            scale_factor=tf.cast(scale, tf.float32),
+            scale_factor=xp.astype(scale, np.float32),
             prior_norm_bound=clip,
             inner_agg_process=privacy.DPAggregatorState(query, (), event, is_first),
         )
@@ -202,33 +203,32 @@ class _NoisySum(UnweightedAggregationFactory):
     def create(self, value_type: Type) -> AggregationProcess:
         kind, modulus, is_seeded = to_type(value_type), 2**self.bits, self.seed is not None
 
-        @computation
+        @formula
         def first_state() -> Any:
-            state = self.state(tf.constant(_FIRST_CLIP), value_types.size(kind), True)
+            state = self.state(xp.asarray(_FIRST_CLIP), value_types.size(kind), True)
             return OrderedDict(state, noise_key=first_key(self.seed, "sum")) if is_seeded else state
 
-        @computation
+        @formula
         def encode(vector: Any, scale: Any, key: Any) -> Any:
             if is_seeded:
                 return wrapped(_rounded_by_key(vector * scale, key))
-            return wrapped(tf.cast(quantizers.round_at_random(vector * scale), tf.int64))
+            return wrapped(xp.astype(quantizers.round_at_random(vector * scale), np.int64))
 
         def wrapped(integers: Any) -> Any:
-            return tf.cast(tf.bitwise.bitwise_and(integers, modulus - 1), tf.int32)
+            return xp.astype(xp.bitwise_and(integers, modulus - 1), np.int32)
 
-        @computation
+        @formula
         def decode(state: Any, residues: Any, count: Any) -> Any:
             noise = Noise(state["noise_key"] if is_seeded else ())
-            fits = require(count <= 2 * self.clients, ValueError, _CROWDED, [count])
-            with tf.control_dependencies([fits]):
-                shares = noise.skellam(residues.shape, self._stddev(state))
-                residues = wrapped(tf.cast(residues, tf.int64) + shares)
+            xp.require(count <= 2 * self.clients, ValueError, _CROWDED, [count])
+            shares = noise.skellam(xp.shape(residues), self._stddev(state))
+            residues = wrapped(xp.astype(residues, np.int64) + shares)
             if is_seeded:
                 state = OrderedDict(state, noise_key=noise.key)
-            signed = tf.where(residues < modulus // 2, residues, residues - modulus)
-            return state, tf.cast(signed, tf.float32) / state["scale_factor"]
+            signed = xp.where(residues < modulus // 2, residues, residues - modulus)
+            return state, xp.astype(signed, np.float32) / state["scale_factor"]
 
-        @computation
+        @formula
         def noise_multiplier(state: Any) -> Any:
             return self._gaussian_multiplier(state, value_types.size(kind))
 
@@ -254,7 +254,7 @@ class _NoisySum(UnweightedAggregationFactory):
     def _stddev(self, state: Any) -> Any:
         """Of the sum's noise."""
         share = state["inner_agg_process"].query_state.local_stddev
-        return tf.cast(share, tf.float64) * math.sqrt(self.clients)
+        return xp.astype(share, np.float64) * math.sqrt(self.clients)
 
     def _gaussian_multiplier(self, state: Any, size: int) -> Any:
         """That of a Gaussian mechanism whose Renyi divergences of whole orders are no smaller.
@@ -262,15 +262,14 @@ class _NoisySum(UnweightedAggregationFactory):
         At order `a`, the paper's theorem 3.5 bounds them by
         `a * l2**2 / (2 * variance) + ((2 * a - 1) * l2**2 + 6 * l1) / (4 * variance**2)`.
         """
-        l2 = tf.cast(state["inner_agg_process"].query_state.l2_norm_bound, tf.float64)
-        l1, variance = l2 * math.sqrt(size), tf.square(self._stddev(state))
-        exact = tf.math.rsqrt(l2**2 / variance + (l2**2 + 3 * l1) / variance**2)
-        return tf.exp(tf.floor(tf.math.log(exact) * _STEPS_PER_LOG) / _STEPS_PER_LOG)
+        l2 = xp.astype(state["inner_agg_process"].query_state.l2_norm_bound, np.float64)
+        l1, variance = l2 * math.sqrt(size), xp.square(self._stddev(state))
+        exact = 1 / xp.sqrt(l2**2 / variance + (l2**2 + 3 * l1) / variance**2)
+        return xp.exp(xp.floor(xp.log(exact) * _STEPS_PER_LOG) / _STEPS_PER_LOG)
 
 
 def _rounded_by_key(vector: Any, key: Any) -> Any:
     """As int64, rounded at random by numbers that follow from the round's key and the vector."""
-    own = tf.bitcast(tf.fingerprint(vector[None])[0], tf.int64)
-    chances = tf.random.stateless_uniform(vector.shape, [key[0] ^ own, key[1]], alg="philox")
-    below = tf.floor(vector)
-    return tf.cast(below, tf.int64) + tf.cast(chances < vector - below, tf.int64)
+    below = xp.floor(vector)
+    is_up = xp.chances(vector, key) < vector - below
+    return xp.astype(below, np.int64) + xp.astype(is_up, np.int64)

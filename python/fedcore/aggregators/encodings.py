@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from fedcore.aggregators import value_types
-from fedcore.tensorflow.failures import SLOT, require
+from fedcore.aggregators import nested, value_types
+from fedcore.arrays import xp
+from fedcore.arrays.namespace import SLOT
 from fedcore.types import TensorType
 from fedcore.types.tensors import DType
 
@@ -23,7 +23,7 @@ _ROUNDER = 1.5 * 2**52
 
 
 class Encoding(abc.ABC):
-    """Each method is TensorFlow code. `place` starts an error message."""
+    """Each method is part of a formula. `place` starts an error message."""
 
     @abc.abstractmethod
     def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
@@ -50,37 +50,32 @@ class Floats(Encoding):
     spans_zero: bool
 
     def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
-        low, high = tf.cast(lower, tf.float64), tf.cast(upper, tf.float64)
-        origin = tf.minimum(tf.maximum(low, 0.0), high)
+        low, high = xp.astype(lower, np.float64), xp.astype(upper, np.float64)
+        origin = xp.minimum(xp.maximum(low, 0.0), high)
         # Halves, because the span can overflow. Equal bounds would give a step of zero.
-        step = tf.maximum((high / 2 - low / 2) / (_STEPS / 2), np.finfo(np.float64).tiny)
-        exponent_bits = tf.bitwise.bitwise_and(tf.bitcast(step, tf.int64), 0x7FF << 52)
-        return lower, upper, origin, step, tf.bitcast(exponent_bits, tf.float64) * _ROUNDER
+        step = xp.maximum((high / 2 - low / 2) / (_STEPS / 2), np.finfo(np.float64).tiny)
+        exponent_bits = xp.bitwise_and(xp.bitcast(step, np.int64), 0x7FF << 52)
+        return lower, upper, origin, step, xp.bitcast(exponent_bits, np.float64) * _ROUNDER
 
     def encode(self, tensor: Any, grid: Sequence[Any]) -> Any:
         lower, upper, origin, step, rounder = grid
-        is_quick = _is_large_float32(tensor.dtype, tensor.shape)
-        if is_quick and lower.shape.rank == upper.shape.rank == 0:
-            # One pass, where tf.clip_by_value makes two.
-            tensor = tf.raw_ops.ClipByValue(t=tensor, clip_value_min=lower, clip_value_max=upper)
-        else:
-            tensor = tf.minimum(tf.maximum(tensor, lower), upper)
-        wide = tf.cast(tensor, tf.float64)
+        tensor, is_quick = xp.clip(tensor, lower, upper), _is_large_float32(tensor, lower)
+        wide = xp.astype(tensor, np.float64)
         distance = wide if self.spans_zero else wide - origin
         if is_quick:
             # The last bit of `rounder` is worth one step. So this one addition scales and rounds,
             # and its bits are those of `rounder` plus the number of steps.
-            return tf.bitcast(distance + rounder, tf.int64)
-        return tf.cast(tf.math.rint(distance / step), tf.int64)
+            return xp.bitcast(distance + rounder, np.int64)
+        return xp.astype(xp.round(distance / step), np.int64)
 
     def decode(self, total: Any, count: Any, grid: Sequence[Any], place: str) -> Any:
         lower, _, origin, step, rounder = grid
-        if _is_large_float32(lower.dtype, total.shape):
-            total, step = total - count * tf.bitcast(rounder, tf.int64), rounder / _ROUNDER
+        if _is_large_float32(total, lower):
+            total, step = total - count * xp.bitcast(rounder, np.int64), rounder / _ROUNDER
         result = _signed(total) * step
         if not self.spans_zero:
-            result += tf.cast(count, tf.float64) * origin
-        return tf.cast(result, lower.dtype)
+            result += xp.astype(count, np.float64) * origin
+        return xp.astype(result, xp.dtype(lower))
 
 
 class ScaledFloats(Floats):
@@ -90,10 +85,10 @@ class ScaledFloats(Floats):
 
     def encode(self, tensor: Any, grid: Sequence[Any]) -> Any:
         step = grid[3]
-        peak = tf.maximum(tf.maximum(tf.reduce_max(tensor), -tf.reduce_min(tensor)), 0)
-        units = tf.math.ceil(tf.cast(peak, tf.float64) / step / self._UNIT)
-        steps = tf.math.rint(tf.cast(tensor, tf.float64) / step)
-        return tf.cast(steps, tf.int64), tf.cast(tf.minimum(units, self._MAX_UNITS), tf.int64)
+        peak = xp.maximum(xp.maximum(nested.greatest(tensor), -nested.least(tensor)), 0)
+        units = xp.ceil(xp.astype(peak, np.float64) / step / self._UNIT)
+        steps = xp.round(xp.astype(tensor, np.float64) / step)
+        return xp.astype(steps, np.int64), xp.astype(xp.minimum(units, self._MAX_UNITS), np.int64)
 
     def decode(self, total: Any, count: Any, grid: Sequence[Any], place: str) -> Any:
         (steps, units), (_, upper, _, step, _) = total, grid
@@ -101,15 +96,13 @@ class ScaledFloats(Floats):
             f"{place}: expected magnitudes that add up to less than 2**30 times the learnt bound, "
             f"{SLOT}, found more. Scale the values or their weights down."
         )
-        shown = [tf.strings.format("{}", upper)]
-        with tf.control_dependencies(
-            [require(units < self._MAX_UNITS, OverflowError, message, shown)]
-        ):
-            return tf.cast(_signed(steps) * step, upper.dtype)
+        xp.require(units < self._MAX_UNITS, OverflowError, message, [upper])
+        return xp.astype(_signed(steps) * step, xp.dtype(upper))
 
 
-def _is_large_float32(dtype: Any, shape: Any) -> bool:
-    return dtype == tf.float32 and not value_types.is_small(TensorType(dtype, shape))
+def _is_large_float32(tensor: Any, bound: Any) -> bool:
+    kind = TensorType(xp.dtype(bound), xp.shape(tensor))
+    return kind.dtype == np.float32 and not value_types.is_small(kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,20 +118,21 @@ class Integers(Encoding):
         distance = _distance(tensor, *grid)
         if self.span <= _STEPS:
             return distance
-        high = tf.bitwise.right_shift(distance, 32)
-        return tf.bitwise.bitwise_and(distance, _STEPS), tf.bitwise.bitwise_and(high, _STEPS)
+        high = xp.bitwise_right_shift(distance, 32)
+        return xp.bitwise_and(distance, _STEPS), xp.bitwise_and(high, _STEPS)
 
     def decode(self, total: Any, count: Any, grid: Sequence[Any], place: str) -> Any:
         digits = [total] if self.span <= _STEPS else total
-        terms = [(digit, tf.constant(2 ** (32 * i), tf.int64)) for i, digit in enumerate(digits)]
-        return _sum_of_products([*terms, (count, grid[0])], grid[0].dtype, place)
+        terms = [(digit, xp.asarray(2 ** (32 * i), np.int64)) for i, digit in enumerate(digits)]
+        return _sum_of_products([*terms, (count, grid[0])], xp.dtype(grid[0]), place)
 
 
 class UnclippedIntegers(Integers):
     """Takes the whole range of the dtype for its bounds."""
 
     def grid(self, lower: Any, upper: Any) -> tuple[Any, ...]:
-        return tf.constant(lower.dtype.min, lower.dtype), tf.constant(lower.dtype.max, lower.dtype)
+        limits = np.iinfo(xp.dtype(lower))
+        return tuple(xp.asarray(end, limits.dtype) for end in (limits.min, limits.max))
 
 
 class UnclippedFloats(Encoding):
@@ -150,20 +144,19 @@ class UnclippedFloats(Encoding):
         return (lower,)
 
     def encode(self, tensor: Any, grid: Sequence[Any]) -> Any:
-        rest = tf.cast(tensor, tf.float64)
-        is_too_large, digits = tf.reduce_any(tf.abs(rest) >= 2.0**64), []
+        rest = xp.astype(tensor, np.float64)
+        is_too_large, digits = xp.any(xp.abs(rest) >= 2.0**64), []
         for unit in self._UNITS:
-            digits.append(tf.math.rint(rest / unit))
+            digits.append(xp.round(rest / unit))
             rest -= digits[-1] * unit
-        return tuple(tf.cast(part, tf.int64) for part in (is_too_large, *digits))
+        return tuple(xp.astype(part, np.int64) for part in (is_too_large, *digits))
 
     def decode(self, total: Any, count: Any, grid: Sequence[Any], place: str) -> Any:
         too_large, *digits = total
         message = f"{place}: expected magnitudes below 2**64, found more at {SLOT} clients."
         parts = (_signed(x) * unit for x, unit in zip(digits, self._UNITS, strict=True))
-        check = require(tf.equal(too_large, 0), OverflowError, message, [too_large])
-        with tf.control_dependencies([check]):
-            return tf.cast(sum(parts), grid[0].dtype)
+        xp.require(xp.equal(too_large, 0), OverflowError, message, [too_large])
+        return xp.astype(sum(parts), xp.dtype(grid[0]))
 
 
 def unclipped(dtype: DType) -> Encoding:
@@ -172,26 +165,33 @@ def unclipped(dtype: DType) -> Encoding:
 
 def _signed(residue: Any) -> Any:
     """As a float64, the number nearest to zero that has this residue."""
-    return tf.cast(tf.bitwise.right_shift(tf.bitwise.left_shift(residue, 1), 1), tf.float64)
+    return xp.astype(xp.bitwise_right_shift(xp.bitwise_left_shift(residue, 1), 1), np.float64)
+
+
+def ordered(tensor: Any) -> Any:
+    """Numbers as far apart, in a dtype that every library compares. PyTorch has few unsigned."""
+    if xp.dtype(tensor) == np.uint64:
+        return xp.bitwise_xor(xp.bitcast(tensor, np.int64), -(2**63))
+    return xp.astype(tensor, np.int64) if xp.dtype(tensor) in (np.uint16, np.uint32) else tensor
 
 
 def _distance(tensor: Any, lower: Any, upper: Any) -> Any:
     """How far the clipped tensor is above `lower`, modulo 2**64."""
-    clipped = tf.minimum(tf.maximum(tensor, lower), upper)
-    return tf.cast(clipped, tf.int64) - tf.cast(lower, tf.int64)
+    tensor, lower, upper = map(ordered, (tensor, lower, upper))
+    return xp.astype(xp.clip(tensor, lower, upper), np.int64) - xp.astype(lower, np.int64)
 
 
 def _sum_of_products(terms: Sequence[tuple[Any, Any]], dtype: Any, place: str) -> Any:
     """The exact result in `dtype`, or an OverflowError. The terms themselves may overflow."""
 
     def computed_in(wide: Any) -> Any:
-        first, *others = (tf.cast(a, wide) * tf.cast(b, wide) for a, b in terms)
+        first, *others = (xp.astype(a, wide) * xp.astype(b, wide) for a, b in terms)
         return sum(others, first)
 
     # Integers give the result up to a multiple of 2**bits, and floats tell which multiple.
-    wrapped, rough = tf.cast(computed_in(tf.int64), dtype), computed_in(tf.float64)
-    fits = tf.reduce_all(tf.abs(rough - tf.cast(wrapped, tf.float64)) < 2.0 ** (8 * dtype.size - 1))
+    wrapped, rough = xp.astype(computed_in(np.int64), dtype), computed_in(np.float64)
+    fits = xp.all(xp.abs(rough - xp.astype(wrapped, np.float64)) < 2.0 ** (8 * dtype.itemsize - 1))
     message = f"{place}: the total over {SLOT} clients does not fit {dtype.name}."
-    advice = " Use a wider dtype." if dtype.size < 8 else ""
-    with tf.control_dependencies([require(fits, OverflowError, message + advice, [terms[-1][0]])]):
-        return tf.identity(wrapped)
+    advice = " Use a wider dtype." if dtype.itemsize < 8 else ""
+    xp.require(fits, OverflowError, message + advice, [terms[-1][0]])
+    return wrapped

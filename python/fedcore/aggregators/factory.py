@@ -4,12 +4,13 @@ import abc
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
-import tensorflow as tf
+import numpy as np
 
 from fedcore import checks, structure
+from fedcore.arrays import xp
 from fedcore.ir import nodes
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import node_of
 from fedcore.tracing.dropping import federated_without
 from fedcore.tracing.federated import federated_computation
@@ -58,7 +59,7 @@ class _IgnoringWeights(WeightedAggregationFactory):
         @federated_computation(inner.state_type, at_clients(value_type), at_clients(weight_type))
         def ignore_weight(state: Any, value: Any, weight: Any) -> Any:
             if ranks:
-                value = federated_without(*federated_map(computation(_abstain), (value, weight)))
+                value = federated_without(*federated_map(formula(_abstain), (value, weight)))
             return inner.next(state, value)
 
         return AggregationProcess(inner.initialize, ignore_weight)
@@ -75,6 +76,6 @@ def ranks_clients(process: AggregationProcess) -> bool:
 
 
 def _abstain(value: Any, weight: Any) -> tuple[Any, Any]:
-    has_vote = tf.reduce_any(tf.cast(weight, tf.bool))
-    value = structure.map_structure(lambda x: tf.where(has_vote, x, tf.zeros([], x.dtype)), value)
-    return value, tf.cast(~has_vote, tf.int32)
+    has_vote = xp.any(xp.astype(weight, np.bool_))
+    value = structure.map_structure(lambda x: xp.where(has_vote, x, 0), value)
+    return value, xp.astype(~has_vote, np.int32)

@@ -1,17 +1,17 @@
 """Plain sums, and means over any way of summing."""
 
+import operator
 from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
 from fedcore.aggregators import nested, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory, WeightedAggregationFactory
-from fedcore.arrays import stacks
+from fedcore.arrays import stacks, xp
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing.dropping import federated_map_keeping_zeros
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_value, federated_zip
@@ -69,9 +69,9 @@ class MeanFactory(WeightedAggregationFactory):
         value_type, weight_type = value_types.floats(value_type), value_types.weight(weight_type)
         value_sum = self._value_sum_factory.create(value_type)
         weight_sum = self._weight_sum_factory.create(weight_type)
-        weigh = _with_each_tensor(tf.multiply, value_type)
+        weigh = _with_each_tensor(operator.mul, value_type)
         divide = _with_each_tensor(
-            tf.math.divide_no_nan if self._no_nan_division else tf.divide, value_type
+            xp.divide_no_nan if self._no_nan_division else operator.truediv, value_type
         )
 
         def joint_state(of_values: Any, of_weights: Any) -> Any:
@@ -118,7 +118,7 @@ class UnweightedMeanFactory(UnweightedAggregationFactory):
         value_type = value_types.floats(value_type)
         value_sum = self._value_sum_factory.create(value_type)
         count_sum = self._count_sum_factory.create(TensorType(np.int32))
-        divide = _with_each_tensor(tf.divide, value_type)
+        divide = _with_each_tensor(operator.truediv, value_type)
 
         @federated_computation
         def initialize() -> Any:
@@ -144,9 +144,9 @@ def _with_each_tensor(op: Any, value_type: Any) -> Any:
     def apply(tensor: Any, number: Any) -> Any:
         # A count or a weight soon overflows float16, and bfloat16 would round it.
         wide = nested.widened(tensor)
-        return tf.cast(op(wide, tf.cast(number, wide.dtype)), tensor.dtype)
+        return xp.astype(op(wide, xp.astype(number, xp.dtype(wide))), xp.dtype(tensor))
 
-    @computation
+    @formula
     def scale(value: Any, number: Any) -> Any:
         flat = nested.flatten(value, value_type)
         return nested.pack(value_type, stacks.map_tensors(lambda x: apply(x, number), flat))

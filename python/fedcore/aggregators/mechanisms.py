@@ -1,4 +1,4 @@
-"""Noisy averages and quantile estimation, as TensorFlow code on their states.
+"""Noisy averages and quantile estimation, as formulas on their states.
 
 The states have the fields that TFF's have, so code that reads or restores them carries over.
 """
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore.aggregators.noise import Noise
+from fedcore.arrays import xp
 
 _FLOAT32 = np.finfo(np.float32)
 _ROUNDING = 4 * float(_FLOAT32.eps)
@@ -34,8 +34,9 @@ class QuantileState(NamedTuple):
 
 def noisy_average(total: Any, stddev: Any, denominator: Any, noise: Noise) -> Any:
     """`(total + noise) / denominator`, with new, independent Gaussian noise in every element."""
-    noisy = total + noise.normal(tf.shape(total), total.dtype) * tf.cast(stddev, total.dtype)
-    return noisy / tf.cast(denominator, total.dtype)
+    dtype = xp.dtype(total)
+    noisy = total + noise.normal(xp.shape(total), dtype) * xp.astype(stddev, dtype)
+    return noisy / xp.astype(denominator, dtype)
 
 
 def joint_multiplier(states: Sequence[GaussianState], built_with: float) -> Any:
@@ -43,15 +44,17 @@ def joint_multiplier(states: Sequence[GaussianState], built_with: float) -> Any:
 
     If that is `built_with` but for the states' rounding, it is given exactly.
     """
-    ratios = [tf.cast(clip, tf.float64) / tf.cast(stddev, tf.float64) for clip, stddev in states]
-    found = tf.math.rsqrt(tf.add_n([tf.square(ratio) for ratio in ratios]))
-    exact = tf.constant(built_with, tf.float64)
-    return tf.where(tf.abs(found - exact) <= _ROUNDING * exact, exact, found)
+    ratios = [
+        xp.astype(clip, np.float64) / xp.astype(stddev, np.float64) for clip, stddev in states
+    ]
+    found = 1 / xp.sqrt(sum(map(xp.square, ratios)))
+    exact = xp.asarray(built_with, np.float64)
+    return xp.where(xp.abs(found - exact) <= _ROUNDING * exact, exact, found)
 
 
 def scales(states: Sequence[GaussianState], built_with: float) -> tuple[Any, Any]:
     """The `joint_multiplier`, and the least clip."""
-    return joint_multiplier(states, built_with), tf.reduce_min([clip for clip, _ in states])
+    return joint_multiplier(states, built_with), xp.min(xp.stack([clip for clip, _ in states]))
 
 
 def quantile_state(
@@ -69,12 +72,12 @@ def quantile_state(
 
 def vote(record: Any, estimate: Any) -> Any:
     """1/2 if `record` is at most the estimate, else -1/2: half the sensitivity of 1 or 0."""
-    return tf.cast(record <= estimate, tf.float32) - 0.5
+    return xp.astype(record <= estimate, np.float32) - 0.5
 
 
 def after_exact_votes(state: QuantileState, votes: Any, count: Any) -> QuantileState:
     """The next state. A round without clients says nothing, so it changes nothing."""
-    return _moved(state, tf.where(count > 0, votes / count + 0.5, state.target_quantile))
+    return _moved(state, xp.where(count > 0, votes / count + 0.5, state.target_quantile))
 
 
 def after_noisy_votes(state: QuantileState, votes: Any, noise: Noise) -> QuantileState:
@@ -84,7 +87,9 @@ def after_noisy_votes(state: QuantileState, votes: Any, noise: Noise) -> Quantil
 
 
 def _moved(state: QuantileState, fraction_below: Any) -> QuantileState:
-    excess = tf.clip_by_value(fraction_below, 0.0, 1.0) - state.target_quantile
-    estimate = state.current_estimate * tf.exp(-state.learning_rate * excess)
+    excess = xp.clip(fraction_below, 0.0, 1.0) - state.target_quantile
+    # NumPy's float32 exponential differs from one processor to another.
+    factor = xp.exp(xp.astype(-state.learning_rate * excess, np.float64))
+    estimate = state.current_estimate * xp.astype(factor, np.float32)
     # No factor would ever bring it back from zero or infinity.
-    return state._replace(current_estimate=tf.clip_by_value(estimate, _FLOAT32.tiny, _FLOAT32.max))
+    return state._replace(current_estimate=xp.clip(estimate, _FLOAT32.tiny, _FLOAT32.max))

@@ -3,13 +3,13 @@
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
 from fedcore.aggregators import nested, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
+from fedcore.arrays import xp
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
-from fedcore.tensorflow import computation
 from fedcore.tracing.intrinsics import (
     federated_map,
     federated_secure_modular_sum,
@@ -55,16 +55,18 @@ class SecureModularSumFactory(UnweightedAggregationFactory):
         leaves: list[TensorType] = nests.leaf_types(kind)
         period = 2 * self._modulus - 1
 
-        @computation(kind)
+        @formula(kind)
         def widen(value: Any) -> Any:
             """A residue can be too large for a dtype that holds the whole range."""
             flat = nested.flatten(value, kind)
-            return [x if period <= x.dtype.max else tf.cast(x, tf.int64) for x in flat]
+            return [
+                x if period <= np.iinfo(xp.dtype(x)).max else xp.astype(x, np.int64) for x in flat
+            ]
 
-        @computation(widen.type_signature.result)
+        @formula(widen.type_signature.result)
         def centre(residues: Any) -> Any:
-            centred = (tf.where(x < self._modulus, x, x - period) for x in residues)
-            return nested.pack(kind, map(tf.cast, centred, (leaf.dtype for leaf in leaves)))
+            centred = (xp.where(x < self._modulus, x, x - period) for x in residues)
+            return nested.pack(kind, map(xp.astype, centred, (leaf.dtype for leaf in leaves)))
 
         residues = federated_secure_modular_sum(federated_map(widen, value), np.int64(period))
         return federated_map(centre, residues)

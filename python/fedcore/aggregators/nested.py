@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
-from fedcore.types import StructType, Type, nests
+from fedcore.arrays import xp
+from fedcore.types import StructType, Type, nests, tensors
 from fedcore.types.nests import Where
 
 
 def flatten(value: Any, kind: Type) -> list[Any]:
-    """The tensors of `value`. Unlike `tf.nest`, this knows every container that types do."""
+    """The tensors of `value`. It knows every container that types do."""
     return [tensor for tensor, _, _ in nests.flatten(value, kind, Where("value"))]
 
 
@@ -38,4 +39,19 @@ def sorted_order(kind: Type) -> list[int]:
 
 def widened(tensor: Any) -> Any:
     """A floating-point tensor, in at least 32 bits."""
-    return tensor if tensor.dtype.size >= 4 else tf.cast(tensor, tf.float32)
+    return tensor if xp.dtype(tensor).itemsize >= 4 else xp.astype(tensor, np.float32)
+
+
+def greatest(tensor: Any) -> Any:
+    """The greatest element, or NaN. Of none, it is the least that there could be."""
+    return _ends(xp.dtype(tensor))[0] if 0 in xp.shape(tensor) else xp.max(tensor)
+
+
+def least(tensor: Any) -> Any:
+    return _ends(xp.dtype(tensor))[1] if 0 in xp.shape(tensor) else xp.min(tensor)
+
+
+def _ends(dtype: tensors.DType) -> list[Any]:
+    is_float = tensors.is_floating(dtype)
+    ends = (-np.inf, np.inf) if is_float else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return [xp.asarray(end, dtype) for end in ends]

@@ -1,11 +1,13 @@
 """The random numbers of private aggregators: unpredictable, or fixed by a key in their state."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
+from fedcore.arrays import randomness, xp
+from fedcore.types import TensorType
 from fedcore.types.arrays import Array
 
 
@@ -18,30 +20,34 @@ def first_key(seed: int | None, purpose: str) -> Array | tuple[()]:
 
 
 class Noise:
-    """One round's draws, in TensorFlow code. `key` is empty, or moves on with each draw."""
+    """One round's draws, in a formula at the server. `key` is empty, or moves on with each draw."""
 
     def __init__(self, key: Any) -> None:
         self.key = key
-        self.is_seeded = tf.is_tensor(key)
+        # From the system's entropy. A global seed would repeat the noise whenever it is set again.
+        self._fresh = None if xp.is_tensor(key) else np.random.default_rng()
 
-    def next_key(self) -> Any:
-        taken, self.key = self.key, self.key + tf.constant([0, 1], tf.int64)
-        return taken
+    def normal(self, shape: Sequence[int], dtype: Any) -> Any:
+        kind, fresh = TensorType(dtype, shape), self._fresh
+        if fresh:
+            return xp.call_numpy(lambda: fresh.standard_normal(shape, dtype), kind, is_pure=False)
+        return xp.call_numpy(lambda key: randomness.normal(key, shape, dtype), kind, self._take())
 
-    def normal(self, shape: Any, dtype: Any) -> Any:
-        if self.is_seeded:
-            return tf.random.stateless_normal(shape, self.next_key(), dtype=dtype, alg="philox")
-        # The raw op ignores the global seed, which would repeat the noise whenever it is set again.
-        return tf.raw_ops.RandomStandardNormal(shape=shape, dtype=dtype, seed=0, seed2=0)
-
-    def skellam(self, shape: Any, stddev: Any) -> Any:
+    def skellam(self, shape: Sequence[int], stddev: Any) -> Any:
         """int64 noise: in each element, the difference of two Poisson numbers."""
-        # In float32, the sampler's test of acceptance would be far off at large rates.
-        rate, both = tf.square(tf.cast(stddev, tf.float64)) / 2, [2, *shape]
-        if self.is_seeded:
-            pair = tf.random.stateless_poisson(both, self.next_key(), rate, tf.int64)
+        rate, both = xp.square(xp.astype(stddev, np.float64)) / 2, (2, *shape)
+        kind, fresh = TensorType(np.int64, both), self._fresh
+        if fresh:
+            pair = xp.call_numpy(lambda rate: fresh.poisson(rate, both), kind, rate, is_pure=False)
         else:
-            pair = tf.raw_ops.RandomPoissonV2(
-                shape=both, rate=rate, dtype=tf.int64, seed=0, seed2=0
+            pair = xp.call_numpy(
+                lambda rate, key: randomness.poisson(key, both, float(rate)),
+                kind,
+                rate,
+                self._take(),
             )
         return pair[0] - pair[1]
+
+    def _take(self) -> Any:
+        taken, self.key = self.key, self.key + np.array([0, 1], np.int64)
+        return taken

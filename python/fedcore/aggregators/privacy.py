@@ -5,7 +5,6 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
 from fedcore.aggregators import mechanisms, nested, norms, value_types
@@ -14,8 +13,9 @@ from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.aggregators.mechanisms import AverageState, GaussianState
 from fedcore.aggregators.noise import Noise, first_key
+from fedcore.arrays import xp
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
@@ -182,17 +182,17 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
     def create(self, value_type: Any) -> AggregationProcess:
         kind = value_types.floats(value_type)
-        is_seeded = len(self._key) > 0
+        is_seeded, record = len(self._key) > 0, self._record
         first = AverageState(self._first_state(), np.float32(self._clients))
 
-        @computation(kind, value_types.FLOAT32)
+        @formula(kind, value_types.FLOAT32)
         def clip_record(value: Any, clip: Any) -> Any:
             clipped, norm = norms.clip_finite(nested.flatten(value, kind), clip)
-            return self._record(nested.pack(kind, clipped), norm, clip)
+            return record(nested.pack(kind, clipped), norm, clip)
 
         record_sum = self._sum_factory.create(clip_record.type_signature.result)
 
-        @computation
+        @formula
         def add_noise(state: Any, total: Any, key: Any) -> Any:
             (before, clients), noise = state, Noise(key)
             values, after, metrics = self._advance(before, total, noise)
@@ -200,13 +200,13 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             sums = zip(nested.flatten(values, kind), nests.leaf_types(kind), strict=True)
             # Only a noisy number may be rounded: one client could tip a sum over a wide step.
             means = [
-                tf.cast(mechanisms.noisy_average(tensor, stddev, clients, noise), leaf.dtype)
+                xp.astype(mechanisms.noisy_average(tensor, stddev, clients, noise), leaf.dtype)
                 for tensor, leaf in sums
             ]
             mean = nested.pack(kind, means)
             return mean, AverageState(after, clients), self._event(before), metrics, noise.key
 
-        @computation
+        @formula
         def noise_scales(state: Any) -> Any:
             return mechanisms.scales(self._gaussians(state), self._joint_multiplier)
 
@@ -252,7 +252,8 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         """The part of `state` that holds the values' clip and noise."""
         return state
 
-    def _record(self, clipped: Any, norm: Any, clip: Any) -> Any:
+    @staticmethod
+    def _record(clipped: Any, norm: Any, clip: Any) -> Any:
         """What a client adds to the sum."""
         return clipped
 
@@ -292,7 +293,8 @@ class _AdaptiveClipFactory(DifferentiallyPrivateFactory):
     def _gaussian(self, state: Any) -> Any:
         return state.sum_state
 
-    def _record(self, clipped: Any, norm: Any, clip: Any) -> Any:
+    @staticmethod
+    def _record(clipped: Any, norm: Any, clip: Any) -> Any:
         return OrderedDict(sum_state=clipped, quantile_estimator_state=mechanisms.vote(norm, clip))
 
     def _advance(self, state: Any, total: Any, noise: Noise) -> tuple[Any, Any, Any]:

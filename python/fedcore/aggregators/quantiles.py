@@ -9,8 +9,8 @@ from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.aggregators.noise import Noise, first_key
 from fedcore.aggregators.secure import SecureSumFactory
+from fedcore.runtime.formulas import formula
 from fedcore.templates import EstimationProcess
-from fedcore.tensorflow import computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
@@ -63,19 +63,19 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
         keys = [] if seed is None else [first_key(seed, "quantile")]
         factory = sum_or_default(record_aggregation_factory, "record_aggregation_factory")
 
-        @computation(value_types.FLOAT32, value_types.FLOAT32)
+        @formula(value_types.FLOAT32, value_types.FLOAT32)
         def vote(value: Any, estimate: Any) -> Any:
             cast = mechanisms.vote(value, estimate)
             return cast if noise else (cast, 1.0)
 
-        @computation
+        @formula
         def move_estimate(state: Any, total: Any, key: Any) -> Any:
             if not noise:
                 return mechanisms.after_exact_votes(state, *total), key
             draws = Noise(key)
             return mechanisms.after_noisy_votes(state, total, draws), draws.key
 
-        @computation
+        @formula
         def noise_scales(state: Any) -> Any:
             gaussian = state.below_estimate_state.numerator_state
             return mechanisms.scales([gaussian], 2 * float(below_estimate_stddev or 0))
@@ -130,7 +130,7 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
         if multiplier == 1 and increment == 0:
             return process
 
-        @computation(value_types.FLOAT32)
+        @formula(value_types.FLOAT32)
         def scale_estimate(estimate: Any) -> Any:
             return multiplier * estimate + increment
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore.aggregators import nested
 from fedcore.aggregators.encodings import MAX_CLIENTS, MODULUS, Encoding, Floats, Integers
-from fedcore.tensorflow import computation
-from fedcore.tensorflow.failures import SLOT, require
+from fedcore.arrays import xp
+from fedcore.arrays.namespace import SLOT
+from fedcore.runtime.formulas import formula
 from fedcore.tracing import origins
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
@@ -50,9 +50,9 @@ def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) 
     distinct = list(dict.fromkeys(keys))
     firsts = [keys.index(key) for key in distinct]
 
-    @computation(kind)
+    @formula(kind)
     def find_nans(value: Any) -> Any:
-        return tf.stack([_has_nan(tensor) for tensor in nested.flatten(value, kind)])
+        return xp.stack([_has_nan(tensor) for tensor in nested.flatten(value, kind)])
 
     total, _ = clipped_sum(
         call.name,
@@ -66,7 +66,8 @@ def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) 
 
 
 def _has_nan(tensor: Any) -> Any:
-    return tf.math.is_nan(tf.reduce_max(tensor)) if tensor.dtype.is_floating else tf.constant(False)
+    is_float = xp.dtype(tensor).kind == "f"
+    return xp.isnan(nested.greatest(tensor)) if is_float else xp.asarray(False)
 
 
 def _encoding(dtype: Any) -> Encoding:
@@ -146,32 +147,32 @@ def clipped_sum(
     kind = member_of(value.type_signature)
     places = [str(Where(subject, path)) for path, _ in nests.leaves(kind)]
 
-    @computation
+    @formula
     def make_grids(bounds: Any) -> Any:
         return [
             encoding.grid(*_checked_bounds(subject, *pair))
             for encoding, pair in zip(encodings, bounds, strict=True)
         ]
 
-    @computation
+    @formula
     def quantize(value: Any, grids: Any, flags: Any) -> Any:
         chosen = zip(nested.flatten(value, kind), choices, strict=True)
         digits = [encodings[i].encode(tensor, grids[i]) for tensor, i in chosen]
         # The counts share one tensor, because each costs calls of the kernel.
-        return digits, tf.concat([[1], tf.cast(flags, tf.int64)], axis=0)
+        return digits, xp.concat([np.ones(1, np.int64), xp.astype(flags, np.int64)], axis=0)
 
-    @computation
+    @formula
     def dequantize(totals: Any, grids: Any) -> Any:
         digits, counts = totals
         count, nans, others = counts[0], counts[1 : 1 + len(places)], counts[1 + len(places) :]
         limit = f"{subject}: expected at most {MAX_CLIENTS} clients, found {SLOT}."
-        fits = require(count <= MAX_CLIENTS, OverflowError, limit, [count])
-        with tf.control_dependencies([fits, _refuse_nans(nans, count, places)]):
-            decoded = [
-                encodings[i].decode(total, count, grids[i], place)
-                for total, i, place in zip(digits, choices, places, strict=True)
-            ]
-        return nested.pack(kind, decoded), tf.unstack(tf.cast(others, tf.int32))
+        xp.require(count <= MAX_CLIENTS, OverflowError, limit, [count])
+        _refuse_nans(nans, count, places)
+        decoded = [
+            encodings[i].decode(total, count, grids[i], place)
+            for total, i, place in zip(digits, choices, places, strict=True)
+        ]
+        return nested.pack(kind, decoded), xp.unstack(xp.astype(others, np.int32))
 
     grids = federated_map(make_grids, list(bounds))
     encoded = federated_map(quantize, (value, federated_broadcast(grids), flags))
@@ -181,18 +182,17 @@ def clipped_sum(
 
 def _checked_bounds(subject: str, lower: Any, upper: Any) -> tuple[Any, Any]:
     is_valid = lower <= upper
-    if lower.dtype.is_floating:
-        is_valid &= tf.math.is_finite(lower) & tf.math.is_finite(upper)
-    shown = [tf.strings.format("{}", bound) for bound in (lower, upper)]
+    if xp.dtype(lower).kind == "f":
+        is_valid &= xp.isfinite(lower) & xp.isfinite(upper)
     message = f"{subject}: expected finite bounds, the lower first, found {SLOT} and {SLOT}."
-    with tf.control_dependencies([require(tf.reduce_all(is_valid), ValueError, message, shown)]):
-        return tf.identity(lower), tf.identity(upper)
+    xp.require(xp.all(is_valid), ValueError, message, [lower, upper])
+    return lower, upper
 
 
-def _refuse_nans(nans: Any, count: Any, places: Sequence[str]) -> Any:
-    worst = tf.argmax(nans)
-    found = tf.gather(nans, worst)
-    message = f"{SLOT}: expected numbers, found NaN at {SLOT} of {SLOT} clients."
-    return require(
-        tf.equal(found, 0), ValueError, message, [tf.gather(places, worst), found, count]
+def _refuse_nans(nans: Any, count: Any, places: Sequence[str]) -> None:
+    place = xp.call_numpy(lambda x: places[x.argmax()].encode(), TensorType(np.str_), nans)
+    message, most = (
+        f"{SLOT}: expected numbers, found NaN at {SLOT} of {SLOT} clients.",
+        xp.max(nans),
     )
+    xp.require(xp.equal(most, 0), ValueError, message, [place, most, count])

@@ -5,13 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import tensorflow as tf
-
-from fedcore.aggregators import nested
+from fedcore.aggregators import nested, value_types
+from fedcore.arrays import xp
+from fedcore.types import TensorType
 
 
 class Encoder(Protocol):
-    """Each method is TensorFlow code. The parameters are made at the server, once a round."""
+    """Each method is TensorFlow code, or in those below part of a formula.
+
+    The parameters are made at the server, once a round.
+    """
 
     @property
     def state_update_aggregation_modes(self) -> Sequence[Any]:
@@ -60,7 +63,7 @@ class Unchanged:
 class Uniform(Unchanged):
     """Rounds to `2**bits` levels between `bounds`, or else between the tensor's own extremes."""
 
-    spec: Any
+    kind: TensorType
     bits: int
     bounds: tuple[float, float] | None
     is_stochastic: bool
@@ -68,26 +71,25 @@ class Uniform(Unchanged):
     @property
     def packed_bytes(self) -> int:
         """The size of a message. Packing the levels would change no result, so it is not done."""
-        extremes = 0 if self.bounds else 2 * self.spec.dtype.size
-        return math.ceil(self.spec.shape.num_elements() * self.bits / 8) + extremes
+        extremes = 0 if self.bounds else 2 * self.kind.dtype.itemsize
+        return math.ceil(value_types.size(self.kind) * self.bits / 8) + extremes
 
     def encode(self, tensor: Any, params: Any) -> tuple[Any, Sequence[Any]]:
         wide, top = nested.widened(tensor), 2**self.bits - 1
         if self.bounds:
-            low, high = (tf.constant(bound, wide.dtype) for bound in self.bounds)
+            low, high = (xp.asarray(bound, xp.dtype(wide)) for bound in self.bounds)
         else:
-            low, high = tf.reduce_min(wide), tf.reduce_max(wide)
+            low, high = xp.min(wide), xp.max(wide)
         step = high / top - low / top
-        scaled = tf.clip_by_value(tf.math.divide_no_nan(wide - low, step), 0, top)
-        return (round_at_random(scaled) if self.is_stochastic else tf.round(scaled), low, step), ()
+        scaled = xp.maximum(xp.minimum(xp.divide_no_nan(wide - low, step), top), 0)
+        return (round_at_random(scaled) if self.is_stochastic else xp.round(scaled), low, step), ()
 
     def decode_before_sum(self, encoded: Any, params: Any) -> Any:
         levels, low, step = encoded
-        return tf.cast(levels * step + low, self.spec.dtype)
+        return xp.astype(levels * step + low, self.kind.dtype)
 
 
 def round_at_random(tensor: Any) -> Any:
     """Each element rounded up or down to a whole number, so that its expected value is kept."""
-    below = tf.floor(tensor)
-    is_up = tf.random.uniform(tensor.shape, dtype=tensor.dtype) < tensor - below
-    return below + tf.cast(is_up, tensor.dtype)
+    below = xp.floor(tensor)
+    return below + xp.astype(xp.chances(tensor) < tensor - below, xp.dtype(tensor))

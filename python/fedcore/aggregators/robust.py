@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
 from fedcore.aggregators import nested, norms, stateless, value_types, wrapping
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.aggregators.wrapping import Factory
+from fedcore.arrays import xp
 from fedcore.ir import nodes
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import node_of
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
@@ -137,14 +137,14 @@ class _Limiter:
         kind = value_types.floats(value_type)
         inner = create_inner(kind, *weight_type)
         counter = self.count_factory.create(TensorType(np.int32))
-        norm_name = f"{self.name}_norm"
+        norm_name, limit_tensors = f"{self.name}_norm", self.limit
 
         def limit_norm(value: Any, limit: Any) -> Any:
-            flat, norm = self.limit(nested.flatten(value, kind), limit)
-            return nested.pack(kind, flat), norm, tf.cast(norms.exceeds(norm, limit), tf.int32)
+            flat, norm = limit_tensors(nested.flatten(value, kind), limit)
+            return nested.pack(kind, flat), norm, xp.astype(norms.exceeds(norm, limit), np.int32)
 
         limit_norm.__name__ = self.name
-        at_each_client = computation(limit_norm, kind, value_types.FLOAT32)
+        at_each_client = formula(limit_norm, kind, value_types.FLOAT32)
 
         def joint_state(*states: Any) -> Any:
             names = (norm_name, "inner_agg", f"{self.count_name}_agg")

@@ -1,22 +1,23 @@
 """Random rotations, which spread a tensor's mass over its elements before it is quantized."""
 
 import abc
+import functools
 import itertools
 import math
 import numbers
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
-from fedcore.aggregators import nested, value_types
+from fedcore.aggregators import nested, seeds, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
+from fedcore.arrays import randomness, xp
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
-from fedcore.tensorflow.failures import require
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
@@ -59,8 +60,9 @@ class Rotation(UnweightedAggregationFactory):
     def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
         """The random part of one rotation."""
 
+    @staticmethod
     @abc.abstractmethod
-    def _forward(self, vector: Any, drawn: Any) -> Any: ...
+    def _forward(vector: Any, drawn: Any) -> Any: ...
 
     @abc.abstractmethod
     def _backward(self, vector: Any, drawn: Any) -> Any: ...
@@ -71,29 +73,34 @@ class Rotation(UnweightedAggregationFactory):
         if len({tensors.is_integer(leaf.dtype) for leaf in leaves}) > 1:
             raise checks.mismatch("value_type", "all integers or all floats", kind)
         sizes = [self._padded(value_types.size(leaf)) for leaf in leaves]
-        dtype = tf.float64 if any(tensors.is_integer(x.dtype) for x in leaves) else tf.float32
+        dtype = np.float64 if any(tensors.is_integer(x.dtype) for x in leaves) else np.float32
         vectors = value_types.with_leaves(kind, [TensorType(dtype, [n]) for n in sizes])
         places = [str(nests.Where(type(self).__name__, path)) for path, _ in nests.leaves(kind)]
         inner = self._inner.create(vectors)
 
-        @computation
-        def first_seed() -> Any:
-            return tf.stack([tf.random.uniform([], 0, 2**62, tf.int64), 0])
+        first_seed, repeats, forward = (
+            seeds.drawing(_first_seed, "first_seed"),
+            self._repeats,
+            self._forward,
+        )
 
         # The server draws once what each client would draw from the seed.
-        @computation(first_seed.type_signature.result)
+        @formula(first_seed.type_signature.result)
         def draw_rotations(seed: Any) -> Any:
-            seeds = (tf.stack([seed[0], seed[1] + step]) for step in itertools.count())
-            turns = range(self._repeats)
-            return [[self._draw(n, next(seeds), dtype) for _ in turns] for n in sizes], next(seeds)
+            keys = (seed + np.array([0, step], np.int64) for step in itertools.count())
+            drawn = [[self._draw(n, next(keys), dtype) for _ in range(repeats)] for n in sizes]
+            return drawn, next(keys)
 
-        @computation
+        @formula
         def rotate(value: Any, drawn: Any) -> Any:
-            pairs = zip(nested.flatten(value, kind), places, strict=True)
-            flat = (_as_floats(tensor, dtype, place) for tensor, place in pairs)
-            return nested.pack(kind, map(self._rotated, flat, sizes, drawn))
+            rows = zip(nested.flatten(value, kind), places, sizes, drawn, strict=True)
+            rotated = (
+                functools.reduce(forward, turns, _as_vector(_as_floats(tensor, dtype, place), size))
+                for tensor, place, size, turns in rows
+            )
+            return nested.pack(kind, rotated)
 
-        @computation
+        @formula
         def rotate_back(total: Any, drawn: Any) -> Any:
             flat = nested.flatten(total, kind)
             return nested.pack(kind, map(self._restored, flat, leaves, drawn, places))
@@ -115,26 +122,35 @@ class Rotation(UnweightedAggregationFactory):
 
         return AggregationProcess(initialize, aggregate_rotated)
 
-    def _rotated(self, tensor: Any, size: int, turns: Any) -> Any:
-        vector = tf.reshape(tensor, [-1])
-        vector = tf.pad(vector, [[0, size - vector.shape[0]]])
-        for drawn in turns:
-            vector = self._forward(vector, drawn)
-        return vector
-
     def _restored(self, vector: Any, leaf: TensorType, turns: Any, place: str) -> Any:
         for drawn in reversed(turns):
             vector = self._backward(vector, drawn)
-        tensor = tf.reshape(vector[: value_types.size(leaf)], leaf.shape)
+        tensor = xp.reshape(vector[: value_types.size(leaf)], leaf.shape)
         if tensors.is_integer(leaf.dtype):
-            tensor = _within(tf.round(tensor), leaf.dtype, _TOTAL_BITS, f"{place}, total")
-        return tf.cast(tensor, leaf.dtype)
+            tensor = _within(xp.round(tensor), leaf.dtype, _TOTAL_BITS, f"{place}, total")
+        return xp.astype(tensor, leaf.dtype)
+
+
+def _first_seed(draw: Callable[[int], Any]) -> Any:
+    return xp.stack([draw(2**62), xp.zeros((), np.int64)])
+
+
+def _uniform(size: int, key: Any) -> Any:
+    return xp.call_numpy(
+        lambda x: randomness.uniform(x, [size]), TensorType(np.float32, [size]), key
+    )
+
+
+def _as_vector(tensor: Any, size: int) -> Any:
+    vector = xp.reshape(tensor, [-1])
+    missing = size - xp.shape(vector)[0]
+    return xp.concat([vector, xp.zeros([missing], xp.dtype(vector))]) if missing else vector
 
 
 def _as_floats(tensor: Any, dtype: Any, place: str) -> Any:
-    floats = tf.cast(tensor, dtype)
-    if tensor.dtype in (tf.int64, tf.uint64):
-        return _within(floats, np.dtype(tensor.dtype.name), _CLIENT_BITS, place)
+    floats = xp.astype(tensor, dtype)
+    if xp.dtype(tensor) in (np.int64, np.uint64):
+        return _within(floats, xp.dtype(tensor), _CLIENT_BITS, place)
     return floats
 
 
@@ -142,9 +158,8 @@ def _within(floats: Any, dtype: tensors.DType, bits: int, place: str) -> Any:
     """The floats, or an OverflowError unless they fit both an integer dtype and so many bits."""
     low, high = max(np.iinfo(dtype).min, -(2**bits)), min(np.iinfo(dtype).max, 2**bits)
     message = f"{place}: expected {dtype.name} values from {low} to {high}, found others."
-    fits = tf.reduce_all((floats >= low) & (floats <= high))
-    with tf.control_dependencies([require(fits, OverflowError, message)]):
-        return tf.identity(floats)
+    xp.require(xp.all((floats >= low) & (floats <= high)), OverflowError, message)
+    return floats
 
 
 class HadamardTransformFactory(Rotation):
@@ -164,12 +179,13 @@ class HadamardTransformFactory(Rotation):
         return 1 << max(size - 1, 0).bit_length()
 
     def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
-        is_flipped = tf.random.stateless_uniform([size], seed) < 0.5
+        is_flipped = _uniform(size, seed) < 0.5
         # The signs carry the transform's scale, which saves a pass.
-        scale = tf.constant(size**-0.5, dtype)
-        return tf.where(is_flipped, -scale, scale)
+        scale = xp.asarray(size**-0.5, dtype)
+        return xp.where(is_flipped, -scale, scale)
 
-    def _forward(self, vector: Any, drawn: Any) -> Any:
+    @staticmethod
+    def _forward(vector: Any, drawn: Any) -> Any:
         return _hadamard(vector * drawn)
 
     def _backward(self, vector: Any, drawn: Any) -> Any:
@@ -178,16 +194,16 @@ class HadamardTransformFactory(Rotation):
 
 def _hadamard(vector: Any) -> Any:
     """The product with Sylvester's matrix of 1 and -1, which is a Kronecker product of blocks."""
-    size = remaining = vector.shape[0]
+    size = remaining = xp.shape(vector)[0]
     while remaining > 1:
-        block = np.ones([1, 1], vector.dtype.as_numpy_dtype)
+        block = np.ones([1, 1], xp.dtype(vector))
         while len(block) < min(remaining, _BLOCK):
             block = np.block([[block, block], [block, -block]])
         # Each product transforms the last axis and makes it the first, so all end in their places.
-        rows = tf.reshape(vector, [size // len(block), len(block)])
-        vector = tf.matmul(block, rows, transpose_b=True)
+        rows = xp.reshape(vector, [size // len(block), len(block)])
+        vector = xp.inner(xp.asarray(block), rows)
         remaining //= len(block)
-    return tf.reshape(vector, [size])
+    return xp.reshape(vector, [size])
 
 
 class DiscreteFourierTransformFactory(Rotation):
@@ -207,19 +223,24 @@ class DiscreteFourierTransformFactory(Rotation):
         return max(size + size % 2, 2)
 
     def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
-        angles = tf.cast(tf.random.stateless_uniform([size // 2], seed, 0, 2 * math.pi), dtype)
-        return tf.complex(tf.cos(angles), tf.sin(angles)) * (size // 2) ** -0.5
+        angles = xp.astype(_uniform(size // 2, seed) * (2 * math.pi), dtype)
+        return xp.cos(angles) * (size // 2) ** -0.5, xp.sin(angles) * (size // 2) ** -0.5
 
-    def _forward(self, vector: Any, drawn: Any) -> Any:
-        return _as_real(tf.signal.fft(_as_complex(vector) * drawn))
+    @staticmethod
+    def _forward(vector: Any, drawn: Any) -> Any:
+        return xp.concat(xp.fft(*_product(_halves(vector), drawn)))
 
     def _backward(self, vector: Any, drawn: Any) -> Any:
-        return _as_real(tf.signal.ifft(_as_complex(vector)) / drawn)
+        # With its parts swapped the transform is its own inverse, but for the scale in `drawn`.
+        swapped = xp.fft(*_halves(vector)[::-1])
+        return xp.concat(_product(swapped, drawn)[::-1])
 
 
-def _as_complex(vector: Any) -> Any:
-    return tf.complex(*tf.split(vector, 2))
+def _halves(vector: Any) -> Any:
+    return xp.unstack(xp.reshape(vector, [2, -1]))
 
 
-def _as_real(vector: Any) -> Any:
-    return tf.concat([tf.math.real(vector), tf.math.imag(vector)], axis=0)
+def _product(first: Any, second: Any) -> list[Any]:
+    """Of complex numbers, as their real and imaginary parts."""
+    (a, b), (c, d) = first, second
+    return [a * c - b * d, a * d + b * c]

@@ -5,16 +5,18 @@ however the clients are grouped, and samples of several rounds can be merged.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
-from fedcore.aggregators import nested, stateless, value_types
+from fedcore.aggregators import nested, seeds, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
+from fedcore.arrays import xp
+from fedcore.runtime.formulas import formula, with_result
+from fedcore.runtime.values import layouts
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
@@ -26,7 +28,7 @@ from fedcore.tracing.intrinsics import (
 from fedcore.tracing.operands import Operands, at_clients
 from fedcore.tracing.own_intrinsics import federated_reservoir
 from fedcore.tracing.values import Value
-from fedcore.types import CLIENTS, SERVER, TensorType, Type, nests, to_type
+from fedcore.types import CLIENTS, SERVER, TensorType, Type, nests, tensors, to_type
 from fedcore.types.core import member_of
 
 _INT32_MAX = 2**31 - 1
@@ -52,7 +54,7 @@ class UnweightedReservoirSamplingFactory(UnweightedAggregationFactory):
         reservoir = Reservoir(kind, self._size)
         initialize = federated_computation(stateless.nothing)
 
-        @computation(kind)
+        @formula(kind)
         def find_non_finite(value: Any) -> Any:
             return nested.map_tensors(_is_non_finite, value, kind)
 
@@ -86,10 +88,10 @@ def federated_sample(
     kind = value_types.of_known_shape(member_of(placed.type_signature), str(call.where("value")))
     reservoir = Reservoir(kind, checks.integer(max_num_samples, "max_num_samples", 0))
 
-    @computation(reservoir.type)
+    @formula(reservoir.type)
     def by_priority(filled: Any) -> Any:
-        order = tf.argsort(filled["random_values"])
-        return nested.map_tensors(lambda x: tf.gather(x, order), filled["samples"], kind)
+        order = _order(filled["random_values"])
+        return nested.map_tensors(lambda x: xp.take(x, order), filled["samples"], kind)
 
     return federated_map(by_priority, reservoir.fill(placed, _key_of(seed, call)))
 
@@ -106,9 +108,19 @@ def _key_of(seed: int | Value | None, call: Operands) -> Value | None:
 
 
 def _is_non_finite(tensor: Any) -> Any:
-    if not tensor.dtype.is_floating:
-        return tf.zeros([], tf.int64)
-    return 1 - tf.cast(tf.reduce_all(tf.math.is_finite(tensor)), tf.int64)
+    if not tensors.is_floating(xp.dtype(tensor)):
+        return xp.zeros([], np.int64)
+    return 1 - xp.astype(xp.all(xp.isfinite(tensor)), np.int64)
+
+
+def _order(numbers: Any) -> Any:
+    """The positions of a vector's numbers, from the least up. Equal ones stay in order."""
+    kind = TensorType(np.int64, xp.shape(numbers))
+    return xp.call_numpy(lambda x: np.argsort(x, kind="stable"), kind, numbers)
+
+
+def _key(draw: Callable[[int], Any]) -> Any:
+    return draw(2**63 - 1)
 
 
 class Reservoir:
@@ -130,17 +142,17 @@ class Reservoir:
     def empty(self) -> Computation:
         """The computation of a reservoir that holds nothing."""
 
-        @computation
+        @formula
         def empty_reservoir() -> Any:
-            stacks = [tf.zeros([0, *x.shape], tf.as_dtype(x.dtype)) for x in self._leaves]
-            return self._pack([tf.zeros([0], tf.int32), *stacks])
+            stacks = [layouts.pack([], x)[0] for x in self._leaves]
+            return self._pack([xp.zeros([0], np.int32), *stacks])
 
         return empty_reservoir
 
     def merge(self) -> Computation:
         """The computation from two reservoirs to that of the clients of both."""
 
-        @computation(self.type, self.type)
+        @with_result(self.type, self.type, self.type)
         def merge_reservoirs(first: Any, second: Any) -> Any:
             return self._pack(self._best(self._columns(first), self._columns(second)))
 
@@ -149,28 +161,24 @@ class Reservoir:
     def fill(self, value: Value, key: Value | None = None) -> Value:
         """The reservoir at the server of a value at the clients. `key` decides the priorities."""
 
-        @computation
-        def draw_key() -> Any:
-            return tf.random.uniform([], 0, 2**63 - 1, tf.int64)
-
-        @computation((np.int32, [None]), self._stacked)
+        @formula((np.int32, [None]), self._stacked)
         def as_reservoir(priorities: Any, samples: Any) -> Any:
             return self._pack([priorities, *nested.flatten(samples, self._kind)])
 
-        key = federated_eval(draw_key, SERVER) if key is None else key
+        key = federated_eval(seeds.drawing(_key, "draw_key"), SERVER) if key is None else key
         return federated_map(
             as_reservoir, federated_reservoir(value, key, self._size, self._stacked)
         )
 
     def _best(self, first: list[Any], second: list[Any]) -> list[Any]:
-        joined = [tf.concat(pair, axis=0) for pair in zip(first, second, strict=True)]
-        count = tf.minimum(tf.size(joined[0]), self._size)
-        chosen = tf.sort(tf.math.top_k(joined[0], count, sorted=False).indices)
-        return [tf.gather(column, chosen) for column in joined]
+        joined = [xp.concat(pair, axis=0) for pair in zip(first, second, strict=True)]
+        best = _order(-joined[0])[: self._size]
+        chosen = xp.take(best, _order(best))
+        return [xp.take(column, chosen) for column in joined]
 
     def _columns(self, reservoir: Any) -> list[Any]:
         return [reservoir["random_values"], *nested.flatten(reservoir["samples"], self._kind)]
 
     def _pack(self, columns: list[Any]) -> Any:
         # The seed is there for TFF's type alone: no client's priority follows from another's.
-        return nested.pack(self.type, [tf.constant([-1, -1], tf.int64), *columns])
+        return nested.pack(self.type, [xp.asarray([-1, -1], np.int64), *columns])

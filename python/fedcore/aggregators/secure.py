@@ -7,13 +7,20 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore.aggregators import nested, quantized, stateless, value_types
-from fedcore.aggregators.encodings import Encoding, Floats, Integers, ScaledFloats, unclipped
+from fedcore.aggregators.encodings import (
+    Encoding,
+    Floats,
+    Integers,
+    ScaledFloats,
+    ordered,
+    unclipped,
+)
 from fedcore.aggregators.factory import UnweightedAggregationFactory
+from fedcore.arrays import xp
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
     federated_broadcast,
@@ -58,20 +65,21 @@ class SecureSumFactory(UnweightedAggregationFactory):
         )
 
     def create(self, value_type: Any) -> AggregationProcess:
-        bounds = self._bounds
-        kind, dtype = _of_one_dtype(value_type, bounds.are_integers)
+        bounds, are_integers = self._bounds, self._bounds.are_integers
+        kind, dtype = _of_one_dtype(value_type, are_integers)
         leaves = nests.leaf_types(kind)
         choices = [int(index in self._unclipped) for index in range(len(leaves))]
         encodings = [self._encoding(dtype), unclipped(dtype)][: max(choices) + 1]
 
-        @computation(kind, dtype, dtype)
+        @formula(kind, dtype, dtype)
         def find_extremes(value: Any, lower: Any, upper: Any) -> Any:
-            flat = nested.flatten(value, kind)
-            peaks = tf.stack([tf.reduce_max(tensor) for tensor in flat])
-            lowest = tf.reduce_min(tf.stack([tf.reduce_min(tensor) for tensor in flat]))
-            highest = tf.reduce_max(peaks)
-            has_nan = [False] * len(flat) if bounds.are_integers else tf.math.is_nan(peaks)
-            return lowest, highest, tf.concat([has_nan, [highest > upper, lowest < lower]], axis=0)
+            lower, upper, *flat = map(ordered, [lower, upper, *nested.flatten(value, kind)])
+            peaks = xp.stack([nested.greatest(tensor) for tensor in flat])
+            lowest = xp.min(xp.stack([nested.least(tensor) for tensor in flat]))
+            highest = xp.max(peaks)
+            has_nan = xp.zeros([len(flat)], np.bool_) if are_integers else xp.isnan(peaks)
+            is_beyond = xp.stack([highest > upper, lowest < lower])
+            return lowest, highest, xp.concat([has_nan, is_beyond])
 
         initialize = federated_computation(bounds.initialize)
 
@@ -182,9 +190,11 @@ class _LearnedBounds:
         return federated_zip((self._upper.initialize(), self._lower.initialize()))
 
     def report(self, state: Any, dtype: Any) -> list[Any]:
-        @computation
+        @formula
         def bounds(lower: Any, upper: Any) -> Any:
-            return tf.cast(-lower if self._lower is None else lower, dtype), tf.cast(upper, dtype)
+            return xp.astype(-lower if self._lower is None else lower, dtype), xp.astype(
+                upper, dtype
+            )
 
         if self._lower is None:
             estimates = (self._upper.report(state),) * 2
@@ -194,11 +204,13 @@ class _LearnedBounds:
         return [both[0], both[1]]
 
     def next(self, state: Any, lowest: Any, highest: Any) -> Any:
-        @computation
+        is_symmetric = self._lower is None
+
+        @formula
         def records(lowest: Any, highest: Any) -> Any:
-            if self._lower is None:
-                highest = tf.maximum(highest, -lowest)
-            return tf.cast(highest, tf.float32), tf.cast(lowest, tf.float32)
+            if is_symmetric:
+                highest = xp.maximum(highest, -lowest)
+            return xp.astype(highest, np.float32), xp.astype(lowest, np.float32)
 
         seen = federated_map(records, (lowest, highest))
         if self._lower is None:

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias, TypeVar
 import array_api_compat.numpy
 import numpy as np
 
-from fedcore.types import arrays, tensors
+from fedcore.arrays import randomness
+from fedcore.types import TensorType, arrays, tensors
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
 
@@ -19,6 +20,9 @@ from fedcore.types.nests import Where
 Tensor: TypeAlias = Any
 Shape: TypeAlias = Sequence[int]
 _Result = TypeVar("_Result")
+
+SLOT = "\0"
+"""Marks the places of tensors in a message for `require`."""
 
 UNARY = frozenset(
     {"abs", "ceil", "cos", "exp", "floor", "log", "log1p", "log2", "round", "sign", "sin", "sqrt"}
@@ -125,11 +129,61 @@ class Namespace:
         result = function(number)
         return self.asarray(result, np.float32 if is_number(result) else None)
 
+    def clip(self, x: Tensor, lower: Any, upper: Any) -> Tensor:
+        return self.minimum(self.maximum(x, lower), upper)
+
+    def multiply_no_nan(self, x: Tensor, y: Tensor) -> Tensor:
+        """Zero where `y` is, whatever `x` is."""
+        return self.where(self.equal(y, 0), 0, x * y)
+
+    def divide_no_nan(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.where(self.equal(y, 0), 0, x / y)
+
+    def sum_of_squares(self, x: Tensor) -> Tensor:
+        return self.sum(self.square(x))
+
+    def inner(self, x: Tensor, y: Tensor) -> Tensor:
+        """The product of one matrix with the transpose of another."""
+        return x @ self.module.matrix_transpose(y)
+
+    def fft(self, real: Tensor, imaginary: Tensor) -> list[Tensor]:
+        """The two parts of the discrete Fourier transform of a complex vector."""
+        found = self.module.fft.fft(real + 1j * imaginary)
+        return [self.astype(part, self.dtype(real)) for part in (found.real, found.imag)]
+
+    def call_numpy(
+        self, function: Callable[..., Any], result: TensorType, *given: Tensor, is_pure: bool = True
+    ) -> Tensor:
+        """`function` of one client's tensors as NumPy's arrays. TensorFlow's maps have no such."""
+        return self.from_host(np.asarray(function(*map(self.to_host, given)), result.dtype))
+
+    def chances(self, x: Tensor, key: Tensor | None = None) -> Tensor:
+        """A uniform number below 1 for each element, which is never fit to be private noise.
+
+        Each client and call has its own. With a key, they follow from that and from `x`.
+        """
+        kind, keys = TensorType(self.dtype(x), self.shape(x)), [] if key is None else [key]
+        return self.call_numpy(randomness.chances, kind, x, *keys, is_pure=bool(keys))
+
+    def require(
+        self, condition: Tensor, error: type[Exception], message: str, shown: Sequence[Tensor] = ()
+    ) -> None:
+        """Raises a ValueError or an OverflowError unless the scalar `condition` holds."""
+        check = functools.partial(_check, error, message)
+        self.call_numpy(check, TensorType(np.bool_), condition, *shown, is_pure=False)
+
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
     ) -> _Result:
         """Both give nests of the same types. Both may run, so neither may fail for the other."""
         return if_true() if condition else if_false()
+
+
+def _check(error: type[Exception], message: str, holds: Array, *shown: Array) -> bool:
+    if holds:
+        return True
+    texts = [x.item().decode() if x.dtype == object else str(x) for x in shown]
+    raise error("".join(a + b for a, b in zip(message.split(SLOT), [*texts, ""], strict=True)))
 
 
 def is_number(value: object) -> bool:

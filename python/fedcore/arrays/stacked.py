@@ -21,8 +21,9 @@ from fedcore.arrays.namespace import (
     Tensor,
     is_number,
 )
-from fedcore.types import tensors
+from fedcore.types import TensorType, tensors
 from fedcore.types.arrays import Array
+from fedcore.types.core import known_shape
 
 _Result = TypeVar("_Result")
 
@@ -170,6 +171,33 @@ class StackedNamespace(Namespace):
         distinct, places = np.unique(given, return_inverse=True)
         found = np.stack([NUMPY.number_from(function, x) for x in distinct])
         return Stacked(self, self.library.from_host(found[places]))
+
+    def inner(self, x: Tensor, y: Tensor) -> Stacked:
+        return self.elementwise(self.library.inner, x, y)
+
+    def fft(self, real: Tensor, imaginary: Tensor) -> list[Tensor]:
+        return [Stacked(self, part) for part in self.library.fft(real.data, imaginary.data)]
+
+    def call_numpy(
+        self, function: Callable[..., Any], result: TensorType, *given: Tensor, is_pure: bool = True
+    ) -> Tensor:
+        self.has_drawn |= not is_pure
+        if self.is_trial:
+            return self.from_host(np.broadcast_to(np.zeros((), result.dtype), known_shape(result)))
+        columns = [self.library.to_host(x.for_all()) for x in given]
+        rows = (function(*(x[client, ...] for x in columns)) for client in range(self.count))
+        return Stacked(self, self.library.from_host(np.array(list(rows), result.dtype)))
+
+    def chances(self, x: Tensor, key: Tensor | None = None) -> Tensor:
+        if self.is_trial or key is not None:
+            return super().chances(x, key)
+        return Stacked(self, self.library.chances(x.for_all()))
+
+    def require(
+        self, condition: Tensor, error: type[Exception], message: str, shown: Sequence[Tensor] = ()
+    ) -> None:
+        if not self.is_trial and not condition.data.all():
+            super().require(condition, error, message, shown)
 
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]

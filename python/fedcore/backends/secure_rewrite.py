@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedcore import kernels
+from fedcore.backends.secure_bodies import SecureBodies, SecureFunction
 from fedcore.ir import nodes, secure
 from fedcore.runtime.eager import NUMPY
-from fedcore.runtime.language import Function
 from fedcore.tracing import intrinsics
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.federated import federated_computation
@@ -66,26 +66,19 @@ def _insecure_sum(intrinsic: str, kind: FunctionType) -> nodes.Node:
     start = functools.partial(_zero, intrinsic, kinds, _bound_of_each_leaf(member, bound))
     zero = NUMPY.each_client("zero", start, nests.leaf_types(bound))
 
-    def in_tensorflow(name: str, parameter: Type, result: Type) -> Value:
-        """Where the Rust kernel stands in for it, TensorFlow is never loaded."""
+    bodies = SecureBodies(kernel, kinds)
 
-        @functools.cache
-        def traced() -> Function:
-            from fedcore.tensorflow.local import LocalFunction
-            from fedcore.tensorflow.secure_bodies import SecureBodies
-
-            body = getattr(SecureBodies(kernel, kinds), name)
-            return LocalFunction(name, body, nests.leaf_types(parameter))
-
-        return Value(nodes.Local(FunctionType(parameter, result), name, traced))
+    def local(name: str, parameter: Type, result: Type) -> Value:
+        made = SecureFunction(name, getattr(bodies, name), tuple(nests.leaf_types(parameter)))
+        return Value(nodes.Local(FunctionType(parameter, result), name, lambda: made))
 
     def body(value: Value, bounds: Value) -> Value:
         return intrinsics.aggregate(
             value,
             Value(nodes.Local(FunctionType(bound, state), zero.name, lambda: zero))(bounds),
-            in_tensorflow("accumulate", StructType.unnamed(state, member), state),
-            in_tensorflow("merge", StructType.unnamed(state, state), state),
-            in_tensorflow("report", state, member),
+            local("accumulate", StructType.unnamed(state, member), state),
+            local("merge", StructType.unnamed(state, state), state),
+            local("report", state, member),
             kernel,
         )
 

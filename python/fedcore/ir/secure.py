@@ -1,4 +1,4 @@
-"""What the secure intrinsics, their TensorFlow bodies and the runtime's kernels agree on."""
+"""What the secure intrinsics, their bodies and the runtime's kernels agree on."""
 
 import dataclasses
 

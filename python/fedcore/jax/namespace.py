@@ -1,13 +1,17 @@
 """JAX under the names that formulas use."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
+import numpy as np
 
 from fedcore import structure
+from fedcore.arrays import randomness
 from fedcore.arrays.namespace import Namespace, Tensor
+from fedcore.types import TensorType
 from fedcore.types.arrays import Array
 
 _Result = TypeVar("_Result")
@@ -19,6 +23,34 @@ class _Jax(Namespace):
 
     def from_host(self, array: Array) -> Tensor:
         return jnp.array(array)
+
+    def inner(self, x: Tensor, y: Tensor) -> Tensor:
+        # A GPU would otherwise keep three digits.
+        return jnp.inner(x, y, precision="highest")
+
+    def call_numpy(
+        self, function: Callable[..., Any], result: TensorType, *given: Tensor, is_pure: bool = True
+    ) -> Tensor:
+        """It is an effect, so no two clients share a call. JAX may narrow 64-bit numbers."""
+
+        def call(*arrays: Any) -> Array:
+            return np.asarray(function(*map(np.asarray, arrays)), result.dtype)
+
+        spec = jax.ShapeDtypeStruct(result.shape, result.dtype)
+        return jax.experimental.io_callback(call, spec, *given)
+
+    def chances(self, x: Tensor, key: Tensor | None = None) -> Tensor:
+        if key is None:
+            words = self.call_numpy(
+                lambda: randomness.generator().integers(2**32, size=2), TensorType(np.uint32, [2])
+            )
+        else:
+            bits = x.ravel().view(np.uint32)
+            own = jnp.sum(bits * (2 * jnp.arange(len(bits), dtype=np.uint32) + 1), dtype=np.uint32)
+            words = jnp.stack([key[0].astype(np.uint32) ^ own, key[1].astype(np.uint32)])
+        return jax.random.uniform(
+            jax.random.wrap_key_data(words, impl="threefry2x32"), x.shape, x.dtype
+        )
 
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]

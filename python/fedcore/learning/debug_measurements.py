@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
 from fedcore.aggregators import AggregationFactory, add_measurements, nested, norms, value_types
 from fedcore.aggregators.wrapping import Factory
-from fedcore.tensorflow import computation
+from fedcore.arrays import xp
+from fedcore.runtime.formulas import formula
 from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_value
 from fedcore.tracing.values import Value
 from fedcore.types import CLIENTS
@@ -44,21 +44,23 @@ def add_debug_measurements_with_mixed_dtype(aggregation_factory: Factory) -> Fac
 def _of_clients(value: Value, weight: Value | None = None) -> Value:
     kind = value_types.floats(member_of(value.type_signature))
 
-    @computation
+    @formula
     def norm_moments(value: Any, weight: Any) -> Any:
-        norm = tf.cast(norms.norm(nested.flatten(value, kind), 2), tf.float64)
-        weight = tf.cast(weight, tf.float64)
-        return tf.stack([weight, weight * weight, weight * norm, weight * norm * norm])
+        norm = xp.astype(norms.norm(nested.flatten(value, kind), 2), np.float64)
+        weight = xp.astype(weight, np.float64)
+        return xp.stack([weight, weight * weight, weight * norm, weight * norm * norm])
 
-    @computation
+    @formula
     def describe_norms(sums: Any) -> Any:
-        weights, squared_weights, first, second = tf.unstack(sums)
+        weights, squared_weights, first, second = xp.unstack(sums)
         # Bessel's correction, for weights. One client has no spread, and none have no mean.
-        excess = tf.maximum(weights * second - first * first, 0)
-        variance = tf.math.divide_no_nan(excess, weights * weights - squared_weights)
+        excess = xp.maximum(weights * second - first * first, 0)
+        variance = xp.divide_no_nan(excess, weights * weights - squared_weights)
         return OrderedDict(
-            average_client_norm=tf.cast(first / weights, tf.float32),
-            std_dev_client_norm=tf.where(weights == 0, np.nan, tf.cast(variance**0.5, tf.float32)),
+            average_client_norm=xp.astype(first / weights, np.float32),
+            std_dev_client_norm=xp.where(
+                weights == 0, np.nan, xp.astype(variance**0.5, np.float32)
+            ),
         )
 
     weight = federated_value(1.0, CLIENTS) if weight is None else weight
@@ -70,17 +72,17 @@ def _of_clients(value: Value, weight: Value | None = None) -> Value:
 def _of_result(result: Value) -> Value:
     kind = member_of(result.type_signature)
 
-    @computation(kind)
+    @formula(kind)
     def describe_update(update: Any) -> Any:
         flat = nested.flatten(update, kind)
         return OrderedDict(
-            server_update_max=_extreme(tf.reduce_max, flat),
+            server_update_max=_extreme(nested.greatest, flat),
             server_update_norm=norms.norm(flat, 2),
-            server_update_min=_extreme(tf.reduce_min, flat),
+            server_update_min=_extreme(nested.least, flat),
         )
 
     return federated_map(describe_update, result)
 
 
 def _extreme(reduce: Any, flat: Sequence[Any]) -> Any:
-    return reduce(tf.stack([tf.cast(reduce(tensor), tf.float32) for tensor in flat]))
+    return reduce(xp.stack([xp.astype(reduce(tensor), np.float32) for tensor in flat]))

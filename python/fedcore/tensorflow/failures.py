@@ -6,14 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.arrays.namespace import SLOT as SLOT
+
 _CARRIED = {
     error.__name__: error for error in (ValueError, OverflowError, tf.errors.OutOfRangeError)
 }
 _CARRIED_PATTERN = re.compile(r"<fedcore:(\w+)>(.*?)</fedcore>", re.DOTALL)
 _GRAPH_NOISE = re.compile(r"\{\{function_node [^}]*\}\} ?|\s*\[\[.*?\]\]|\s*\[Op:[^\]]*\]")
-
-SLOT = "\0"
-"""Marks the places of tensors in a message for `require`."""
 
 
 def require(

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 from fedcore import structure
 from fedcore.arrays.namespace import REDUCTIONS, Namespace, Shape, Tensor
-from fedcore.tensorflow import specs
+from fedcore.tensorflow import failures, specs
 from fedcore.types import tensors
 from fedcore.types.arrays import Array
 
 _Result = TypeVar("_Result")
 
+# Only up to this size is a function run for many clients at once.
+_MAX_VECTORISED_ELEMENTS = 2048
 _RENAMED = {
     "isfinite": tf.math.is_finite,
     "isnan": tf.math.is_nan,
@@ -92,6 +95,45 @@ class _TensorFlow(Namespace):
     def number_from(self, function: Callable[[Any], Any], number: Tensor) -> Tensor:
         converted = function if tf.executing_eagerly() else tf.function(function)
         return super().number_from(converted, number)
+
+    def clip(self, x: Tensor, lower: Any, upper: Any) -> Tensor:
+        low, high = (self.matched(x, bound)[1] for bound in (lower, upper))
+        is_large = (
+            x.dtype == tf.float32 and (x.shape.num_elements() or 0) > _MAX_VECTORISED_ELEMENTS
+        )
+        if is_large and low.shape.rank == high.shape.rank == 0:
+            # One pass, where tf.clip_by_value makes two.
+            return tf.raw_ops.ClipByValue(t=x, clip_value_min=low, clip_value_max=high)
+        return super().clip(x, low, high)
+
+    def multiply_no_nan(self, x: Tensor, y: Tensor) -> Tensor:
+        return tf.math.multiply_no_nan(x, y)
+
+    def divide_no_nan(self, x: Tensor, y: Tensor) -> Tensor:
+        return tf.math.divide_no_nan(x, y)
+
+    def sum_of_squares(self, x: Tensor) -> Tensor:
+        return 2 * tf.nn.l2_loss(x)
+
+    def inner(self, x: Tensor, y: Tensor) -> Tensor:
+        return tf.matmul(x, y, transpose_b=True)
+
+    def fft(self, real: Tensor, imaginary: Tensor) -> list[Tensor]:
+        found = tf.signal.fft(tf.complex(real, imaginary))
+        return [tf.math.real(found), tf.math.imag(found)]
+
+    def chances(self, x: Tensor, key: Tensor | None = None) -> Tensor:
+        if key is None:
+            return tf.random.uniform(x.shape, dtype=x.dtype)
+        own = self.bitcast(tf.fingerprint(x[None])[0], np.int64)
+        return tf.random.stateless_uniform(
+            x.shape, [key[0] ^ own, key[1]], dtype=x.dtype, alg="philox"
+        )
+
+    def require(
+        self, condition: Tensor, error: type[Exception], message: str, shown: Sequence[Tensor] = ()
+    ) -> None:
+        failures.require(condition, error, message, shown)
 
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]

@@ -11,13 +11,13 @@ from fedcore.aggregators import nested, value_types
 from fedcore.aggregators.secure import UnclippedSumFactory
 from fedcore.learning.metrics.aggregation import by_name, check_finalizers, finalizer
 from fedcore.learning.metrics.signatures import Finalizers
+from fedcore.runtime.formulas import formula
 from fedcore.templates import (
     AggregationProcess,
     EstimationProcess,
     MeasuredProcessOutput,
     concatenate_measured_processes,
 )
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import PolymorphicComputation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_zip
@@ -61,11 +61,11 @@ def secure_sum_then_finalize(
         output = process.next(process.initialize(), metrics)
         finalize = finalizer(metric_finalizers, kind)
 
-        @computation
-        def report(totals: Any, measurements: Any) -> Any:
-            return OrderedDict(secure_sum_measurements=measurements, **by_name(finalize(totals)))
+        @formula
+        def report(finalized: Any, measurements: Any) -> Any:
+            return OrderedDict(secure_sum_measurements=measurements, **by_name(finalized))
 
-        return federated_map(report, (output.result, output.measurements))
+        return federated_map(report, (federated_map(finalize, output.result), output.measurements))
 
     return aggregate_metrics
 
@@ -200,11 +200,11 @@ def _grouped_sum(
         for key, fields in grouped(leaves).items()
     }
 
-    @computation(kind)
+    @formula(kind)
     def group_metrics(metrics: Any) -> Any:
         return grouped(nested.flatten(metrics, kind))
 
-    @computation
+    @formula
     def ungroup_metrics(totals: Any) -> Any:
         flat = {i: totals[key][names[i]] for key, group in groups.items() for i in group}
         return nested.pack(kind, (flat[index] for index in range(len(flat))))

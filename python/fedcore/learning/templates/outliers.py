@@ -7,11 +7,12 @@ sends an ordinary update, since they are normalised. So the bound comes from the
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
 from fedcore import structure
-from fedcore.learning.models.statistics import Changes
-from fedcore.tensorflow import computation
+from fedcore.aggregators import nested
+from fedcore.arrays import xp
+from fedcore.runtime.formulas import formula
 from fedcore.tracing.intrinsics import federated_broadcast, federated_map
 from fedcore.tracing.own_intrinsics import federated_warn
 from fedcore.tracing.values import Value
@@ -27,35 +28,35 @@ _LEFT_OUT = (
 
 def left_out(changes: Value, add: Callable[[Value], Value]) -> Value:
     """The clients' `Changes`, with zeros for the outliers. `add` sums over the clients."""
-    exponents = federated_map(computation(_exponent), changes)
-    votes = add(federated_map(computation(_vote), exponents))
-    bound = federated_broadcast(federated_map(computation(_bound), votes))
-    kept, is_out = federated_map(computation(_unless_beyond), (changes, exponents, bound))
+    exponents = federated_map(formula(_exponent), changes)
+    votes = add(federated_map(formula(_vote), exponents))
+    bound = federated_broadcast(federated_map(formula(_bound), votes))
+    kept, is_out = federated_map(formula(_unless_beyond), (changes, exponents, bound))
     federated_warn(is_out, _LEFT_OUT)
     return kept
 
 
-def _exponent(changes: Changes) -> Any:
+def _exponent(changes: Any) -> Any:
     """Of the power of 2, from 1 up, that covers the largest change. It is -1 without examples."""
     count, weighted = changes
-    largest = tf.reduce_max([tf.reduce_max(tf.abs(x)) for x in structure.flatten(weighted)])
-    size = tf.maximum(largest / tf.maximum(count, 1.0), 1.0)
-    exponent = tf.math.ceil(tf.experimental.numpy.log2(size))
-    return tf.where(count > 0, tf.cast(tf.minimum(exponent, _EXPONENTS - 1), tf.int32), -1)
+    largest = xp.max(xp.stack([nested.greatest(xp.abs(x)) for x in structure.flatten(weighted)]))
+    size = xp.maximum(largest / xp.maximum(count, 1.0), 1.0)
+    exponent = xp.ceil(xp.log2(size))
+    return xp.where(count > 0, xp.astype(xp.minimum(exponent, _EXPONENTS - 1), np.int32), -1)
 
 
 def _vote(exponent: Any) -> Any:
-    return tf.one_hot(exponent, _EXPONENTS)
+    return xp.astype(xp.equal(xp.arange(_EXPONENTS, np.int32), exponent), np.float32)
 
 
 def _bound(votes: Any) -> Any:
     # A secure sum of floats is not exact.
-    up_to = tf.cumsum(tf.round(votes))
-    median = tf.reduce_sum(tf.cast(2 * up_to < up_to[-1], tf.int32))
+    up_to = xp.cumulative_sum(xp.round(votes))
+    median = xp.sum(xp.astype(2 * up_to < up_to[-1], np.int32))
     return median + _DOUBLINGS_ALLOWED
 
 
-def _unless_beyond(changes: Changes, exponent: Any, bound: Any) -> tuple[Any, Any]:
+def _unless_beyond(changes: Any, exponent: Any, bound: Any) -> tuple[Any, Any]:
     is_out = exponent > bound
-    kept = structure.map_structure(lambda x: tf.where(is_out, tf.zeros([], x.dtype), x), changes)
-    return kept, tf.cast(is_out, tf.int32)
+    kept = structure.map_structure(lambda x: xp.where(is_out, 0, x), changes)
+    return kept, xp.astype(is_out, np.int32)

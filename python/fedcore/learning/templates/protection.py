@@ -2,15 +2,16 @@
 
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
 from fedcore import structure
 from fedcore.aggregators import nested
 from fedcore.aggregators.factory import uses
 from fedcore.aggregators.secure import UnclippedSumFactory
+from fedcore.arrays import xp
 from fedcore.ir import secure
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
-from fedcore.tensorflow import computation
 from fedcore.tracing.intrinsics import federated_map
 from fedcore.tracing.values import Value
 from fedcore.types import nests
@@ -30,14 +31,14 @@ def secure_sum(value: Value) -> Value:
     kind = member_of(value.type_signature)
     leaves = nests.leaf_types(kind)
 
-    @computation(kind)
+    @formula(kind)
     def widen(value: Any) -> Any:
-        return [tf.cast(tensor, tf.float64) for tensor in nested.flatten(value, kind)]
+        return [xp.astype(tensor, np.float64) for tensor in nested.flatten(value, kind)]
 
-    @computation(widen.type_signature.result)
+    @formula(widen.type_signature.result)
     def narrow(totals: Any) -> Any:
         pairs = zip(structure.flatten(totals), leaves, strict=True)
-        return nested.pack(kind, [tf.cast(total, leaf.dtype) for total, leaf in pairs])
+        return nested.pack(kind, [xp.astype(total, leaf.dtype) for total, leaf in pairs])
 
     factory = UnclippedSumFactory(1.0, -1.0, range(len(leaves)))
     process = factory.create(widen.type_signature.result)
