@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fedcore import templates as templates
     from fedcore import tensorflow as tensorflow
     from fedcore import test as test
+    from fedcore import torch as torch
     from fedcore import types as types
     from fedcore.backends.explaining import explain as explain
     from fedcore.runtime.language import Datasets
@@ -64,7 +65,7 @@ if TYPE_CHECKING:
 _NAMES = {
     None: """
         aggregators analytics backends framework jax kernels learning privacy program
-        simulation structure templates tensorflow test types
+        simulation structure templates tensorflow test torch types
     """,
     "fedcore.tracing.intrinsics": """
         federated_aggregate federated_broadcast federated_eval federated_map federated_max
