@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.tensorflow.layers import recurrent_2
+from fedcore.keras.legacy import recurrent as recurrent_2
 from keras2 import recorded
 from keras2.fitting import assert_close
 

@@ -8,16 +8,17 @@ import tensorflow as tf
 import tf_keras
 
 import fedcore as tff
-from fedcore.learning.models.keras import shortcuts
-from fedcore.tensorflow import stateless
-from fedcore.tensorflow.internals import keras_models, keras_optimizers, keras_seeds
+from fedcore.keras import stateless
+from fedcore.keras.internals import keras_models, keras_optimizers
+from fedcore.keras.networks import shortcuts
+from fedcore.tensorflow.internals import keras_masks, keras_seeds
 
 
 @pytest.mark.parametrize(
     ("check", "arguments"),
     [
         (keras_models.lent_losses, ("tf_keras",)),
-        (keras_models.attached_masks, ("tf_keras",)),
+        (keras_masks.attached_masks, ("tf_keras",)),
         (keras_models.counted_names, ("tf_keras",)),
         (keras_models.casting_variables, ()),
         (keras_models.swapped_classes, ()),
@@ -55,7 +56,7 @@ def test_a_renamed_generator_stops_only_programs_that_draw(monkeypatch):
 
 
 def test_a_changed_loop_is_run_as_it_is(monkeypatch):
-    from fedcore.tensorflow.layers import recurrent_2
+    from fedcore.keras.legacy import recurrent as recurrent_2
 
     module = sys.modules["tf_keras.src.layers.rnn.gru"]
     own = module.standard_gru

@@ -10,7 +10,7 @@ from keras import layers, ops, optimizers
 
 import fedcore
 from fedcore import learning
-from fedcore.tensorflow import keras_support
+from fedcore.keras import tracing
 from learning import generated
 from learning.fitting import (
     ROUTES,
@@ -360,4 +360,4 @@ def test_another_backend_is_named(monkeypatch):
             use()
     monkeypatch.setattr(importlib, "import_module", without_jax)
     with pytest.raises(ImportError, match="KERAS_BACKEND=tensorflow"):
-        keras_support.import_keras()
+        tracing.import_keras()

@@ -1,13 +1,8 @@
-"""Federated training and evaluation of Keras 3 models and models of your own."""
+"""Federated training and evaluation of Keras, PyTorch and JAX models, and models of your own."""
 
 from typing import TYPE_CHECKING
 
 from fedcore._lazy import lazy_attributes
-from fedcore.tensorflow import keras_support as _keras_support
-
-_keras_support.import_keras()
-
-# ruff: noqa: E402
 from fedcore.learning import algorithms, metrics, models, optimizers, templates
 from fedcore.learning.model_aggregators import dp_aggregator, robust_aggregator, secure_aggregator
 from fedcore.learning.options import ClientWeighting, LoopImplementation

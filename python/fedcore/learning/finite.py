@@ -1,25 +1,45 @@
 """Finds infinities and NaNs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
-from fedcore.arrays import stacks
-
-
-def all_finite(tensors: Sequence[Any]) -> Any:
-    """A scalar tensor: whether every floating-point element is finite."""
-    checks = [tf.reduce_all(tf.math.is_finite(t)) for t in _floats(tensors)]
-    return tf.reduce_all(checks) if checks else tf.constant(True)
+from fedcore import structure
+from fedcore.arrays import Tensor, stacks, xp
+from fedcore.types import tensors
 
 
-def surely_finite(tensors: Sequence[Any]) -> Any:
+def all_finite(given: Sequence[Tensor]) -> Tensor:
+    """A scalar: whether every floating-point element is finite."""
+    checks = [xp.all(xp.isfinite(x)) for x in _floats(given)]
+    return xp.all(xp.stack(checks)) if checks else xp.asarray(True)
+
+
+def unless_finite(update: Sequence[Tensor], kept: Any, instead: Any) -> tuple[list[Tensor], Any]:
+    """`update` and `kept` if the update is finite, and otherwise zeros and `instead`."""
+    groups = stacks.groups(update)
+    joined = stacks.join(update, groups)
+    usual = [*joined, *structure.flatten(kept)]
+
+    def look_closely() -> list[Tensor]:
+        is_finite = all_finite(joined)
+        zero = functools.cache(lambda dtype: xp.zeros([], dtype))
+        others = [*(zero(xp.dtype(x)) for x in joined), *structure.flatten(instead)]
+        return [xp.where(is_finite, x, y) for x, y in zip(usual, others, strict=True)]
+
+    chosen = xp.cond(_surely_finite(joined), lambda: usual, look_closely)
+    update = stacks.split(chosen[: len(groups)], groups)
+    return update, structure.pack_sequence_as(kept, chosen[len(groups) :])
+
+
+def _surely_finite(given: Sequence[Tensor]) -> Tensor:
     """As `all_finite` in one pass with no temporaries, but also false when a sum overflows."""
-    sums = [tf.cast(tf.reduce_sum(t), tf.float32) for t in _floats(tensors)]
-    return tf.math.is_finite(tf.add_n(sums)) if sums else tf.constant(True)
+    sums = [xp.astype(xp.sum(x), np.float32) for x in _floats(given)]
+    return xp.isfinite(xp.sum(xp.stack(sums))) if sums else xp.asarray(True)
 
 
-def _floats(tensors: Sequence[Any]) -> list[Any]:
-    floats = [tensor for tensor in tensors if tensor.dtype.is_floating]
+def _floats(given: Sequence[Tensor]) -> list[Tensor]:
+    floats = [x for x in given if tensors.is_floating(xp.dtype(x))]
     return stacks.join(floats, stacks.groups(floats))

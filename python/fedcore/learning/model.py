@@ -10,26 +10,26 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fedcore import checks
+from fedcore.arrays import Tensor as Tensor
+from fedcore.learning.frameworks import AnyOptimizer as AnyOptimizer
+from fedcore.learning.frameworks import Framework
+from fedcore.learning.frameworks import on_arrays as on_arrays
+from fedcore.learning.frameworks import pure as pure
 from fedcore.learning.metrics.signatures import Finalizers
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.learning.optimizers.base import Optimizer
 from fedcore.tracing.computation import Computation
 from fedcore.types import SequenceType, TensorType
 
-# What a client's function sees of an array: a traced tensor, or a `Stacked` in an eager language.
-Tensor: TypeAlias = Any
-# What it sees of a client's batches: a traced dataset, or a chunk's `Column`.
+# What a client's function sees of its batches: a traced dataset, or a chunk's `Column`.
 Batches: TypeAlias = Any
 # A nest of tensors that is the same for all of a round's clients. It may be empty.
 Hparams: TypeAlias = Any
-AnyOptimizer: TypeAlias = Optimizer[Any, Any, Any]
 
 
 class Tally(NamedTuple):
     """What a pass over a client's data counted."""
 
-    # Two int64 scalars.
+    # Two int64 scalars. The batches are needed only of training with a `correction`.
     examples: Tensor
     batches: Tensor
     # Unfinalized, as `metrics.usual.unfinalized` gives them.
@@ -67,7 +67,7 @@ class PureOptimizer(ClientOptimizer):
         return cls(argument, hparams, start)
 
 
-class Model(abc.ABC):
+class Model(Framework, abc.ABC):
     """A model, its loss and its metrics, as `from_torch` and `from_jax` give them.
 
     `train`, `gradient` and `evaluate` are called inside a function given to `computation`. Each
@@ -81,8 +81,14 @@ class Model(abc.ABC):
     finalizers: Finalizers
     # The places of the non-trainable weights that training moves, and that the server averages.
     statistics: Sequence[int] = ()
+    # Those that a user may ask to have averaged, where fedcore cannot see which ones move.
+    possible_statistics: Sequence[int] | None = None
     # The places of the trainable weights whose gradient is their next value, as in float8 layers.
     overwritten: Collection[int] = ()
+    # Whether the server's step needs more than the weights' type, such as their constraints.
+    constrains_steps = False
+    # Whether FedAvg's state holds the clients' hyperparameters.
+    keeps_hparams = True
 
     @abc.abstractmethod
     def first_weights(self) -> ModelWeights:
@@ -127,31 +133,10 @@ class Model(abc.ABC):
         """What a user gave. A subclass adapts its framework's, and passes the others on."""
         return PureOptimizer.of(pure(given, argument), argument)
 
-    def server_optimizer(self, given: object, argument: str) -> AnyOptimizer:
-        """The same for the server, where it takes `weights.trainable` in its containers.
+    def initializer(self) -> Computation:
+        """A computation without parameters that gives the first weights."""
 
-        Its state must be a nest of arrays of fixed shapes. Unless it is one of
-        `learning.optimizers`, its methods run as `user_function`s.
-        """
-        return pure(given, argument)
+        def initial_model_weights() -> ModelWeights:
+            return self.first_weights()
 
-    def user_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A user's code for the server, such as a schedule, so that a formula can call it.
-
-        It runs eagerly on nests of NumPy arrays, first on zeros to find its result's type.
-        """
-        return on_arrays(function)
-
-
-def pure(given: object, argument: str) -> AnyOptimizer:
-    """`given`, if it is an `Optimizer`, or else the one that it returns."""
-    made = given() if callable(given) else given
-    if not isinstance(made, Optimizer):
-        expected = "one of learning.optimizers, or an optimizer of the model's framework"
-        raise checks.mismatch(argument, expected, checks.brief(made))
-    return made
-
-
-def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Eager code on one client's nests of NumPy arrays, so that a formula can call it."""
-    return function
+        return self.server_computation(initial_model_weights)

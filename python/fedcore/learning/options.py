@@ -2,16 +2,18 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from fedcore.learning.models.functional import FunctionalModel
-from fedcore.learning.models.variable import VariableModel
-from fedcore.learning.optimizers.base import Optimizer
+from fedcore.learning.model import AnyOptimizer, Model
 from fedcore.tracing.values import Value
 
-ModelFn: TypeAlias = Callable[[], VariableModel] | FunctionalModel
-# The Any is for a Keras optimizer, or a function that returns an optimizer of either kind.
-OptimizerLike: TypeAlias = Optimizer[Any, Any, Any] | Any
+if TYPE_CHECKING:
+    from fedcore.keras.models.functional import FunctionalModel
+    from fedcore.keras.models.variable import VariableModel
+
+ModelFn: TypeAlias = "Model | FunctionalModel | Callable[[], VariableModel | Model]"
+# The Any is for an optimizer of the model's framework, or a function that makes one.
+OptimizerLike: TypeAlias = AnyOptimizer | Any
 # From a model's finalizers to a computation that aggregates the clients' metrics.
 MetricsAggregator: TypeAlias = Callable[..., Callable[[Value], Value]]
 

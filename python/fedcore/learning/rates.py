@@ -4,33 +4,42 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks
-from fedcore.learning.functions import with_autograph
+from fedcore.arrays import Tensor, xp
+from fedcore.learning.frameworks import Framework
 from fedcore.learning.optimizers.base import Scalar
-from fedcore.tensorflow import computation
+from fedcore.runtime.formulas import formula
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.intrinsics import federated_map
 from fedcore.tracing.values import Value
+from fedcore.types import tensors
 
-# TensorFlow code on the round's number, an int32 tensor that starts at 0.
-RateFn: TypeAlias = Callable[[Any], Scalar]
+# A user's code on the round's number, an int32 scalar that starts at 0.
+RateFn: TypeAlias = Callable[[Tensor], Scalar]
 
 
-def by_round(schedule: RateFn, argument: str) -> Computation:
+def by_round(framework: Framework, schedule: RateFn, argument: str) -> Computation:
     """A user's schedule as a computation from a round's number to a floating-point scalar."""
     checks.function(schedule, argument)
+    # Python code may give another sort of number in a later round.
+    first_dtype: list[Any] = []
 
-    @computation(np.int32)
-    def learning_rate(round_number: Any) -> Any:
-        rate = with_autograph(schedule)(round_number)
-        if not tf.is_tensor(rate) or rate.shape.rank:
+    def learning_rate(round_number: Tensor) -> Tensor:
+        rate = framework.user_function(schedule)(round_number)
+        if not xp.is_tensor(rate) or xp.shape(rate) not in ((), (None,)):
             raise checks.mismatch(f"{argument}, result", "a number", checks.brief(rate))
-        return rate if rate.dtype.is_floating else tf.cast(rate, tf.float32)
+        if not first_dtype:
+            first_dtype.append(dtype_for(rate))
+        return xp.astype(rate, first_dtype[0])
 
-    return learning_rate
+    return framework.server_computation(learning_rate, np.int32)
+
+
+def dtype_for(rate: Scalar) -> Any:
+    dtype = xp.dtype(xp.asarray(rate))
+    return dtype if tensors.is_floating(dtype) else np.float32
 
 
 def following(round_number: Value) -> Value:
-    return federated_map(computation(lambda number: number + 1, np.int32), round_number)
+    return federated_map(formula(lambda number: number + 1, np.int32), round_number)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from fedcore import checks
 from fedcore.arrays import using
 from fedcore.ir import nodes
-from fedcore.tensorflow import keras_support, namespace, specs, unrolling
+from fedcore.tensorflow import keras_hooks, namespace, specs, unrolling
 from fedcore.tensorflow.data import sequences
 from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
@@ -74,7 +74,7 @@ def _trace(
         argument = None if parameter is None else from_tensors(parameter, tensors)
         context = get_context_stack().install(_TensorFlowContext())
         guard, in_tensorflow = unrolling.guard(signature.name), using(namespace.TENSORFLOW)
-        with context, guard, in_tensorflow, keras_support.tracing():
+        with context, guard, in_tensorflow, keras_hooks.surrounding_users_code():
             returned = function.call(signature, parameter, argument)
         outputs: list[Any] = []
         take, where = functools.partial(_take_leaf, outputs), Where(f"{signature.name}, result")

@@ -16,11 +16,11 @@ from tensorflow.python.eager import context
 
 import fedcore as tff
 from fedcore import _core
-from fedcore.learning.models.keras import shortcuts
+from fedcore.keras.networks import shortcuts
+from fedcore.keras.recurrent import gradients, substitution
 from fedcore.tensorflow.internals import datasets, graphs, running, tensors
 from fedcore.tensorflow.internals.assumptions import Assumption
 from fedcore.tensorflow.internals.graphs import has_custom_gradient
-from fedcore.tensorflow.layers import gradients, substitution
 from fedcore.tracing.computation import node_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
@@ -28,9 +28,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support maskin
 
 @pytest.fixture(scope="module")
 def checks():
-    import fedcore.learning.functions
-    import fedcore.tensorflow.layers.recurrent
-    import fedcore.tensorflow.stateless  # noqa: F401
+    import fedcore.keras.functions
+    import fedcore.keras.recurrent.layers
+    import fedcore.keras.stateless  # noqa: F401
 
     return [item for item in gc.get_objects() if type(item) is Assumption]
 

@@ -12,14 +12,13 @@ import pytest
 import tensorflow as tf
 
 import fedcore
-from fedcore.learning import functions
+from fedcore.keras import functions, stateless, tracing
+from fedcore.keras.internals import keras_models, keras_optimizers
 from fedcore.runtime.values import layouts
-from fedcore.tensorflow import keras_support, stateless
 from fedcore.tensorflow.internals import (
     datasets,
     graphs,
-    keras_models,
-    keras_optimizers,
+    keras_masks,
     keras_seeds,
     patches,
     running,
@@ -37,10 +36,19 @@ from fedcore.tensorflow.internals.running import (
 )
 from fedcore.tensorflow.internals.tensors import array_view, tensor_view
 
-MODULES = [datasets, graphs, keras_models, keras_optimizers, keras_seeds, running, tensors]
+MODULES = [
+    datasets,
+    graphs,
+    keras_masks,
+    keras_models,
+    keras_optimizers,
+    keras_seeds,
+    running,
+    tensors,
+]
 ASSUMPTIONS = {
     name: value
-    for module in (*MODULES, functions, keras_support, stateless)
+    for module in (*MODULES, functions, tracing, stateless)
     for name, value in vars(module).items()
     if isinstance(value, Assumption)
 }
@@ -79,7 +87,7 @@ def test_only_internals_names_private_modules():
     users = [p for p in root.rglob("*.py") if pattern.search(p.read_text(encoding="utf-8"))]
     others = {path.name for path in users if path.parent.name != "internals"}
     # These look among the loaded modules, and do without.
-    assert others == {"_forking.py", "keras_support.py"}
+    assert others == {"_forking.py", "tracing.py"}
 
 
 def test_a_probe_runs_once_and_a_failure_gives_the_versions():

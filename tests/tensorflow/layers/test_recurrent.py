@@ -9,9 +9,9 @@ import tensorflow as tf
 from keras import layers
 
 import fedcore as tff
-from fedcore.learning.models.keras import graphs as model_graphs
+from fedcore.keras.networks import graphs as model_graphs
+from fedcore.keras.recurrent import gradients, substitution
 from fedcore.tensorflow.graph.inlining import inline
-from fedcore.tensorflow.layers import gradients, substitution
 from fedcore.tensorflow.optimise import sequential
 from fedcore.tracing.computation import node_of
 
@@ -244,7 +244,7 @@ def test_the_gradients_count_as_linear():
 
 
 def test_a_round_of_fed_avg_is_fit(monkeypatch):
-    from fedcore.tensorflow.layers import recurrence
+    from fedcore.keras.recurrent import recurrence
 
     backward, traced = recurrence.backward_loop, []
     monkeypatch.setattr(recurrence, "backward_loop", lambda *x: traced.append(1) or backward(*x))

@@ -13,14 +13,14 @@ from fedcore.learning.algorithms.training import (
 )
 
 if TYPE_CHECKING:
-    from fedcore.learning.algorithms.kmeans import build_fed_kmeans
+    from fedcore.keras.kmeans import build_fed_kmeans
+    from fedcore.keras.personalization import build_personalization_eval_computation
+    from fedcore.keras.reconstruction.algorithms import build_fed_recon, build_fed_recon_eval
     from fedcore.learning.algorithms.mime_lite import (
         build_mime_lite_with_optimizer_schedule,
         build_unweighted_mime_lite,
         build_weighted_mime_lite,
     )
-    from fedcore.learning.algorithms.personalization import build_personalization_eval_computation
-    from fedcore.learning.algorithms.reconstruction import build_fed_recon, build_fed_recon_eval
     from fedcore.learning.algorithms.scaffold import build_scaffold
     from fedcore.learning.algorithms.schedules import build_weighted_fed_avg_with_optimizer_schedule
 
@@ -45,14 +45,14 @@ __all__ = [
 __getattr__, __dir__ = lazy_attributes(
     __name__,
     {
-        "build_fed_kmeans": f"{__name__}.kmeans",
-        "build_fed_recon": f"{__name__}.reconstruction",
-        "build_fed_recon_eval": f"{__name__}.reconstruction",
         "build_mime_lite_with_optimizer_schedule": f"{__name__}.mime_lite",
-        "build_personalization_eval_computation": f"{__name__}.personalization",
         "build_scaffold": f"{__name__}.scaffold",
         "build_unweighted_mime_lite": f"{__name__}.mime_lite",
         "build_weighted_fed_avg_with_optimizer_schedule": f"{__name__}.schedules",
         "build_weighted_mime_lite": f"{__name__}.mime_lite",
+        "build_fed_kmeans": "fedcore.keras.kmeans",
+        "build_personalization_eval_computation": "fedcore.keras.personalization",
+        "build_fed_recon": "fedcore.keras.reconstruction.algorithms",
+        "build_fed_recon_eval": "fedcore.keras.reconstruction.algorithms",
     },
 )

@@ -10,10 +10,9 @@ from fedcore.aggregators import (
     WeightedAggregationFactory,
     as_weighted_aggregator,
 )
-from fedcore.learning.models import statistics
-from fedcore.learning.models.descriptions import ModelDescription, describe
+from fedcore.learning.model import AnyOptimizer, Model
+from fedcore.learning.models.resolving import as_model
 from fedcore.learning.optimizers import build_sgdm
-from fedcore.learning.optimizers.adapting import as_optimizer
 from fedcore.learning.options import LoopImplementation, ModelFn, OptimizerLike
 from fedcore.learning.templates import server_work
 from fedcore.learning.templates.composing import compose_learning_process
@@ -26,11 +25,18 @@ from fedcore.templates import AggregationProcess
 from fedcore.types import TensorType
 
 
-def described(
-    model_fn: ModelFn, loop_implementation: LoopImplementation, average_statistics: bool | None
-) -> ModelDescription:
+def model_for(model_fn: ModelFn, loop_implementation: LoopImplementation) -> Model:
     checks.instance(loop_implementation, LoopImplementation, "loop_implementation")
-    return statistics.averaging(describe(model_fn), average_statistics)
+    return as_model(model_fn)
+
+
+def server_optimizer(
+    model: Model,
+    given: OptimizerLike | None,
+    argument: str = "server_optimizer_fn",
+    default_rate: float = 1.0,
+) -> AnyOptimizer:
+    return model.server_optimizer(build_sgdm(default_rate) if given is None else given, argument)
 
 
 def ignoring_weights(
@@ -43,7 +49,7 @@ def ignoring_weights(
 
 
 def aggregation_of(
-    model: ModelDescription, factory: WeightedAggregationFactory | None, argument: str
+    model: Model, factory: WeightedAggregationFactory | None, argument: str
 ) -> AggregationProcess:
     """The process for values like the trainable weights; by default, their weighted mean."""
     factory = MeanFactory() if factory is None else factory
@@ -53,22 +59,18 @@ def aggregation_of(
 
 
 def compose(
-    model: ModelDescription,
+    model: Model,
     distributor: DistributionProcess | None,
     work: ClientWorkProcess,
     aggregator: WeightedAggregationFactory | AggregationProcess | None,
-    server_optimizer: OptimizerLike | None,
-    default_rate: float = 1.0,
+    optimizer: AnyOptimizer,
 ) -> LearningProcess:
     if not isinstance(aggregator, AggregationProcess):
         aggregator = aggregation_of(model, aggregator, "model_aggregator")
-    if server_optimizer is None:
-        server_optimizer = build_sgdm(default_rate)
-    optimizer = as_optimizer(server_optimizer, "server_optimizer_fn", model.keras_weights)
     return compose_learning_process(
         model.initializer(),
         distributor or server_work.build_broadcast_process(model.weights_type),
         work,
         aggregator,
-        server_work.build_apply_optimizer_finalizer(optimizer, model.weights_type),
+        server_work.optimizer_finalizer(model, optimizer, model.weights_type),
     )

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fedcore import checks, structure
+from fedcore import checks
 from fedcore.aggregators import nested
 from fedcore.aggregators.stateless import nothing
-from fedcore.learning import local
 from fedcore.learning.algorithms import assembly
 from fedcore.learning.metrics import SumThenFinalizeFactory
 from fedcore.learning.metrics.aggregation import finalizer, uncounted
-from fedcore.learning.models.descriptions import ModelDescription, describe
+from fedcore.learning.model import Batches, Model
+from fedcore.learning.models.resolving import as_model
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.options import LoopImplementation, ModelFn
 from fedcore.learning.templates.composing import compose_learning_process
@@ -25,8 +25,8 @@ from fedcore.learning.templates.processes import (
     LearningProcess,
 )
 from fedcore.learning.templates.server_work import NO_STATE, build_broadcast_process
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
@@ -49,7 +49,8 @@ def build_fed_eval(
     """A process that evaluates the weights put in its state with `set_model_weights`.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
         metrics_aggregation_process: From the clients' unfinalized metrics to a pair: this round's
             and all rounds'. By default, that of a `SumThenFinalizeFactory`.
@@ -59,17 +60,16 @@ def build_fed_eval(
         A process whose `metrics["client_work"]["eval"]` holds `current_round_metrics`, and
         `total_rounds_metrics`, which cover every round since `initialize`.
     """
-    model = assembly.described(model_fn, loop_implementation, average_statistics=False)
-    return evaluation_process(
-        model, _evaluator(model), model_distributor, metrics_aggregation_process
-    )
+    model = assembly.model_for(model_fn, loop_implementation)
+    return evaluation_process(model, model_distributor, metrics_aggregation_process)
 
 
 def build_per_client_eval(model_fn: ModelFn) -> Callable[[ModelWeights, Any], dict[str, Any]]:
     """A function that evaluates weights at each client, in one pass over their data.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
 
     Returns:
         `evaluate(weights, datasets)`. It gives each metric's name an array with a row for each
@@ -84,15 +84,15 @@ def build_per_client_eval(model_fn: ModelFn) -> Callable[[ModelWeights, Any], di
         >>> tff.learning.algorithms.build_per_client_eval(model_fn)(weights, data)["loss"].tolist()
         [1.0, 9.0]
     """
-    model = describe(model_fn)
-    measure = computation(_evaluator(model), model.weights_type, model.data_type)
-    finalize = finalizer(model.finalizers, measure.type_signature.result)
+    model = as_model(model_fn)
+    evaluate_client = _evaluator(model)
+    finalize = finalizer(model.finalizers, evaluate_client.type_signature.result)
     kind = finalize.type_signature.result
-    flatten = computation(lambda metrics: list(nested.flatten(metrics, kind)), kind)
+    flatten = formula(lambda metrics: list(nested.flatten(metrics, kind)), kind)
 
     @federated_computation(at_server(model.weights_type), at_clients(model.data_type))
     def evaluate_each_client(weights: Value, datasets: Value) -> list[Value]:
-        unfinalized = federated_map(measure, (federated_broadcast(weights), datasets))
+        unfinalized = federated_map(evaluate_client, (federated_broadcast(weights), datasets))
         return list(federated_map(flatten, federated_map(finalize, unfinalized)))
 
     def evaluate(weights: ModelWeights, datasets: Any) -> dict[str, Any]:
@@ -102,12 +102,13 @@ def build_per_client_eval(model_fn: ModelFn) -> Callable[[ModelWeights, Any], di
     return evaluate
 
 
-def _evaluator(model: ModelDescription) -> Callable[[ModelWeights, Any], Any]:
-    def evaluate_client(weights: ModelWeights, dataset: Any) -> Any:
-        flat = structure.flatten(weights.trainable)
-        return local.evaluate(model.at_client(weights), flat, dataset)
+def _evaluator(model: Model) -> Computation:
+    """From the weights and a client's data to its unfinalized metrics."""
 
-    return evaluate_client
+    def evaluate_client(weights: ModelWeights, dataset: Batches) -> Any:
+        return model.evaluate(weights, dataset).metrics
+
+    return model.computation(evaluate_client, model.weights_type, model.data_type)
 
 
 def _as_array(members: list[Any], kind: TensorType) -> Any:
@@ -117,13 +118,11 @@ def _as_array(members: list[Any], kind: TensorType) -> Any:
 
 
 def evaluation_process(
-    model: ModelDescription,
-    client_fn: Callable[[ModelWeights, Any], Any],
+    model: Model,
     distributor: DistributionProcess | None,
     aggregation: AggregationProcess | None,
 ) -> LearningProcess:
-    """`client_fn` gives a client's unfinalized metrics, from the weights and its dataset."""
-    evaluate_client = computation(client_fn, model.weights_type, model.data_type)
+    evaluate_client = _evaluator(model)
 
     @federated_computation(NO_STATE, FederatedType(model.weights_type, SERVER), NO_STATE)
     def keep_weights(state: Value, weights: Value, update: Value) -> MeasuredProcessOutput:
@@ -139,7 +138,7 @@ def evaluation_process(
 
 
 def _evaluation_work(
-    model: ModelDescription, evaluate_client: Computation, aggregation: AggregationProcess | None
+    model: Model, evaluate_client: Computation, aggregation: AggregationProcess | None
 ) -> ClientWorkProcess:
     is_default = aggregation is None
     if aggregation is None:
@@ -155,8 +154,8 @@ def _evaluation_work(
     def client_work(
         state: Value, model_weights: Value, client_data: Value
     ) -> MeasuredProcessOutput:
-        measured = federated_map(evaluate_client, (model_weights, client_data))
-        output = aggregation.next(state, measured if is_default else uncounted(measured))
+        unfinalized = federated_map(evaluate_client, (model_weights, client_data))
+        output = aggregation.next(state, unfinalized if is_default else uncounted(unfinalized))
         current, total = output.result
         metrics = collections.OrderedDict(current_round_metrics=current, total_rounds_metrics=total)
         return MeasuredProcessOutput(

@@ -1,33 +1,33 @@
 """SCAFFOLD (Karimireddy et al., 2020): control variates keep the clients from drifting apart."""
 
 import collections
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.aggregators import WeightedAggregationFactory
-from fedcore.learning import local, rates
+from fedcore.arrays import Tensor, xp
+from fedcore.learning import rates
 from fedcore.learning.algorithms import assembly
-from fedcore.learning.models.client_models import ClientModel, StepResult
-from fedcore.learning.models.descriptions import ModelDescription
+from fedcore.learning.model import Batches, Model, PureOptimizer
+from fedcore.learning.models.resolving import as_model
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.learning.optimizers import build_sgdm
-from fedcore.learning.optimizers.adapting import Adapted, as_optimizer
-from fedcore.learning.options import LoopImplementation, MetricsAggregator, ModelFn, OptimizerLike
-from fedcore.learning.templates import batch_statistics, client_work, protection
+from fedcore.learning.optimizers import LEARNING_RATE_KEY, build_sgdm
+from fedcore.learning.options import MetricsAggregator, ModelFn, OptimizerLike
+from fedcore.learning.templates import batch_statistics, protection
+from fedcore.learning.templates.clients import ClientFn, ClientOutput, Clients
 from fedcore.learning.templates.processes import (
-    ClientResult,
     FinalizerProcess,
     LearningProcessOutput,
 )
-from fedcore.learning.templates.server_work import build_apply_optimizer_finalizer
+from fedcore.learning.templates.server_work import (
+    optimizer_finalizer,
+)
 from fedcore.program.client_states import ClientStates
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import (
@@ -116,9 +116,10 @@ def build_scaffold(
     its control and has no part in the round.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
-        client_learning_rate: The rate of the clients' plain SGD: a number, or TensorFlow code on
-            the round's number, an int32 tensor that starts at 0.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
+        client_learning_rate: The rate of the clients' plain SGD: a number, or a function of the
+            round's number, as `build_weighted_fed_avg`'s `client_learning_rate_fn` is.
         population: The number of clients from which the cohorts are drawn.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         model_aggregator: Joins the updates, each with a weight of 1; by default, a `MeanFactory`.
@@ -131,48 +132,43 @@ def build_scaffold(
         copy of the trainable weights for each client that has taken part.
     """
     population = checks.integer(population, "population", 1)
-    rate_at = rates.by_round(_as_schedule(client_learning_rate), "client_learning_rate")
-    model = assembly.described(
-        model_fn, LoopImplementation.DATASET_REDUCE, average_batch_statistics
-    )
+    schedule = _as_schedule(client_learning_rate)
+    model = as_model(model_fn)
+    clients = Clients(model, metrics_aggregator, average_batch_statistics)
+    rate_at = rates.by_round(model, schedule, "client_learning_rate")
     aggregation = assembly.aggregation_of(model, model_aggregator, "model_aggregator")
     if protection.is_private(aggregation):
         advice = "The server would get the clients' controls without noise."
         raise checks.invalid("model_aggregator", "one that is not private", "a private one", advice)
     sum_changes = protection.secure_sum if protection.is_secure(aggregation) else federated_sum
-    given = build_sgdm(1.0) if server_optimizer_fn is None else server_optimizer_fn
-    optimizer = as_optimizer(given, "server_optimizer_fn", model.keras_weights)
-    finalizer = build_apply_optimizer_finalizer(optimizer, model.weights_type)
+    server = assembly.server_optimizer(model, server_optimizer_fn)
+    finalizer = optimizer_finalizer(model, server, model.weights_type)
     initialize = _initializer(model, aggregation, finalizer)
     state_type = initialize.type_signature.result
     control_type = state_type.member.server_control
 
-    def train_client(sent: Any, weights: ModelWeights, own: Any) -> client_work.ClientOutput:
-        (rate, shared), (dataset, control) = sent, own
-        return _trained(model, rate, shared, weights, dataset, control)
-
-    @computation(control_type, control_type)
+    @formula(control_type, control_type)
     def move_control(control: Any, total: Any) -> Any:
         return _named(
             c + t / population for c, t in zip(control.values(), total.values(), strict=True)
         )
 
-    @computation(control_type, control_type)
+    @formula(control_type, control_type)
     def add_change(control: Any, change: Any) -> Any:
         return _named(c + d for c, d in zip(control.values(), change.values(), strict=True))
 
     @federated_computation(state_type, at_clients(model.data_type), at_clients(control_type))
     def scaffold_round(state: Value, cohort: Value, client_controls: Value) -> Any:
         weights, rate = state.global_model_weights, federated_map(rate_at, state.round_number)
-        (result, change), metrics = client_work.run_clients(
-            train_client,
+        (result, change), reports = clients.run(
+            _training(clients),
             federated_zip((rate, state.server_control)),
             federated_broadcast(weights),
             federated_zip((cohort, client_controls)),
         )
         joined = aggregation.next(state.aggregator, result.update, result.update_weight)
         stepped = finalizer.next(state.finalizer, weights, joined.result)
-        worked = client_work.measured(model, metrics_aggregator, metrics, client_learning_rate=rate)
+        worked = clients.measurements(reports, client_learning_rate=rate)
         weights, worked = batch_statistics.applied(stepped.result, worked)
         control = federated_map(move_control, (state.server_control, sum_changes(change)))
         controls = federated_map(add_change, (client_controls, change))
@@ -200,7 +196,7 @@ def _named(flat: Iterable[Any]) -> dict[str, Any]:
 
 
 def _initializer(
-    model: ModelDescription, aggregation: AggregationProcess, finalizer: FinalizerProcess
+    model: Model, aggregation: AggregationProcess, finalizer: FinalizerProcess
 ) -> Computation:
     kind = model.weights_type.trainable
     zeros = nests.pack(kind, (np.zeros(leaf.shape, leaf.dtype) for leaf in nests.leaf_types(kind)))
@@ -218,58 +214,30 @@ def _initializer(
     return initialize
 
 
-def _trained(
-    model: ModelDescription, rate: Any, shared: Any, weights: ModelWeights, dataset: Any, own: Any
-) -> client_work.ClientOutput:
-    """A client's result and the change of its control, for `run_clients`."""
-    start, shared, own = structure.flatten(weights.trainable), [*shared.values()], [*own.values()]
-    # A weight that its gradient overwrites takes no steps, so its controls stay zero.
-    is_stepped = [not traits.is_overwritten for traits in model.keras_weights]
-    inner = model.at_client(weights)
-    corrected = _Corrected(inner, [c - c_i for c, c_i in zip(shared, own, strict=True)])
-    sgd = Adapted(build_sgdm(rate), "client_learning_rate", model.keras_weights)
-    update, _, (metrics, steps) = local.train(
-        corrected, start, dataset, sgd, (), 0.0, model.is_mixed_float16
-    )
-    length = steps * tf.cast(rate, tf.float32)
-    change = [
-        tf.where(length > 0, fall / tf.cast(length, c.dtype) - c, tf.zeros([], c.dtype))
-        if stepped
-        else tf.zeros_like(c)
-        for fall, c, stepped in zip(update, shared, is_stepped, strict=True)
-    ]
-    result, metrics, is_dropped = client_work.screened(
-        (weights.trainable, start), update + change, tf.minimum(steps, 1.0), metrics
-    )
-    update, change = result.update
-    return (ClientResult(update, result.update_weight), _named(change)), metrics, is_dropped
+def _training(clients: Clients) -> ClientFn:
+    """A client's result and the change of its control."""
+    model, sgd = clients.model, PureOptimizer.of(build_sgdm(1.0), "client_learning_rate")
 
-
-class _Corrected(ClientModel):
-    """Adds a constant to each gradient, and reports the number of steps beside the metrics."""
-
-    def __init__(self, inner: ClientModel, corrections: Sequence[Any]) -> None:
-        self._inner, self._corrections = inner, corrections
-        self.first_state = inner.first_state, tf.constant(0.0)
-
-    def step(
-        self,
-        trainable: Sequence[Any],
-        state: Any,
-        batch: Any,
-        training: bool,
-        loss_scale: Any = None,
-    ) -> StepResult:
-        stepped = self._inner.step(trainable, state[0], batch, training, loss_scale)
-        terms = self._corrections
-        if loss_scale is not None:
-            terms = [term * tf.cast(loss_scale, term.dtype) for term in terms]
-        gradients = [
-            term if gradient is None else term + tf.convert_to_tensor(gradient)
-            for term, gradient in zip(terms, stepped.gradients, strict=True)
+    def train_client(sent: Any, weights: ModelWeights, own: tuple[Batches, Any]) -> ClientOutput:
+        (rate, server_control), (dataset, control) = sent, own
+        shared = list(server_control.values())
+        correction = [c - c_i for c, c_i in zip(shared, control.values(), strict=True)]
+        hparams = {LEARNING_RATE_KEY: rate}
+        update, tally = model.train(weights, dataset, sgd, hparams, 0.0, correction)
+        steps = xp.astype(tally.batches, np.float32)
+        length = steps * xp.astype(rate, np.float32)
+        # A weight that its gradient overwrites takes no steps, so its controls stay zero.
+        change = [
+            xp.zeros_like(c) if place in model.overwritten else _change(fall, length, c)
+            for place, (fall, c) in enumerate(zip(update, shared, strict=True))
         ]
-        state = stepped.state, state[1] + 1
-        return dataclasses.replace(stepped, gradients=gradients, state=state)
+        (result, change), report, is_dropped = clients.output(
+            weights, tally, update, xp.minimum(steps, 1.0), change
+        )
+        return (result, _named(change)), report, is_dropped
 
-    def report(self, state: Any, examples: Any) -> Any:
-        return self._inner.report(state[0], examples), state[1]
+    return train_client
+
+
+def _change(fall: Tensor, length: Tensor, server_control: Tensor) -> Tensor:
+    return xp.where(length > 0, fall / xp.astype(length, xp.dtype(fall)) - server_control, 0.0)

@@ -7,11 +7,17 @@ from fedcore import checks
 from fedcore.aggregators import WeightedAggregationFactory
 from fedcore.learning import rates
 from fedcore.learning.algorithms import assembly
-from fedcore.learning.models.weights import ModelWeights
-from fedcore.learning.optimizers.adapting import Adapted
-from fedcore.learning.optimizers.base import Optimizer, Scalar
-from fedcore.learning.options import LoopImplementation, MetricsAggregator, ModelFn, OptimizerLike
+from fedcore.learning.model import AnyOptimizer, Hparams, PureOptimizer
+from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer, Scalar
+from fedcore.learning.options import (
+    ClientWeighting,
+    LoopImplementation,
+    MetricsAggregator,
+    ModelFn,
+    OptimizerLike,
+)
 from fedcore.learning.templates import client_work
+from fedcore.learning.templates.clients import Clients
 from fedcore.learning.templates.processes import (
     DistributionProcess,
     LearningProcess,
@@ -33,9 +39,10 @@ def build_weighted_fed_avg_with_optimizer_schedule(
     """`build_weighted_fed_avg`, with the clients' learning rate a function of the round.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
-        client_learning_rate_fn: TensorFlow code from the round's number, an int32 tensor that
-            starts at 0, to the rate.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
+        client_learning_rate_fn: From the round's number, an int32 scalar that starts at 0, to the
+            rate. For a Keras model it is TensorFlow code.
         client_optimizer_fn: From that rate, as a tensor, to one of `learning.optimizers`.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
@@ -48,18 +55,19 @@ def build_weighted_fed_avg_with_optimizer_schedule(
         A process whose `state.client_work` is the next round's number, and whose
         `metrics["client_work"]` holds `train` and `client_learning_rate`.
     """
-    rate_at = rates.by_round(client_learning_rate_fn, "client_learning_rate_fn")
+    model = assembly.model_for(model_fn, loop_implementation)
+    clients = Clients(model, metrics_aggregator, average_batch_statistics)
+    rate_at = rates.by_round(model, client_learning_rate_fn, "client_learning_rate_fn")
     checks.function(client_optimizer_fn, "client_optimizer_fn")
-    model = assembly.described(model_fn, loop_implementation, average_batch_statistics)
 
-    def train_client(rate: Any, weights: ModelWeights, dataset: Any) -> client_work.ClientOutput:
-        made = client_optimizer_fn(rate)
+    def start(hparams: Hparams, specs: Any) -> tuple[AnyOptimizer, Any]:
+        made = client_optimizer_fn(hparams[LEARNING_RATE_KEY])
         advice = "Use one of learning.optimizers, such as build_sgdm."
         checks.instance(made, Optimizer, "client_optimizer_fn, result", advice)
-        optimizer = Adapted(made, "client_optimizer_fn", model.keras_weights)
-        return client_work.trained(model, optimizer, (), weights, dataset)
+        return made, made.initialize(specs)
 
-    process = client_work.scheduled_work(model, train_client, rate_at, metrics_aggregator)
-    return assembly.compose(
-        model, model_distributor, process, model_aggregator, server_optimizer_fn
-    )
+    optimizer = PureOptimizer("client_optimizer_fn", {}, start)
+    client_fn = client_work.training(clients, optimizer, ClientWeighting.NUM_EXAMPLES)
+    work = client_work.scheduled_work(clients, client_fn, rate_at)
+    server = assembly.server_optimizer(model, server_optimizer_fn)
+    return assembly.compose(model, model_distributor, work, model_aggregator, server)

@@ -8,7 +8,6 @@ from fedcore.aggregators import (
     WeightedAggregationFactory,
 )
 from fedcore.learning.algorithms import assembly
-from fedcore.learning.optimizers.adapting import as_optimizer
 from fedcore.learning.options import (
     ClientWeighting,
     LoopImplementation,
@@ -18,6 +17,7 @@ from fedcore.learning.options import (
 )
 from fedcore.learning.rates import RateFn
 from fedcore.learning.templates import client_work
+from fedcore.learning.templates.clients import Clients
 from fedcore.learning.templates.processes import (
     DistributionProcess,
     LearningProcess,
@@ -45,9 +45,10 @@ def build_weighted_fed_avg(
     changes nothing.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
         client_optimizer_fn: Takes a step for each batch, and starts anew at each client. It is one
-            of `learning.optimizers`, a Keras optimizer, or a function that returns either.
+            of `learning.optimizers`, or an optimizer of the model's framework.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         client_weighting: Whether a client counts by its number of examples, or once.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
@@ -55,8 +56,8 @@ def build_weighted_fed_avg(
         metrics_aggregator: From the model's finalizers to a computation on the clients' metrics;
             by default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
-        client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
-            on the round's number, an int32 tensor that starts at 0.
+        client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
+            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
@@ -74,12 +75,14 @@ def build_weighted_fed_avg(
         >>> print(metrics["client_work"]["train"]["loss"])
         4.0
     """
-    model = assembly.described(model_fn, loop_implementation, average_batch_statistics)
-    optimizer = as_optimizer(client_optimizer_fn, "client_optimizer_fn", model.keras_weights)
+    model = assembly.model_for(model_fn, loop_implementation)
+    clients = Clients(model, metrics_aggregator, average_batch_statistics)
+    optimizer = model.client_optimizer(client_optimizer_fn, "client_optimizer_fn")
     work = client_work.training_work(
-        model, optimizer, client_weighting, metrics_aggregator, None, client_learning_rate_fn
+        clients, optimizer, client_weighting, None, client_learning_rate_fn
     )
-    return assembly.compose(model, model_distributor, work, model_aggregator, server_optimizer_fn)
+    server = assembly.server_optimizer(model, server_optimizer_fn)
+    return assembly.compose(model, model_distributor, work, model_aggregator, server)
 
 
 def build_unweighted_fed_avg(
@@ -100,17 +103,18 @@ def build_unweighted_fed_avg(
     is left out, but a private mean keeps its fixed divisor.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
         client_optimizer_fn: Takes a step for each batch, and starts anew at each client. It is one
-            of `learning.optimizers`, a Keras optimizer, or a function that returns either.
+            of `learning.optimizers`, or an optimizer of the model's framework.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
         model_aggregator: Joins the clients' updates; by default, an `UnweightedMeanFactory`.
         metrics_aggregator: From the model's finalizers to a computation on the clients' metrics;
             by default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
-        client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
-            on the round's number, an int32 tensor that starts at 0.
+        client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
+            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
@@ -152,10 +156,11 @@ def build_weighted_fed_prox(
     server's weights.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
         proximal_strength: The factor of the term; 0 gives FedAvg.
         client_optimizer_fn: Takes a step for each batch, and starts anew at each client. It is one
-            of `learning.optimizers`, a Keras optimizer, or a function that returns either.
+            of `learning.optimizers`, or an optimizer of the model's framework.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         client_weighting: Whether a client counts by its number of examples, or once.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
@@ -164,8 +169,8 @@ def build_weighted_fed_prox(
             by default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
         as_published: False gives TFF 0.87's term, of the opposite sign.
-        client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
-            on the round's number, an int32 tensor that starts at 0.
+        client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
+            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
@@ -179,18 +184,15 @@ def build_weighted_fed_prox(
         raise ValueError(
             f"proximal_strength: expected a number of at least 0, found {proximal_strength!r}."
         )
-    model = assembly.described(model_fn, loop_implementation, average_batch_statistics)
-    optimizer = as_optimizer(client_optimizer_fn, "client_optimizer_fn", model.keras_weights)
+    model = assembly.model_for(model_fn, loop_implementation)
+    clients = Clients(model, metrics_aggregator, average_batch_statistics)
+    optimizer = model.client_optimizer(client_optimizer_fn, "client_optimizer_fn")
     signed_strength = float(proximal_strength if as_published else -proximal_strength)
     work = client_work.training_work(
-        model,
-        optimizer,
-        client_weighting,
-        metrics_aggregator,
-        signed_strength,
-        client_learning_rate_fn,
+        clients, optimizer, client_weighting, signed_strength, client_learning_rate_fn
     )
-    return assembly.compose(model, model_distributor, work, model_aggregator, server_optimizer_fn)
+    server = assembly.server_optimizer(model, server_optimizer_fn)
+    return assembly.compose(model, model_distributor, work, model_aggregator, server)
 
 
 def build_unweighted_fed_prox(
@@ -210,10 +212,11 @@ def build_unweighted_fed_prox(
     """`build_weighted_fed_prox` with an unweighted aggregator: every client counts once.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
         proximal_strength: The factor of the term; 0 gives FedAvg.
         client_optimizer_fn: Takes a step for each batch, and starts anew at each client. It is one
-            of `learning.optimizers`, a Keras optimizer, or a function that returns either.
+            of `learning.optimizers`, or an optimizer of the model's framework.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
         model_aggregator: Joins the clients' updates; by default, an `UnweightedMeanFactory`.
@@ -221,8 +224,8 @@ def build_unweighted_fed_prox(
             by default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
         as_published: False gives TFF 0.87's term, of the opposite sign.
-        client_learning_rate_fn: Sets the clients' rate anew in each round. It is TensorFlow code
-            on the round's number, an int32 tensor that starts at 0.
+        client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
+            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
@@ -258,7 +261,8 @@ def build_fed_sgd(
     """One step a round along the gradient over all the clients' examples.
 
     Args:
-        model_fn: A function that returns a `VariableModel`, or a `FunctionalModel`.
+        model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
+            such as `from_keras_model`'s, or a `FunctionalModel`.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 0.1.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
         model_aggregator: Joins the clients' updates; by default, a `MeanFactory`.
@@ -271,8 +275,8 @@ def build_fed_sgd(
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
         model's are in `metrics["client_work"]["train"]`.
     """
-    model = assembly.described(model_fn, loop_implementation, average_batch_statistics)
-    work = client_work.gradient_work(model, metrics_aggregator, server_optimizer_fn)
-    return assembly.compose(
-        model, model_distributor, work, model_aggregator, server_optimizer_fn, 0.1
-    )
+    model = assembly.model_for(model_fn, loop_implementation)
+    clients = Clients(model, metrics_aggregator, average_batch_statistics)
+    server = assembly.server_optimizer(model, server_optimizer_fn, default_rate=0.1)
+    work = client_work.gradient_work(clients, server)
+    return assembly.compose(model, model_distributor, work, model_aggregator, server)

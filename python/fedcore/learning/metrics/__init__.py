@@ -1,13 +1,9 @@
 """Metrics that are summed or sampled over the clients, and their finalizers."""
 
-from fedcore._lazy import explain_missing_names
+from typing import TYPE_CHECKING
+
+from fedcore._lazy import lazy_attributes
 from fedcore.learning.metrics.aggregation import SumThenFinalizeFactory, sum_then_finalize
-from fedcore.learning.metrics.keras_metrics import (
-    NumBatchesCounter,
-    NumExamplesCounter,
-    create_functional_metric_fns,
-    create_keras_metric_finalizer,
-)
 from fedcore.learning.metrics.sampling import FinalizeThenSampleFactory, finalize_then_sample
 from fedcore.learning.metrics.secure import (
     SecureSumFactory,
@@ -19,6 +15,14 @@ from fedcore.learning.metrics.signatures import (
     MetricFinalizersType,
     MetricsAggregatorType,
 )
+
+if TYPE_CHECKING:
+    from fedcore.keras.metrics.keras_metrics import (
+        NumBatchesCounter,
+        NumExamplesCounter,
+        create_functional_metric_fns,
+        create_keras_metric_finalizer,
+    )
 
 __all__ = [
     "FinalizeThenSampleFactory",
@@ -36,4 +40,12 @@ __all__ = [
     "secure_sum_then_finalize",
     "sum_then_finalize",
 ]
-explain_missing_names(__name__)
+__getattr__, __dir__ = lazy_attributes(
+    __name__,
+    {
+        "NumBatchesCounter": "fedcore.keras.metrics.keras_metrics",
+        "NumExamplesCounter": "fedcore.keras.metrics.keras_metrics",
+        "create_functional_metric_fns": "fedcore.keras.metrics.keras_metrics",
+        "create_keras_metric_finalizer": "fedcore.keras.metrics.keras_metrics",
+    },
+)

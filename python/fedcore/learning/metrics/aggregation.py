@@ -3,15 +3,19 @@
 import collections
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
 from fedcore import checks
 from fedcore.aggregators import UnweightedAggregationFactory, nested
 from fedcore.aggregators.means import sum_or_default
+from fedcore.arrays import xp
+from fedcore.ir.secure import overflow_message
+from fedcore.learning import frameworks
 from fedcore.learning.metrics.signatures import Finalizers
 from fedcore.learning.metrics.undefined import Counted, is_counted, without_examples_nan
+from fedcore.learning.metrics.usual import FormulaFinalizer
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
-from fedcore.tensorflow import computation, sums
 from fedcore.tracing import intrinsics
 from fedcore.tracing.computation import Computation, PolymorphicComputation
 from fedcore.tracing.federated import federated_computation
@@ -24,6 +28,7 @@ from fedcore.types import (
     containers,
     nests,
     structure_from_tensor_type_tree,
+    tensors,
 )
 from fedcore.types.core import member_of
 from fedcore.types.nests import Where
@@ -43,19 +48,30 @@ def check_finalizers(finalizers: Finalizers) -> None:
 
 
 def finalizer(finalizers: Finalizers, kind: Type) -> Computation:
+    functions = {} if callable(finalizers) else by_name(finalizers)
+    are_formulas = {isinstance(f, FormulaFinalizer) for f in functions.values()} == {True}
+    framework = frameworks.EAGER if are_formulas else frameworks.without_model()
+
+    def run(function: Any, totals: Any) -> Any:
+        # TensorFlow code gets no AutoGraph here, as in TFF.
+        is_plain = framework is frameworks.EAGER and not isinstance(function, FormulaFinalizer)
+        return (frameworks.on_arrays(function) if is_plain else function)(totals)
+
     def finalize_metrics(totals: Any) -> Any:
         totals = totals.metrics if is_counted(kind) else totals
         if callable(finalizers):
-            return finalizers(totals)
-        functions, values = by_name(finalizers), by_name(totals)
+            return run(finalizers, totals)
+        values = by_name(totals)
         if functions.keys() != values.keys():
             raise checks.TypeAndValueError(
                 f"metric_finalizers: expected one for each of the metrics {kind}, "
                 f"found {list(functions)}."
             )
-        return collections.OrderedDict((name, f(values[name])) for name, f in functions.items())
+        return collections.OrderedDict(
+            (name, run(f, values[name])) for name, f in functions.items()
+        )
 
-    return without_examples_nan(computation(finalize_metrics, kind))
+    return without_examples_nan(framework.server_computation(finalize_metrics, kind), framework)
 
 
 def uncounted(metrics: Value) -> Value:
@@ -103,19 +119,17 @@ class SumThenFinalizeFactory(UnweightedAggregationFactory):
         inner = self._inner.create(kind)
         finalize = finalizer(self._finalizers, given)
 
-        @computation
+        @formula
         def first_totals() -> Any:
             if self._first_totals is not None:
                 return self._first_totals
-            return structure_from_tensor_type_tree(lambda t: tf.zeros(t.shape, t.dtype), kind)
+            return structure_from_tensor_type_tree(lambda t: xp.zeros(t.shape, t.dtype), kind)
 
-        @computation(kind, kind)
+        @formula(kind, kind)
         def add(totals: Any, current: Any) -> Any:
             pairs = (nested.flatten(value, kind) for value in (totals, current))
             names = (containers.path_text(path) for path, _ in nests.leaves(kind, ("metrics",)))
-            rows = zip(*pairs, names, strict=True)
-            added = (sums.add(a, b, "SumThenFinalizeFactory", name) for a, b, name in rows)
-            return nested.pack(kind, added)
+            return nested.pack(kind, map(_add, *pairs, names))
 
         @federated_computation
         def initialize() -> Value:
@@ -138,3 +152,16 @@ class SumThenFinalizeFactory(UnweightedAggregationFactory):
             )
 
         return AggregationProcess(initialize, aggregate_metrics)
+
+
+def _add(first: Any, second: Any, name: str) -> Any:
+    """`first + second`, which raises an OverflowError where an integer would wrap."""
+
+    def exactly(a: Any, b: Any) -> Any:
+        total = a + b
+        if np.any((total < a) != (b < 0)):
+            raise OverflowError(overflow_message("SumThenFinalizeFactory", name, a.dtype))
+        return total
+
+    is_integer = tensors.is_integer(xp.dtype(first))
+    return frameworks.on_arrays(exactly)(first, second) if is_integer else first + second

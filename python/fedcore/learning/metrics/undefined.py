@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore.aggregators import nested
+from fedcore.arrays import xp
 from fedcore.ir import nodes
+from fedcore.learning.frameworks import Framework
 from fedcore.runtime.values.columns import host_array
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.types import TensorType, Type, nests, tensors
 
@@ -24,27 +24,26 @@ def is_counted(kind: Type) -> bool:
     return getattr(kind, "python_container", None) is Counted
 
 
-def without_examples_nan(finalize: Computation) -> Computation:
+def without_examples_nan(finalize: Computation, framework: Framework) -> Computation:
     """`finalize`, whose floats that are no sums are NaN if all its totals are 0."""
     kind, result = finalize.type_signature.parameter, finalize.type_signature.result
     if not _holds_numbers(kind):
         return finalize
     leaves = nests.leaf_types(result)
     is_float = [isinstance(x, TensorType) and tensors.is_floating(x.dtype) for x in leaves]
-    is_sum = _are_sums(finalize) if any(is_float) else is_float
+    with framework.outside_traces():
+        is_sum = _are_sums(finalize) if any(is_float) else is_float
 
-    @computation(kind)
     def finalize_metrics(totals: Any) -> Any:
-        are_zero = [tf.reduce_all(tf.equal(x, 0)) for x in nested.flatten(totals, kind)]
-        is_empty = tf.reduce_all(are_zero)
+        are_zero = [xp.all(xp.equal(x, 0)) for x in nested.flatten(totals, kind)]
+        is_empty = xp.all(xp.stack(are_zero))
         rows = zip(nested.flatten(finalize(totals), result), is_float, is_sum, strict=True)
         flat = [
-            tf.where(is_empty, tf.constant(np.nan, x.dtype), x) if floats and not sums else x
-            for x, floats, sums in rows
+            xp.where(is_empty, np.nan, x) if floats and not sums else x for x, floats, sums in rows
         ]
         return nested.pack(result, flat)
 
-    return finalize_metrics
+    return framework.server_computation(finalize_metrics, kind)
 
 
 def _holds_numbers(kind: Type) -> bool:
@@ -64,12 +63,11 @@ def _are_sums(finalize: Computation) -> list[bool]:
             np.full([size or 1 for size in leaf.shape or ()], total, leaf.dtype)
             for leaf in nests.leaf_types(signature.parameter)
         ]
-        with tf.init_scope():
-            return list(map(host_array, node.traced().run(totals)))
+        return list(map(host_array, node.traced().run(totals)))
 
     try:
         pairs = list(zip(results_at(1), results_at(2), strict=True))
-    except (tf.errors.OpError, ValueError):  # A finalizer may refuse totals that no data gives.
+    except Exception:  # A finalizer may refuse totals that no data gives.
         return [False] * len(nests.leaf_types(signature.result))
     return [_doubles(*pair) for pair in pairs]
 

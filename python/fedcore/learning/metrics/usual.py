@@ -1,6 +1,7 @@
 """The metrics that every model has, and means of values for each example, with no framework."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -8,8 +9,14 @@ Finalizer: TypeAlias = Callable[[Any], Any]
 NAMES = ("loss", "num_examples", "num_batches")
 
 
-class Formulas(collections.OrderedDict[str, Finalizer]):
-    """Finalizers that are written with `xp`. Any others are taken for TensorFlow code."""
+@dataclasses.dataclass(frozen=True)
+class FormulaFinalizer:
+    """One that is known to be written with `xp`, and so to need no TensorFlow."""
+
+    function: Finalizer
+
+    def __call__(self, totals: Any) -> Any:
+        return self.function(totals)
 
 
 def unfinalized(
@@ -24,13 +31,14 @@ def unfinalized(
     )
 
 
-def finalizers(own: Mapping[str, Finalizer]) -> Formulas:
+def finalizers(own: Mapping[str, Finalizer]) -> collections.OrderedDict[str, Finalizer]:
     """Those of `unfinalized`. Each of `own` is `mean`, other `xp` code, or `model.on_arrays(f)`.
 
     Where there are no examples, the aggregation makes each float that is no sum NaN.
     """
     check_names(own)
-    return Formulas(own, loss=mean, num_examples=_count, num_batches=_count)
+    every = {**own, "loss": mean, "num_examples": _count, "num_batches": _count}
+    return collections.OrderedDict((name, FormulaFinalizer(f)) for name, f in every.items())
 
 
 def check_names(names: Iterable[str]) -> None:

@@ -1,26 +1,19 @@
-"""Models: Keras's, ones that hold variables, and ones made of pure functions."""
+"""Models of Keras, PyTorch and JAX, and those of your own in TensorFlow."""
 
 from typing import TYPE_CHECKING
 
 from fedcore._lazy import lazy_attributes
-from fedcore.learning.models.functional import FunctionalModel
-from fedcore.learning.models.keras.functional import functional_model_from_keras
-from fedcore.learning.models.keras.model import from_keras_model
-from fedcore.learning.models.variable import BatchOutput, VariableModel
-from fedcore.learning.models.weights import ModelWeights, weights_type_from_model
+from fedcore.learning.models.weights import ModelWeights
 
 if TYPE_CHECKING:
-    from fedcore.learning.models.functional_variables import model_from_functional
-    from fedcore.learning.models.reconstruction import (
-        ReconstructionDatasetSplitFn,
-        ReconstructionModel,
-    )
-    from fedcore.learning.models.saving import (
-        load,
-        load_functional_model,
-        save,
-        save_functional_model,
-    )
+    from fedcore.keras.models.functional import FunctionalModel
+    from fedcore.keras.models.functional_variables import model_from_functional
+    from fedcore.keras.models.saving import load, load_functional_model, save, save_functional_model
+    from fedcore.keras.models.variable import BatchOutput, VariableModel
+    from fedcore.keras.networks.functional import functional_model_from_keras
+    from fedcore.keras.networks.model import from_keras_model
+    from fedcore.keras.reconstruction.model import ReconstructionDatasetSplitFn, ReconstructionModel
+    from fedcore.learning.models.resolving import weights_type_from_model
 
 __all__ = [
     "BatchOutput",
@@ -41,12 +34,18 @@ __all__ = [
 __getattr__, __dir__ = lazy_attributes(
     __name__,
     {
-        "ReconstructionDatasetSplitFn": f"{__name__}.reconstruction",
-        "ReconstructionModel": f"{__name__}.reconstruction",
-        "load": f"{__name__}.saving",
-        "load_functional_model": f"{__name__}.saving",
-        "save": f"{__name__}.saving",
-        "save_functional_model": f"{__name__}.saving",
-        "model_from_functional": f"{__name__}.functional_variables",
+        "FunctionalModel": "fedcore.keras.models.functional",
+        "model_from_functional": "fedcore.keras.models.functional_variables",
+        "load": "fedcore.keras.models.saving",
+        "load_functional_model": "fedcore.keras.models.saving",
+        "save": "fedcore.keras.models.saving",
+        "save_functional_model": "fedcore.keras.models.saving",
+        "BatchOutput": "fedcore.keras.models.variable",
+        "VariableModel": "fedcore.keras.models.variable",
+        "functional_model_from_keras": "fedcore.keras.networks.functional",
+        "from_keras_model": "fedcore.keras.networks.model",
+        "ReconstructionDatasetSplitFn": "fedcore.keras.reconstruction.model",
+        "ReconstructionModel": "fedcore.keras.reconstruction.model",
+        "weights_type_from_model": f"{__name__}.resolving",
     },
 )

@@ -8,23 +8,22 @@ import collections
 import dataclasses
 from typing import Any, NamedTuple, cast
 
-import tensorflow as tf
-
 from fedcore import checks, structure
 from fedcore.aggregators.factory import ranks_clients
 from fedcore.aggregators.robust import limits_norms
+from fedcore.arrays import xp
 from fedcore.ir import nodes
 from fedcore.learning.models.statistics import name_of
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.templates import outliers, protection
+from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_zip
 from fedcore.tracing.own_intrinsics import federated_trimmed_mean
 from fedcore.tracing.values import Value
-from fedcore.types import StructType, Type, nests
+from fedcore.types import StructType, Type, nests, tensors
 from fedcore.types.core import member_of
 
 KEY = "statistics"
@@ -56,16 +55,16 @@ def _has_mean(work: Computation) -> bool:
 
 def _quotients(changes: Any) -> Any:
     count, weighted = changes
-    return structure.map_structure(lambda x: x / tf.maximum(count, 1.0), weighted)
+    return structure.map_structure(lambda x: x / xp.maximum(count, 1.0), weighted)
 
 
 def _divided(totals: Value) -> Value:
-    return federated_zip(MeanChanges(federated_map(computation(_quotients), totals)))
+    return federated_zip(MeanChanges(federated_map(formula(_quotients), totals)))
 
 
 def _median(changes: Value) -> Value:
-    has_vote = federated_map(computation(lambda examples: examples > 0), changes.examples)
-    own = federated_map(computation(_quotients), changes)
+    has_vote = federated_map(formula(lambda examples: examples > 0), changes.examples)
+    own = federated_map(formula(_quotients), changes)
     return federated_zip(MeanChanges(federated_trimmed_mean(own, has_vote, 0.5)))
 
 
@@ -120,14 +119,15 @@ def applied(weights: Value, measured: Value) -> tuple[Value, Value]:
     if not _are_among(measured.type_signature):
         return weights, measured
 
-    @computation
+    @formula
     def add_mean_changes(non_trainable: Any, changes: Any) -> Any:
         flat = structure.flatten(non_trainable)
         for place, weight in enumerate(flat):
             if (change := changes.get(name_of(place))) is not None:
                 # The median of no clients is NaN.
-                change = tf.where(tf.math.is_nan(change), tf.zeros_like(change), change)
-                flat[place] += tf.cast(change, weight.dtype)
+                change, dtype = xp.where(xp.isnan(change), 0.0, change), xp.dtype(weight)
+                change = change if tensors.is_floating(dtype) else xp.round(change)
+                flat[place] = weight + xp.astype(change, dtype)
         return structure.pack_sequence_as(non_trainable, flat)
 
     names = nests.names_of(cast(StructType, member_of(measured.type_signature)))

@@ -1,20 +1,13 @@
 """The clients' part of a round of training."""
 
-import collections
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-import tensorflow as tf
-
-from fedcore import checks, structure
-from fedcore.learning import local, rates
-from fedcore.learning.metrics import finalize_then_sample, sum_then_finalize
-from fedcore.learning.metrics.aggregation import uncounted
-from fedcore.learning.models import statistics
-from fedcore.learning.models.descriptions import ModelDescription, describe
-from fedcore.learning.models.functional import FunctionalModel
+from fedcore import checks
+from fedcore.arrays import Tensor, xp
+from fedcore.learning import models, rates
+from fedcore.learning.model import AnyOptimizer, Batches, ClientOptimizer, Hparams, Model
+from fedcore.learning.models.resolving import as_model, refuse_other_frameworks
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.learning.optimizers import adapting, build_sgdm, stepping
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
 from fedcore.learning.options import (
     ClientWeighting,
@@ -24,37 +17,26 @@ from fedcore.learning.options import (
     OptimizerLike,
 )
 from fedcore.learning.rates import RateFn
-from fedcore.learning.templates import batch_statistics
-from fedcore.learning.templates.processes import ClientResult, ClientWorkProcess
+from fedcore.learning.templates.clients import ClientFn, ClientOutput, Clients, weight_of
+from fedcore.learning.templates.processes import ClientWorkProcess
+from fedcore.runtime.formulas import formula
 from fedcore.templates import MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing import intrinsics
 from fedcore.tracing.computation import Computation
-from fedcore.tracing.dropping import federated_without
 from fedcore.tracing.federated import federated_computation
-from fedcore.tracing.own_intrinsics import federated_warn
 from fedcore.tracing.values import Value
-from fedcore.types import CLIENTS, SERVER, FederatedType, Type
-from fedcore.types.core import member_of
+from fedcore.types import SERVER
 
-# What a client sends, its unfinalized metrics, and an int32 that is 1 if it was dropped.
-# The first two are then zeros; see `screened`.
-ClientOutput: TypeAlias = tuple[Any, Any, Any]
-# TensorFlow code on what the server sent, the weights and the client's dataset.
-ClientFn: TypeAlias = Callable[[Any, Any, Any], ClientOutput]
-
-_DROPPED = (
-    "This round dropped the updates of {} of its clients, because they are not finite. Look for "
-    "NaN in their data, or lower the clients' learning rate."
-)
+if TYPE_CHECKING:
+    from fedcore.keras.models.functional import FunctionalModel
 
 
 class ModelWork(ClientWorkProcess):
     """Client work that knows what its weights' type does not say, such as their constraints."""
 
-    def __init__(self, model: ModelDescription, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, model: Model, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.traits = model.keras_weights
+        self.model = model
 
 
 def build_model_delta_client_work(
@@ -73,14 +55,14 @@ def build_model_delta_client_work(
     which `compose_learning_process` moves into the weights.
     """
     checks.instance(loop_implementation, LoopImplementation, "loop_implementation")
-    model = statistics.averaging(describe(model_fn), average_batch_statistics)
-    adapted = adapting.as_optimizer(optimizer, "optimizer", model.keras_weights)
-    return training_work(model, adapted, client_weighting, metrics_aggregator)
+    clients = Clients(as_model(model_fn), metrics_aggregator, average_batch_statistics)
+    adapted = clients.model.client_optimizer(optimizer, "optimizer")
+    return training_work(clients, adapted, client_weighting)
 
 
 def build_functional_model_delta_client_work(
     *,
-    model: FunctionalModel,
+    model: "FunctionalModel",
     optimizer: OptimizerLike,
     client_weighting: ClientWeighting,
     metrics_aggregator: MetricsAggregator | None = None,
@@ -88,7 +70,8 @@ def build_functional_model_delta_client_work(
     average_batch_statistics: bool | None = None,
 ) -> ClientWorkProcess:
     """`build_model_delta_client_work` for a `FunctionalModel`."""
-    checks.instance(model, FunctionalModel, "model")
+    refuse_other_frameworks(model, "model", "build_functional_model_delta_client_work")
+    checks.instance(model, models.FunctionalModel, "model")
     return build_model_delta_client_work(
         model,
         optimizer,
@@ -100,99 +83,53 @@ def build_functional_model_delta_client_work(
 
 
 def training_work(
-    model: ModelDescription,
-    optimizer: adapting.Adapted,
+    clients: Clients,
+    optimizer: ClientOptimizer,
     weighting: ClientWeighting,
-    metrics_aggregator: MetricsAggregator | None,
     proximal_strength: float | None = None,
     rate_fn: RateFn | None = None,
 ) -> ClientWorkProcess:
     """FedAvg's client work, or FedProx's if there is a `proximal_strength`."""
-    checks.instance(weighting, ClientWeighting, "client_weighting")
-    # As in TFF, only FedAvg of a VariableModel has the optimizer's hyperparameters for its state.
-    hparams = ()
-    if proximal_strength is None and not model.is_functional:
-        hparams = optimizer.first_hparams()
-
-    def train_client(hparams: Any, weights: ModelWeights, dataset: Any) -> ClientOutput:
-        return trained(model, optimizer, hparams, weights, dataset, weighting, proximal_strength)
-
+    client_fn = training(clients, optimizer, weighting, proximal_strength or 0.0)
     if rate_fn is not None:
-        return work_by_round(model, train_client, optimizer, rate_fn, metrics_aggregator)
-    return work_of(model, train_client, hparams, metrics_aggregator)
+        return work_by_round(clients, client_fn, optimizer, rate_fn)
+    # As in TFF, FedProx has no state.
+    has_state = proximal_strength is None and clients.model.keeps_hparams
+    return work_of(clients, client_fn, optimizer.hparams if has_state else ())
 
 
-def trained(
-    model: ModelDescription,
-    optimizer: adapting.Adapted,
-    hparams: Any,
-    weights: ModelWeights,
-    dataset: Any,
-    weighting: ClientWeighting = ClientWeighting.NUM_EXAMPLES,
-    proximal_strength: float | None = None,
-) -> ClientOutput:
+def training(
+    clients: Clients,
+    optimizer: ClientOptimizer,
+    weighting: ClientWeighting,
+    proximal_strength: float = 0.0,
+) -> ClientFn:
     """One client's part of FedAvg or FedProx."""
-    start = structure.flatten(weights.trainable)
-    update, examples, metrics = local.train(
-        model.at_client(weights),
-        start,
-        dataset,
-        optimizer,
-        hparams,
-        proximal_strength or 0.0,
-        model.is_mixed_float16,
-    )
-    return screened(weights.trainable, update, weight_of(weighting, examples), metrics)
+    checks.instance(weighting, ClientWeighting, "client_weighting")
+
+    def train_client(hparams: Hparams, weights: ModelWeights, dataset: Batches) -> ClientOutput:
+        update, tally = clients.model.train(weights, dataset, optimizer, hparams, proximal_strength)
+        return clients.output(weights, tally, update, weight_of(weighting, tally))
+
+    return train_client
 
 
-def weight_of(weighting: ClientWeighting, examples: Any) -> Any:
-    return tf.cast(1.0 if weighting is ClientWeighting.UNIFORM else examples, tf.float32)
+def gradient_work(clients: Clients, server_optimizer: AnyOptimizer) -> ClientWorkProcess:
+    """FedSGD's client work."""
+
+    def client_gradient(hparams: Hparams, weights: ModelWeights, dataset: Batches) -> ClientOutput:
+        gradient, tally = clients.model.gradient(weights, dataset, server_optimizer)
+        weight = weight_of(ClientWeighting.NUM_EXAMPLES, tally)
+        return clients.output(weights, tally, gradient, weight)
+
+    return work_of(clients, client_gradient, ())
 
 
-def screened(template: Any, update: Sequence[Any], weight: Any, metrics: Any) -> ClientOutput:
-    """A client's output, with the flat `update` in the containers of `template`.
-
-    A client whose update is not finite is dropped.
-    """
-    metrics = structure.map_structure(tf.convert_to_tensor, metrics)
-    blank = structure.map_structure(lambda x: tf.zeros([], x.dtype), metrics)
-    update, (weight, metrics, is_dropped) = local.unless_finite(
-        update, (weight, metrics, tf.constant(0)), (0.0, blank, 1)
-    )
-    return ClientResult(structure.pack_sequence_as(template, update), weight), metrics, is_dropped
-
-
-def gradient_work(
-    model: ModelDescription,
-    metrics_aggregator: MetricsAggregator | None,
-    server_optimizer: OptimizerLike | None,
-) -> ClientWorkProcess:
-    """FedSGD's client work. `server_optimizer` is as the user gave it."""
-    traits = model.keras_weights
-    given = build_sgdm() if server_optimizer is None else server_optimizer
-    optimizer = adapting.as_optimizer(given, "server_optimizer_fn", traits)
-    loss_scale = stepping.first_loss_scale(optimizer, model.is_mixed_float16)
-
-    def client_gradient(hparams: Any, weights: ModelWeights, dataset: Any) -> ClientOutput:
-        flat = structure.flatten(weights.trainable)
-        gradient, examples, metrics = local.mean_gradient(
-            model.at_client(weights), flat, traits, dataset, loss_scale
-        )
-        return screened(weights.trainable, gradient, tf.cast(examples, tf.float32), metrics)
-
-    return work_of(model, client_gradient, (), metrics_aggregator)
-
-
-def work_of(
-    model: ModelDescription,
-    client_fn: ClientFn,
-    first_hparams: Any,
-    metrics_aggregator: MetricsAggregator | None,
-) -> ClientWorkProcess:
+def work_of(clients: Clients, client_fn: ClientFn, first_hparams: Hparams) -> ClientWorkProcess:
     """Client work whose state is hyperparameters, which `client_fn` is sent."""
 
-    @computation
-    def first_state() -> Any:
+    @formula
+    def first_state() -> Hparams:
         return first_hparams
 
     @federated_computation
@@ -201,92 +138,50 @@ def work_of(
 
     state_type = first_state.type_signature.result
 
-    @federated_computation(*parameters_of(model, initialize))
+    @federated_computation(*clients.parameters(initialize))
     def client_work(state: Value, weights: Value, client_data: Value) -> MeasuredProcessOutput:
-        result, metrics = run_clients(client_fn, state, weights, client_data)
-        return MeasuredProcessOutput(state, result, measured(model, metrics_aggregator, metrics))
+        result, reports = clients.run(client_fn, state, weights, client_data)
+        return MeasuredProcessOutput(state, result, clients.measurements(reports))
 
     if not first_hparams:
-        return ModelWork(model, initialize, client_work)
+        return ModelWork(clients.model, initialize, client_work)
     return ModelWork(
-        model,
+        clients.model,
         initialize,
         client_work,
-        get_hparams_fn=computation(lambda state: state, state_type),
-        set_hparams_fn=computation(lambda state, hparams: hparams, state_type, state_type),
+        get_hparams_fn=formula(lambda state: state, state_type),
+        set_hparams_fn=formula(lambda state, hparams: hparams, state_type, state_type),
     )
 
 
 def work_by_round(
-    model: ModelDescription,
-    client_fn: ClientFn,
-    optimizer: adapting.Adapted,
-    rate_fn: RateFn,
-    metrics_aggregator: MetricsAggregator | None,
+    clients: Clients, client_fn: ClientFn, optimizer: ClientOptimizer, rate_fn: RateFn
 ) -> ClientWorkProcess:
-    """As `scheduled_work`. `client_fn` is sent the rate as hyperparameters for `optimizer`."""
-    rate_at = rates.by_round(rate_fn, "client_learning_rate_fn")
-    if LEARNING_RATE_KEY not in (hparams := optimizer.first_hparams()):
+    """As `scheduled_work`, with the rate in the dtype of that of `optimizer`."""
+    rate_at = rates.by_round(clients.model, rate_fn, "client_learning_rate_fn")
+    if LEARNING_RATE_KEY not in (hparams := optimizer.hparams):
         expected = "one with a learning_rate for client_learning_rate_fn to set"
         raise checks.invalid(optimizer.argument, expected, f"the hyperparameters {list(hparams)}")
-    dtype = tf.convert_to_tensor(hparams[LEARNING_RATE_KEY]).dtype
-
-    def train_client(rate: Any, weights: ModelWeights, dataset: Any) -> ClientOutput:
-        return client_fn({LEARNING_RATE_KEY: tf.cast(rate, dtype)}, weights, dataset)
-
-    return scheduled_work(model, train_client, rate_at, metrics_aggregator)
+    return scheduled_work(clients, client_fn, rate_at, rates.dtype_for(hparams[LEARNING_RATE_KEY]))
 
 
 def scheduled_work(
-    model: ModelDescription,
-    client_fn: ClientFn,
-    rate_at: Computation,
-    metrics_aggregator: MetricsAggregator | None,
+    clients: Clients, client_fn: ClientFn, rate_at: Computation, dtype: Any = None
 ) -> ClientWorkProcess:
     """Client work whose state is the round's number. `client_fn` is sent that round's rate."""
+
+    def train_client(rate: Tensor, weights: ModelWeights, dataset: Batches) -> ClientOutput:
+        return client_fn({LEARNING_RATE_KEY: xp.asarray(rate, dtype)}, weights, dataset)
 
     @federated_computation
     def initialize() -> Value:
         return intrinsics.federated_value(0, SERVER)
 
-    @federated_computation(*parameters_of(model, initialize))
+    @federated_computation(*clients.parameters(initialize))
     def client_work(state: Value, weights: Value, client_data: Value) -> MeasuredProcessOutput:
         rate = intrinsics.federated_map(rate_at, state)
-        result, metrics = run_clients(client_fn, rate, weights, client_data)
-        measurements = measured(model, metrics_aggregator, metrics, client_learning_rate=rate)
+        result, reports = clients.run(train_client, rate, weights, client_data)
+        measurements = clients.measurements(reports, client_learning_rate=rate)
         return MeasuredProcessOutput(rates.following(state), result, measurements)
 
-    return ModelWork(model, initialize, client_work)
-
-
-def parameters_of(model: ModelDescription, initialize: Computation) -> list[Type]:
-    """The types of a client work's state, weights and data."""
-    at_clients = (FederatedType(kind, CLIENTS) for kind in (model.weights_type, model.data_type))
-    return [initialize.type_signature.result, *at_clients]
-
-
-def run_clients(
-    client_fn: ClientFn, sent: Value, weights: Value, client_data: Value
-) -> tuple[Value, Value]:
-    """Each client's result and unfinalized metrics. `sent` goes from the server to all."""
-    arguments = (intrinsics.federated_broadcast(sent), weights, client_data)
-    at_client = computation(client_fn, *(member_of(value.type_signature) for value in arguments))
-    result, metrics, is_dropped = intrinsics.federated_map(at_client, arguments)
-    federated_warn(is_dropped, _DROPPED)
-    return federated_without(result, is_dropped), federated_without(metrics, is_dropped)
-
-
-def measured(
-    model: ModelDescription, aggregator: MetricsAggregator | None, metrics: Value, **more: Value
-) -> Value:
-    """A client work's measurements: the clients' finalized `metrics`, and `more`.
-
-    `batch_statistics.applied` takes the statistics out of them again.
-    """
-    if model.statistics:
-        more[batch_statistics.KEY] = batch_statistics.mean_of(metrics.changes)
-        metrics = metrics.metrics
-    if aggregator not in (None, sum_then_finalize, finalize_then_sample):
-        metrics = uncounted(metrics)
-    train = (aggregator or sum_then_finalize)(model.finalizers)(metrics)
-    return intrinsics.federated_zip(collections.OrderedDict(train=train, **more))
+    return ModelWork(clients.model, initialize, client_work)

@@ -14,8 +14,8 @@ from fedcore.learning.templates.processes import (
     LearningProcessOutput,
 )
 from fedcore.learning.templates.server_work import OptimizerFinalizer
+from fedcore.runtime.formulas import with_result
 from fedcore.templates import AggregationProcess
-from fedcore.tensorflow.tracing import deferred
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_eval, federated_zip
@@ -59,7 +59,7 @@ def compose_learning_process(
     batch_statistics.check_passed_on(client_work.next)
     work = batch_statistics.suited_to(model_update_aggregator, client_work.next)
     if isinstance(client_work, ModelWork) and isinstance(model_finalizer, OptimizerFinalizer):
-        model_finalizer = model_finalizer.knowing(client_work.traits)
+        model_finalizer = model_finalizer.knowing(client_work.model)
 
     @federated_computation
     def initialize() -> Value:
@@ -95,24 +95,24 @@ def compose_learning_process(
         )
     )
 
-    @deferred(state_type.global_model_weights, state_type)
+    @with_result(state_type.global_model_weights, state_type)
     def get_model_weights(state: LearningAlgorithmState) -> Any:
         return state.global_model_weights
 
-    @deferred(state_type, state_type, state_type.global_model_weights)
+    @with_result(state_type, state_type, state_type.global_model_weights)
     def set_model_weights(
         state: LearningAlgorithmState, model_weights: Any
     ) -> LearningAlgorithmState:
         return state._replace(global_model_weights=model_weights)
 
-    @deferred(hparams_type, state_type)
+    @with_result(hparams_type, state_type)
     def get_hparams(state: LearningAlgorithmState) -> Any:
         return collections.OrderedDict(
             client_work=client_work.get_hparams(state.client_work),
             finalizer=model_finalizer.get_hparams(state.finalizer),
         )
 
-    @deferred(state_type, state_type, hparams_type)
+    @with_result(state_type, state_type, hparams_type)
     def set_hparams(state: LearningAlgorithmState, hparams: Any) -> LearningAlgorithmState:
         return state._replace(
             client_work=client_work.set_hparams(state.client_work, hparams["client_work"]),

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fedcore.runtime.formulas import with_result
 from fedcore.templates import IterativeProcess, MeasuredProcess
 from fedcore.templates.measured import check_placed
-from fedcore.tensorflow import computation
 from fedcore.tracing.computation import Computation, node_of
-from fedcore.types import CLIENTS, SERVER, SequenceType, StructType, Type, nests
+from fedcore.types import CLIENTS, SERVER, SequenceType, StructType, Type, nests, to_type
 from fedcore.types.core import member_of
 from fedcore.types.nests import Where
 from fedcore.types.placements import PlacementLiteral
@@ -86,15 +86,21 @@ class _Tunable(IterativeProcess):
         """The computation from a state to its hyperparameters."""
         if self._getter is not None:
             return self._getter
-        return computation(lambda state: collections.OrderedDict(), member_of(self.state_type))
+        empty = to_type(collections.OrderedDict())
+        return with_result(empty, member_of(self.state_type))(
+            lambda state: collections.OrderedDict()
+        )
 
     @functools.cached_property
     def set_hparams(self) -> Computation:
         """The computation from a state and hyperparameters to a state that has them."""
         if self._setter is not None:
             return self._setter
-        hparams_type = self.get_hparams.type_signature.result
-        return computation(lambda state, hparams: state, member_of(self.state_type), hparams_type)
+        state_type, hparams_type = (
+            member_of(self.state_type),
+            self.get_hparams.type_signature.result,
+        )
+        return with_result(state_type, state_type, hparams_type)(lambda state, hparams: state)
 
 
 class DistributionProcess(MeasuredProcess):

@@ -1,23 +1,22 @@
 """The server's parts of a round: sending the weights, and applying the update."""
 
 import collections
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-import tensorflow as tf
+import numpy as np
 
 from fedcore import checks, structure
 from fedcore.aggregators.stateless import nothing
-from fedcore.arrays import stacks
-from fedcore.learning import finite
-from fedcore.learning.functions import with_autograph
-from fedcore.learning.models.weights import ModelWeights, traits_by_field
-from fedcore.learning.optimizers import adapting
-from fedcore.learning.optimizers.traits import Traits
+from fedcore.arrays import stacks, xp
+from fedcore.learning import finite, frameworks
+from fedcore.learning.frameworks import AnyOptimizer, Framework
+from fedcore.learning.model import Model
+from fedcore.learning.models.weights import ModelWeights
+from fedcore.learning.optimizers.rules import Rule
 from fedcore.learning.options import OptimizerLike
 from fedcore.learning.templates.processes import DistributionProcess, FinalizerProcess
 from fedcore.templates import MeasuredProcessOutput
-from fedcore.tensorflow import computation
 from fedcore.tracing import intrinsics
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.values import Value
@@ -30,6 +29,9 @@ from fedcore.types import (
     to_type,
 )
 from fedcore.types.nests import Where
+
+# From the optimizer's new state and the update to a decision and measurements.
+Rejection: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
 NO_STATE = FederatedType((), SERVER)
 
@@ -48,63 +50,81 @@ def build_broadcast_process(value_type: Any) -> DistributionProcess:
 
 def reject_non_finite_update(state: Any, update: Any) -> tuple[Any, Any]:
     """Whether `update` holds an infinity or a NaN, and the measurement `update_non_finite`."""
-    tensors = [tf.convert_to_tensor(leaf) for leaf in structure.flatten(update)]
-    rejected = tf.logical_not(finite.all_finite(tensors))
-    return rejected, collections.OrderedDict(update_non_finite=tf.cast(rejected, tf.int32))
+    rejected = xp.logical_not(finite.all_finite(list(map(xp.asarray, structure.flatten(update)))))
+    return rejected, collections.OrderedDict(update_non_finite=xp.astype(rejected, np.int32))
 
 
 def build_apply_optimizer_finalizer(
     optimizer_fn: OptimizerLike,
     model_weights_type: Any,
-    should_reject_update: Callable[[Any, Any], tuple[Any, Any]] = reject_non_finite_update,
+    should_reject_update: Rejection = reject_non_finite_update,
 ) -> FinalizerProcess:
     """The finalizer that takes the aggregate for a gradient of the trainable weights.
 
     `should_reject_update(new_optimizer_state, update)` gives a decision and measurements. After a
     rejection, the weights and the optimizer's state stay as they were.
+
+    For PyTorch's or optax's optimizers, give the model in place of `model_weights_type`.
     """
-    kind: Any = to_type(model_weights_type)
+    model = model_weights_type if isinstance(model_weights_type, Model) else None
+    kind: Any = to_type(model_weights_type) if model is None else model.weights_type
     if getattr(kind, "python_container", None) is not ModelWeights or not is_structure_of_tensors(
         kind
     ):
         raise Where("model_weights_type").mismatch("the type of unplaced ModelWeights", kind)
-    adapted = adapting.as_optimizer(optimizer_fn, "optimizer_fn", traits_by_field(kind.trainable))
-    return _finalizer(adapted, kind, should_reject_update)
+
+    def made_in(framework: Framework) -> OptimizerFinalizer:
+        optimizer = framework.server_optimizer(optimizer_fn, "optimizer_fn")
+        return optimizer_finalizer(framework, optimizer, kind, should_reject_update)
+
+    if model is not None:
+        return made_in(model)
+    is_ours = isinstance(optimizer_fn, Rule) and should_reject_update is reject_non_finite_update
+    process = made_in(frameworks.EAGER if is_ours else frameworks.without_model(kind.trainable))
+    process.made_in = made_in
+    return process
 
 
 class OptimizerFinalizer(FinalizerProcess):
     """A type says nothing of constraints, so one that is composed by hand learns of them later."""
 
-    rebuilt: Callable[[Sequence[Traits]], FinalizerProcess]
-    traits: Sequence[Traits]
+    made_in: Callable[[Framework], FinalizerProcess] | None = None
 
-    def knowing(self, traits: Sequence[Traits]) -> FinalizerProcess:
-        matter = any(item.constraint is not None or item.is_overwritten for item in traits)
-        is_new = traits is not self.traits and len(traits) == len(self.traits)
-        return self.rebuilt(traits) if matter and is_new else self
+    def knowing(self, model: Model) -> FinalizerProcess:
+        trainable = self.next.type_signature.parameter[2].member
+        counts = {len(nests.leaf_types(x)) for x in (trainable, model.weights_type.trainable)}
+        if self.made_in is None or not model.constrains_steps or len(counts) > 1:
+            return self
+        return self.made_in(model)
 
 
-def _finalizer(
-    adapted: adapting.Adapted, kind: Any, reject: Callable[[Any, Any], tuple[Any, Any]]
-) -> FinalizerProcess:
-    optimizer, step = adapting.for_server(adapted)
-    leaves = nests.leaf_types(kind.trainable)
-    specs = nests.pack(kind.trainable, (tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves))
-    should_reject_update = reject if reject is reject_non_finite_update else with_autograph(reject)
+def optimizer_finalizer(
+    framework: Framework,
+    server_optimizer: AnyOptimizer,
+    kind: Any,
+    reject: Rejection = reject_non_finite_update,
+) -> OptimizerFinalizer:
+    """`server_optimizer` is from `framework`, and `kind` is the type of the weights."""
+    optimizer = framework.callable_optimizer(server_optimizer)
+    if reject is not reject_non_finite_update:
+        reject = framework.user_function(reject)
 
-    @computation
+    def computation(*types: Any) -> Callable[[Any], Any]:
+        return lambda function: framework.server_computation(function, *types)
+
+    @computation()
     def first_state() -> Any:
-        return optimizer.initialize(specs)
+        return optimizer.initialize(specs_of(kind.trainable))
 
     state_type = first_state.type_signature.result
 
     @computation(state_type, kind.trainable, kind.trainable)
     def apply_update(state: Any, trainable: Any, update: Any) -> Any:
-        stepped = step(state, trainable, update)
-        rejected, measurements = should_reject_update(stepped[0], update)
+        stepped = optimizer.next(state, trainable, update)
+        rejected, measurements = reject(stepped[0], update)
         old, new = structure.flatten((state, trainable)), structure.flatten(stepped)
         chosen = stacks.map_tensors(
-            lambda x, y: x if x is y else tf.where(rejected, x, y), old, new
+            lambda x, y: x if x is y else xp.where(rejected, x, y), old, new
         )
         state, trainable = structure.pack_sequence_as((state, trainable), chosen)
         return state, trainable, () if measurements is None else measurements
@@ -129,9 +149,11 @@ def _finalizer(
     def set_hparams(state: Any, hparams: Any) -> Any:
         return optimizer.set_hparams(state, hparams)
 
-    process = OptimizerFinalizer(
+    return OptimizerFinalizer(
         initialize, finalize, get_hparams_fn=get_hparams, set_hparams_fn=set_hparams
     )
-    process.traits = adapted.traits
-    process.rebuilt = lambda traits: _finalizer(adapted.for_weights(traits), kind, reject)
-    return process
+
+
+def specs_of(kind: Any) -> Any:
+    """A nest of `TensorType`s, for an optimizer's `initialize`."""
+    return nests.pack(kind, iter(nests.leaf_types(kind)))

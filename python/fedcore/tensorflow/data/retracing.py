@@ -23,7 +23,7 @@ from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.tensorflow.graph import inlining
 from fedcore.tensorflow.internals import retracing as hooks
 from fedcore.tensorflow.internals.graphs import global_seed
-from fedcore.tensorflow.internals.keras_models import has_keras_mask
+from fedcore.tensorflow.internals.keras_masks import has_keras_mask
 
 # A graph keeps whatever each way through it closed over, so it takes only a few.
 _MAX_WAYS = 3

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from fedcore.tensorflow import keras_hooks
 from fedcore.tensorflow.graph import graphs, resources
 from fedcore.tensorflow.graph.resources import Use
 from fedcore.tensorflow.internals.graphs import (
@@ -16,7 +17,6 @@ from fedcore.tensorflow.internals.graphs import (
 )
 from fedcore.tensorflow.internals.keras_seeds import KERAS_SEED, keras_is_making_seeded_generator
 from fedcore.tensorflow.internals.tensors import next_tensor_id, tensor_id
-from fedcore.tensorflow.layers import substitution
 from fedcore.tensorflow.semantics import generators, streams, tables
 
 _Maker: TypeAlias = Callable[[], Any]
@@ -49,7 +49,8 @@ def trace_with_fresh_state(function: Callable[..., Any], specs: Iterable[Any], n
 
     def with_local_variables(*arguments: Any) -> Any:
         creator = functools.partial(state.create_variable, tf.compat.v1.get_default_graph())
-        with tf.variable_creator_scope(creator), streams.noting_own_seeds(), substitution.active():
+        fast_layers = keras_hooks.fast_recurrent_layers()
+        with tf.variable_creator_scope(creator), streams.noting_own_seeds(), fast_layers:
             return function(*arguments)
 
     concrete = graphs.concrete_function(with_local_variables, specs, name)

@@ -1,0 +1,1 @@
+"""Keras and TensorFlow models, behind the seam of `learning`, which exports their public names."""

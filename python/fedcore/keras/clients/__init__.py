@@ -1,0 +1,1 @@
+"""What one client computes with a TensorFlow model, batch by batch."""

@@ -1,0 +1,1 @@
+"""All use of Keras 3's private parts, and the checks of it."""

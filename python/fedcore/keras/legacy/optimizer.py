@@ -1,0 +1,86 @@
+"""An optimizer of Keras 2, legacy or not, as a pure step."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from fedcore import checks, structure
+from fedcore.keras import versions
+from fedcore.keras.internals.keras_optimizers import build_keras_2_optimizer
+from fedcore.keras.optimizers.keras_optimizer import Built, KerasOptimizer
+from fedcore.keras.optimizers.traits import Traits
+from fedcore.learning.optimizers import base
+from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
+
+# The ways in which `minimize` lets an optimizer decide what the gradients are.
+_GRADIENT_METHODS = (
+    "minimize",
+    "compute_gradients",
+    "get_gradients",
+    "_compute_gradients",
+    "_get_gradients",
+    "_transform_loss",
+)
+
+
+def is_optimizer(value: Any) -> bool:
+    return versions.is_keras_2(value) and hasattr(value, "apply_gradients")
+
+
+def refuse_own_gradients(optimizer: Any, argument: str) -> None:
+    """TensorFlow Privacy's optimizers, for one, clip and add noise there."""
+    for name in _GRADIENT_METHODS:
+        is_class_own = any(
+            name in vars(kind) and not kind.__module__.startswith("tf_keras.")
+            for kind in type(optimizer).__mro__
+        )
+        if is_class_own or name in vars(optimizer):
+            raise checks.invalid(
+                argument,
+                "an optimizer that only applies gradients",
+                f"a {type(optimizer).__name__} with its own {name}",
+                "fedcore takes the gradients itself, and cannot call that. Change them in "
+                "apply_gradients instead.",
+            )
+
+
+class Keras2Optimizer(KerasOptimizer):
+    scales_loss = False
+
+    def built(self, specs: Any, fill: str = "zeros", values: Sequence[Any] = ()) -> Built:
+        flat = structure.flatten(specs)
+        pairs = zip(self.traits or [Traits()] * len(flat), flat, strict=True)
+        weights = [traits.tf_stand_in(spec, i, fill) for i, (traits, spec) in enumerate(pairs)]
+        return _Built(self._made_for(weights, values), weights)
+
+
+class _Built(Built):
+    def __init__(self, optimizer: Any, weights: list[Any]) -> None:
+        self._optimizer = optimizer
+        self._weights = weights
+        rate = build_keras_2_optimizer(optimizer, weights)
+        self._own = collections.OrderedDict()
+        if isinstance(rate, tf.Variable):
+            self._own[LEARNING_RATE_KEY] = rate
+        self._own["variables"] = [v for v in optimizer.variables() if v is not rate]
+
+    def loss_scale(self, state: Any) -> None:
+        return None
+
+    def has_stepped(self, state: Any) -> Any:
+        pairs = zip(self._own["variables"], state["variables"], strict=True)
+        return next(value for own, value in pairs if own is self._optimizer.iterations) > 0
+
+    def step(self, state: Any, weights: Sequence[Any], gradients: Sequence[Any]) -> tuple[Any, Any]:
+        # Legacy optimizers refuse to constrain a weight whose gradient is sparse.
+        gradients = [
+            base.handle_indexed_slices_gradients(gradient) if weight.constraint else gradient
+            for gradient, weight in zip(gradients, self._weights, strict=True)
+        ]
+        return super().step(state, weights, gradients)
+
+    def _apply(self, gradients: Sequence[Any]) -> None:
+        pairs = zip(gradients, self._weights, strict=True)
+        self._optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])

@@ -1,0 +1,5 @@
+"""Keras's metrics as pure functions."""
+
+from fedcore.keras import tracing
+
+tracing.import_keras()

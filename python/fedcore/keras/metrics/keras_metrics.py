@@ -1,0 +1,347 @@
+"""Keras metrics as pure functions, and two that count."""
+
+import collections
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from fedcore import structure
+from fedcore.keras import tracing, versions
+from fedcore.keras.functions import is_in_function_within, traceable, unconverted
+from fedcore.keras.internals.keras_models import keras_2_names_issued, keras_names_issued
+from fedcore.keras.metrics import identifiers, targets
+from fedcore.keras.stateless import StatelessScope
+from fedcore.keras.versions import is_keras_2, is_metric
+from fedcore.tensorflow.internals.graphs import autograph_enabled
+from fedcore.types import containers, nests
+from fedcore.types.nests import Where
+
+_Sum: Any = versions.chosen().metrics.Sum
+IMPURITY = "uses its variables inside a tf.function, or changes them in a loop or a branch"
+
+
+@unconverted
+def rows_of(batch: Any) -> Any:
+    """The number of examples in a nest of batched tensors, as an int64 tensor."""
+    first = next(leaf for leaf in structure.flatten(batch) if leaf is not None)
+    if isinstance(first, tf.RaggedTensor):
+        return first.nrows(tf.int64)
+    return tf.shape(first, tf.int64)[0]
+
+
+class NumExamplesCounter(_Sum):
+    """Counts examples, by the first dimension of the labels."""
+
+    def __init__(self, name: str = "num_examples", dtype: Any = "int64") -> None:
+        super().__init__(name, tf.as_dtype(dtype).name)
+
+    def update_state(self, y_true: Any, y_pred: Any = None, sample_weight: Any = None) -> None:
+        super().update_state(rows_of(y_true))
+
+
+class NumBatchesCounter(_Sum):
+    """Counts batches."""
+
+    def __init__(self, name: str = "num_batches", dtype: Any = "int64") -> None:
+        super().__init__(name, tf.as_dtype(dtype).name)
+
+    def update_state(self, y_true: Any, y_pred: Any = None, sample_weight: Any = None) -> None:
+        super().update_state(1)
+
+
+def as_metric(given: Any, where: Where) -> Any:
+    """The Keras metric that `given` is, names, computes or makes."""
+    metric = identifiers.resolved(given, where)
+    if not is_metric(metric):
+        expected = "a keras.metrics.Metric, or a function that makes one, or a name"
+        raise where.mismatch(expected, repr(metric))
+    if is_keras_2(metric):
+        return metric
+    tracing.require_backend()
+    for name, value in vars(metric).items():
+        if isinstance(value, tf.Variable):
+            advice = "Keras 3 does not track it, so it cannot be summed. Use self.add_variable. "
+            advice += versions.KERAS_2_ROUTE
+            raise where.mismatch("a metric with Keras variables", f"the tf.Variable {name}", advice)
+    return metric
+
+
+def listed(given: Sequence[Any] | None, argument: str) -> list[Any]:
+    """Metrics, from a list of them or of functions that make them."""
+    if not isinstance(given, list | tuple | None):
+        raise Where(argument).mismatch("a list", repr(given))
+    return [as_metric(item, Where(argument, (i,))) for i, item in enumerate(given or ())]
+
+
+def by_name(
+    given: Sequence[Any] | None, argument: str, weighted: Sequence[Any] = ()
+) -> dict[str, Any]:
+    """As in Keras, a weighted metric whose name is taken gets the prefix `weighted_`."""
+    plain = listed(given, argument)
+    metrics = [*plain, *weighted]
+    names = stable_names(metrics)
+    taken = set(names[: len(plain)])
+    names[len(plain) :] = (f"weighted_{n}" if n in taken else n for n in names[len(plain) :])
+    for name, count in collections.Counter([*names, "loss"]).items():
+        if count > 1:
+            raise ValueError(f"{argument}: the name {name!r} is taken. Give each its own name=.")
+    return dict(zip(names, metrics, strict=True))
+
+
+def variables_of(metrics: Mapping[str, Any]) -> list[Any]:
+    return [versions.value_of(v) for metric in metrics.values() for v in metric.variables]
+
+
+@unconverted
+def values_of(metrics: Mapping[str, Any]) -> Any:
+    """The unfinalized metrics."""
+    return collections.OrderedDict(
+        (name, [tf.convert_to_tensor(variable) for variable in metric.variables])
+        for name, metric in metrics.items()
+    )
+
+
+def finalizers_of(metrics: Mapping[str, Any]) -> Any:
+    return collections.OrderedDict(
+        (name, create_keras_metric_finalizer(metric)) for name, metric in metrics.items()
+    )
+
+
+def check_compares(metric: Any, where: Where) -> None:
+    """Refuses the likes of `Mean` and `Sum`, which would take the predictions for weights."""
+    # The wrapper that Keras 2 puts on an instance may hide its first parameter.
+    update = (
+        type(metric).update_state.__get__(metric) if is_keras_2(metric) else metric.update_state
+    )
+    if list(inspect.signature(update).parameters)[1:2] == ["sample_weight"]:
+        raise where.mismatch(
+            "a metric that compares labels with predictions",
+            f"a {type(metric).__name__}, whose update_state takes values and their weights",
+            "For the mean of a function of both, use keras.metrics.MeanMetricWrapper.",
+        )
+
+
+def stable_names(metrics: Sequence[Any]) -> list[str]:
+    """The metrics' names, as if they were the first of their classes in this process.
+
+    Keras numbers unnamed metrics across the process, so that the same `model_fn` would report
+    `precision` in training and `precision_1` in evaluation. A number is taken for Keras's own only
+    if it is among the last that Keras gave out.
+    """
+    names = [metric.name for metric in metrics]
+    numbered = collections.defaultdict(list)
+    for index, metric in enumerate(metrics):
+        found: Any = re.fullmatch(r"(.*?)(?:_(\d+))?", metric.name, re.DOTALL)
+        if found[1].replace("_", "") == type(metric).__name__.replace("_", "").lower():
+            numbered[found[1]].append((int(found[2] or 0), index))
+    for stem, group in numbered.items():
+        is_old = is_keras_2(metrics[group[0][1]])
+        issued = keras_2_names_issued if is_old else keras_names_issued
+        first = issued(stem) - len(group)
+        if first > 0 and sorted(number - first for number, _ in group) == list(range(len(group))):
+            for number, index in group:
+                names[index] = stem if number == first else f"{stem}_{number - first}"
+    return names
+
+
+class _Scope(StatelessScope):
+    """Stands in for a metric's variables during an update, or says that it cannot."""
+
+    def __init__(self, metric: Any, values: Sequence[Any] | None = None) -> None:
+        mapping = [] if values is None else list(zip(metric.variables, values, strict=True))
+        super().__init__(mapping, for_keras_2=is_keras_2(metric), initialize_variables=False)
+        self._name = metric.name
+        self._graph = tf.compat.v1.get_default_graph()
+        self.is_impure = False
+
+    def get_current_value(self, variable: Any) -> Any:
+        if is_in_function_within(self._graph):
+            self._refuse()
+        return super().get_current_value(variable)
+
+    def add_update(self, update: Any) -> None:
+        if tf.compat.v1.get_default_graph() is not self._graph:
+            self._refuse()
+        # The value may be another variable, which stands for its tensor only in this scope.
+        super().add_update((update[0], tf.convert_to_tensor(update[1])))
+
+    def _refuse(self) -> None:
+        self.is_impure = True
+        raise ValueError(f"The metric {self._name} {IMPURITY}. Use it with from_keras_model.")
+
+
+def weighting(sample_weight: Any) -> dict[str, Any]:
+    """The keyword for a loss or a metric, which need not take it if the batches have none."""
+    return {} if sample_weight is None else {"sample_weight": sample_weight}
+
+
+@unconverted
+def feed(metric: Any, labels: Any, predictions: Any, sample_weight: Any = None) -> None:
+    """Updates a metric with a batch, as `fit` does."""
+    labels, sample_weight = targets.fitted(metric, labels, predictions, sample_weight)
+    with autograph_enabled() if is_keras_2(metric) else contextlib.nullcontext():
+        metric.update_state(labels, predictions, **weighting(sample_weight))
+
+
+def try_update(metric: Any, labels: Any, predictions: Any, sample_weight: Any = None) -> bool:
+    """Lets a metric size itself, and changes no value. Says whether its update is pure."""
+    scope = _Scope(metric)
+    try:
+        with scope:
+            feed(metric, labels, predictions, sample_weight)
+    except Exception:  # AutoGraph may change the error's class.
+        if not scope.is_impure:
+            raise
+    return not scope.is_impure
+
+
+def restart(metric: Any) -> None:
+    """Resets a metric, unless that would only put Keras 2's zeros in place of its first values."""
+    is_default = is_keras_2(metric) and metric.reset_state.__qualname__ == "Metric.reset_state"
+    if not is_default or isinstance(metric, versions.classes("metrics.Mean")):
+        metric.reset_state()
+
+
+def first_state(metric: Any) -> list[Any]:
+    """The values of a metric's variables before any batch."""
+    if not is_keras_2(metric):
+        return [tf.convert_to_tensor(value) for value in metric.stateless_reset_state()]
+    with tf.init_scope():
+        present = [variable.numpy() for variable in metric.variables]
+    with _Scope(metric, present):
+        restart(metric)
+        return [tf.convert_to_tensor(variable) for variable in metric.variables]
+
+
+def next_state(
+    metric: Any, values: Sequence[Any], labels: Any, predictions: Any, sample_weight: Any = None
+) -> list[Any]:
+    """The values of a metric's variables after one more batch."""
+    with _Scope(metric, values):
+        feed(metric, labels, predictions, sample_weight)
+        updated = [tf.convert_to_tensor(variable) for variable in metric.variables]
+    # Some updates lose their static shape, and Keras would refuse them at the next batch.
+    return [
+        value if value.shape.is_fully_defined() else tf.ensure_shape(value, variable.shape)
+        for value, variable in zip(updated, metric.variables, strict=True)
+    ]
+
+
+@unconverted
+def result(metric: Any, values: Sequence[Any]) -> Any:
+    """The metric's result if its variables had these values."""
+    if len(values) != len(metric.variables):
+        raise ValueError(
+            f"The metric {metric.name}: expected a value for each of its {len(metric.variables)} "
+            f"variables, found {len(values)}."
+        )
+    with StatelessScope(zip(metric.variables, values, strict=True), for_keras_2=is_keras_2(metric)):
+        return _read(metric.result())
+
+
+def _read(value: Any) -> Any:
+    """`value` with tensors for its variables, and without the containers that track them."""
+    if isinstance(value, keras.Variable):
+        return tf.convert_to_tensor(value)
+    if isinstance(value, dict):
+        kind = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        return kind((key, _read(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return [_read(item) for item in value]
+    is_nested = containers.fields(value) is not None and not tf.is_tensor(value)
+    return structure.map_structure(_read, value) if is_nested else value
+
+
+def create_keras_metric_finalizer(metric: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function from the values of a Keras metric's variables to the metric's result.
+
+    `metric` is a metric, which is left as it is, or a function that makes one.
+    """
+    made = as_metric(metric, Where("metric"))
+
+    def finalize(values: Sequence[Any]) -> Any:
+        return result(made, list(values))
+
+    return traceable(finalize, is_keras_2(made))
+
+
+def create_functional_metric_fns(metrics_constructor: Any) -> tuple[Any, Any, Any]:
+    """The `metrics_fns` of a `FunctionalModel`: initialize, update and finalize.
+
+    `metrics_constructor` makes a Keras metric or a mapping of them, or is a mapping of functions
+    that each make one.
+    """
+    return functions_of(construct(metrics_constructor))
+
+
+def construct(constructor: Any) -> Any:
+    where = Where("metrics_constructor")
+    if not isinstance(constructor, Mapping) and not callable(constructor):
+        raise where.mismatch("a function, or a mapping of functions", repr(constructor))
+    with tf.init_scope(), versions.pointing_to_keras_2():
+        is_made = isinstance(constructor, Mapping) or is_metric(constructor)
+        made = constructor if is_made else constructor()
+        metrics = structure.map_structure(lambda item: as_metric(item, where), made)
+    for metric in structure.flatten(metrics):
+        check_compares(metric, where)
+    return metrics
+
+
+def _states_of(metrics: Any, state: Any) -> Iterator[tuple[Any, list[Any]]]:
+    """Each metric with the flat values of its part of `state`. Named parts go by name."""
+    if is_metric(metrics):
+        yield metrics, structure.flatten(state)
+        return
+    names, items = containers.fields(metrics) or ((), ())
+    given, parts = containers.fields(state) or ((), ())
+    if None not in given and set(given) == set(names):
+        parts = [parts[given.index(name)] for name in names]
+    elif len(given) != len(names) or any(given):
+        raise Where("state").mismatch(nests.describe_fields(names), nests.describe_fields(given))
+    for item, part in zip(items, parts, strict=True):
+        yield from _states_of(item, part)
+
+
+def functions_of(metrics: Any) -> tuple[Any, Any, Any]:
+    flat = structure.flatten(metrics)
+    # Metrics such as F1Score make more variables when they first see a batch.
+    first_sizes = {metric: len(metric.variables) for metric in flat}
+    are_sized = False
+
+    def for_each(function: Callable[[Any, Any], Any], state: Any) -> Any:
+        results = {}
+        for metric, values in _states_of(metrics, state):
+            is_unsized = len(values) == first_sizes[metric] < len(metric.variables)
+            results[metric] = function(metric, first_state(metric) if is_unsized else values)
+        return structure.map_structure(results.__getitem__, metrics)
+
+    @unconverted
+    def initialize() -> Any:
+        return structure.map_structure(lambda metric: tuple(first_state(metric)), metrics)
+
+    @unconverted
+    def update(state: Any, labels: Any, batch_output: Any, sample_weight: Any = None) -> Any:
+        nonlocal are_sized
+        batch = (labels, batch_output.predictions)
+        if not are_sized:
+            for metric in flat:
+                try_update(metric, *batch)
+            with keras.StatelessScope():
+                pass  # When it ends, Keras makes the variables that are waiting.
+            are_sized = True
+        return for_each(
+            lambda m, values: tuple(next_state(m, values, *batch, sample_weight)), state
+        )
+
+    @unconverted
+    def finalize(state: Any) -> Any:
+        return for_each(result, state)
+
+    function = functools.partial(traceable, needs_graph=any(map(is_keras_2, flat)))
+    return function(initialize), function(update), function(finalize)

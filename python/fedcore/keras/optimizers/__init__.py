@@ -1,0 +1,1 @@
+"""Keras's optimizers as pure steps, and any optimizer's steps as `fit` takes them."""

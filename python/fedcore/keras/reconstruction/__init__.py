@@ -1,0 +1,1 @@
+"""Federated reconstruction, whose models have weights that never leave a client."""

@@ -1,0 +1,206 @@
+"""Models with weights that never leave a client, which trains them anew in each round."""
+
+from __future__ import annotations
+
+import abc
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from fedcore import checks, structure
+from fedcore.keras.functions import unconverted
+from fedcore.learning.models.weights import ModelWeights
+from fedcore.tensorflow.optimise import endless
+
+# From a client's dataset to two: one to reconstruct the local weights with, and one for afterwards.
+ReconstructionDatasetSplitFn: TypeAlias = Callable[[Any], tuple[Any, Any]]
+
+
+class ReconstructionBatchOutput(NamedTuple):
+    """What a forward pass gives. The algorithm has the loss."""
+
+    predictions: Any
+    labels: Any
+    num_examples: Any
+
+
+class ReconstructionModel(abc.ABC):
+    """A model for `build_fed_recon`. The server has its global variables, but not its local ones.
+
+    Make one with `from_keras_model_and_layers`, or subclass it and make all the variables in the
+    constructor.
+    """
+
+    @property
+    @abc.abstractmethod
+    def global_trainable_variables(self) -> Any:
+        """The variables that clients train after reconstruction, and the server aggregates."""
+
+    @property
+    @abc.abstractmethod
+    def global_non_trainable_variables(self) -> Any:
+        """The variables that are sent to clients. Only moving statistics come back."""
+
+    @property
+    @abc.abstractmethod
+    def local_trainable_variables(self) -> Any:
+        """The variables that each client reconstructs, from their first values."""
+
+    @property
+    @abc.abstractmethod
+    def local_non_trainable_variables(self) -> Any:
+        """The other variables that start anew on each client."""
+
+    @property
+    @abc.abstractmethod
+    def input_spec(self) -> Any:
+        """The nest of `tf.TensorSpec`s that describes a batch."""
+
+    @abc.abstractmethod
+    def forward_pass(self, batch_input: Any, training: bool = True) -> ReconstructionBatchOutput:
+        """Runs the model. Any object with `predictions`, `labels` and `num_examples` will do."""
+
+    @classmethod
+    def get_global_variables(cls, model: ReconstructionModel) -> ModelWeights:
+        """The variables whose values are the model weights of a process."""
+        return ModelWeights(model.global_trainable_variables, model.global_non_trainable_variables)
+
+    @classmethod
+    def get_local_variables(cls, model: ReconstructionModel) -> ModelWeights:
+        """The variables that stay at a client."""
+        return ModelWeights(model.local_trainable_variables, model.local_non_trainable_variables)
+
+    @classmethod
+    @unconverted
+    def has_only_global_variables(cls, model: ReconstructionModel) -> bool:
+        """Whether there is nothing to reconstruct."""
+        return not structure.flatten(cls.get_local_variables(model))
+
+    @classmethod
+    def simple_dataset_split_fn(cls, client_dataset: Any) -> tuple[Any, Any]:
+        """Uses all of a client's data in both stages."""
+        return client_dataset, client_dataset
+
+    @classmethod
+    def build_dataset_split_fn(
+        cls,
+        recon_epochs: int = 1,
+        recon_steps_max: int | None = None,
+        post_recon_epochs: int = 1,
+        post_recon_steps_max: int | None = None,
+        split_dataset: bool = False,
+    ) -> ReconstructionDatasetSplitFn:
+        """A `dataset_split_fn`, which chooses the batches of each stage.
+
+        Args:
+            recon_epochs: The passes that reconstruction makes.
+            recon_steps_max: The most batches in all those passes together.
+            post_recon_epochs: The passes that training or evaluation makes afterwards.
+            post_recon_steps_max: The most batches in all those passes together.
+            split_dataset: Whether the stages take turns at the batches, reconstruction first.
+                Otherwise each has all.
+
+        Returns:
+            A function from a batched dataset to a pair of them.
+        """
+        before = _repeating("recon", recon_epochs, recon_steps_max)
+        after = _repeating("post_recon", post_recon_epochs, post_recon_steps_max)
+        takes_turns = checks.flag(split_dataset, "split_dataset")
+
+        def dataset_split_fn(client_dataset: Any) -> tuple[Any, Any]:
+            if not takes_turns:
+                return before(client_dataset), after(client_dataset)
+            fixed = _in_one_order(client_dataset, recon_steps_max, post_recon_steps_max)
+            halves = _every_other(fixed, 0), _every_other(fixed, 1)
+            return before(halves[0]), after(halves[1])
+
+        return dataset_split_fn
+
+    @classmethod
+    def read_metric_variables(cls, metrics: Iterable[Any]) -> collections.OrderedDict[str, Any]:
+        """For each Keras metric's name, the values of its variables."""
+        values: collections.OrderedDict[str, Any] = collections.OrderedDict()
+        for metric in metrics:
+            if metric.name in values:
+                raise checks.invalid("metrics", "different names", f"{metric.name!r} twice")
+            values[metric.name] = [tf.convert_to_tensor(variable) for variable in metric.variables]
+        return values
+
+    @classmethod
+    def from_keras_model_and_layers(
+        cls,
+        keras_model: Any,
+        *,
+        global_layers: Iterable[Any],
+        local_layers: Iterable[Any],
+        input_spec: Any,
+    ) -> ReconstructionModel:
+        """A Keras model, each of whose weights is in a global layer or in a local one.
+
+        Args:
+            keras_model: A model that is not compiled.
+            global_layers: The layers whose weights the server has.
+            local_layers: The layers whose weights stay at a client.
+            input_spec: A batch's `tf.TensorSpec`s: a pair of inputs and labels, or a mapping with
+                the keys `x` and `y`.
+
+        Returns:
+            What the `model_fn` of `build_fed_recon` and `build_fed_recon_eval` is to return.
+        """
+        from fedcore.keras.reconstruction import network as reconstruction_keras
+
+        return reconstruction_keras.of_layers(keras_model, global_layers, local_layers, input_spec)
+
+    @classmethod
+    def from_keras_model_and_variables(
+        cls,
+        keras_model: Any,
+        *,
+        global_trainable_variables: Iterable[Any],
+        global_non_trainable_variables: Iterable[Any],
+        local_trainable_variables: Iterable[Any],
+        local_non_trainable_variables: Iterable[Any],
+        input_spec: Any,
+    ) -> ReconstructionModel:
+        """As `from_keras_model_and_layers`, for a built model whose weights are listed singly."""
+        from fedcore.keras.reconstruction import network as reconstruction_keras
+
+        shared = ModelWeights(global_trainable_variables, global_non_trainable_variables)
+        local = ModelWeights(local_trainable_variables, local_non_trainable_variables)
+        return reconstruction_keras.of_variables(keras_model, shared, local, input_spec)
+
+
+def _in_one_order(dataset: Any, first_steps: int | None, second_steps: int | None) -> Any:
+    """Each half makes a pass of its own, in which a shuffle would give it the other's examples."""
+    limits = [steps for steps in (first_steps, second_steps) if steps is not None and steps >= 0]
+    if len(limits) == 2:
+        dataset = dataset.take(2 * max(limits))
+    # Of the halves, TensorFlow no longer knows whether they end.
+    with tf.control_dependencies([endless.require_end(dataset)]):
+        cached = dataset.cache()
+    if first_steps is None:
+        return cached
+    # A pass that stops early leaves the cache empty.
+    size = cached.reduce(tf.constant(0, tf.int64), unconverted(lambda count, _: count + 1))
+    return cached.take(size)
+
+
+def _every_other(dataset: Any, first: int) -> Any:
+    """As `shard`, in steps that a computation can follow on packed arrays for several readers."""
+    numbered = dataset.scan(0, unconverted(lambda turn, batch: (1 - turn, (turn, batch))))
+    chosen = numbered.filter(unconverted(lambda turn, batch: turn == first))
+    return chosen.map(unconverted(lambda turn, batch: batch))
+
+
+def _repeating(stage: str, epochs: int, steps: int | None) -> Callable[[Any], Any]:
+    limit = None if steps is None else checks.integer(steps, f"{stage}_steps_max", -1)
+    # TensorFlow takes -1 for no end, which is of use with a limit on the steps.
+    passes = checks.integer(epochs, f"{stage}_epochs", -1)
+
+    def repeat(dataset: Any) -> Any:
+        dataset = dataset if passes == 1 else dataset.repeat(passes)
+        return dataset if limit is None else dataset.take(limit)
+
+    return repeat

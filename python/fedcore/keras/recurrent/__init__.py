@@ -1,0 +1,1 @@
+"""Keras's recurrent layers in a form that is faster on a CPU."""

@@ -1,1 +1,0 @@
-"""Keras models as the algorithms see them."""

@@ -1,1 +1,0 @@
-"""Faster forms of Keras layers, for the traces that fedcore makes."""
