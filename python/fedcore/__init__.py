@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     )
     from fedcore.tracing.intrinsics import federated_select as federated_select
     from fedcore.tracing.intrinsics import federated_sum as federated_sum
+    from fedcore.tracing.intrinsics import federated_sum_by_key as federated_sum_by_key
     from fedcore.tracing.intrinsics import federated_value as federated_value
     from fedcore.tracing.intrinsics import federated_zip as federated_zip
     from fedcore.tracing.intrinsics import sequence_map as sequence_map
@@ -70,8 +71,8 @@ _NAMES = {
     "fedcore.tracing.intrinsics": """
         federated_aggregate federated_broadcast federated_eval federated_map federated_max
         federated_mean federated_min federated_secure_select federated_secure_sum
-        federated_secure_sum_bitwidth federated_select federated_sum federated_value federated_zip
-        sequence_map sequence_reduce sequence_sum
+        federated_secure_sum_bitwidth federated_select federated_sum federated_sum_by_key
+        federated_value federated_zip sequence_map sequence_reduce sequence_sum
     """,
     "fedcore.tracing.federated": "federated_computation",
     "fedcore.tracing.values": "Value to_value",

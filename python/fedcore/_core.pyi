@@ -181,6 +181,9 @@ class RowTables:
         out: NDArray[np.uint8],
     ) -> None: ...
 
+def add_by_key(
+    keys: NDArray[Any], rows: NDArray[Any], width: int, totals: NDArray[Any]
+) -> int | None: ...
 def draw_keyed(distribution: str, streams: NDArray[np.uint64], out: NDArray[np.uint32]) -> None: ...
 
 # Words and their tables

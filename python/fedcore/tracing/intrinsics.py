@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fedcore import checks
 from fedcore.ir import nodes, secure
 from fedcore.tracing import origins, reordering, values
 from fedcore.tracing.computation import PolymorphicComputation
@@ -19,6 +20,7 @@ from fedcore.types import (
     StructType,
     TensorType,
     Type,
+    core,
     nests,
     tensors,
 )
@@ -151,6 +153,43 @@ def federated_sum(value: object) -> Value:
     node = call.placed(value, "value", CLIENTS)
     call.summable(node.type.member, "value")
     return call.emit(at_server(node.type.member), node)
+
+
+def federated_sum_by_key(value: object, keys: object, num_keys: int) -> Value:
+    """For each key, the sum over the clients that have it, as `federated_sum` would give it.
+
+    Args:
+        value: Numbers at the clients, alone or in a struct.
+        keys: An integer at each client, from 0 to `num_keys - 1`. Any other raises a ValueError.
+        num_keys: How many keys there are.
+
+    Returns:
+        At the server, `value`'s tensors with a first axis of `num_keys`.
+
+    Example:
+        >>> numbers = tff.FederatedType(np.int32, tff.CLIENTS)
+        >>> @tff.federated_computation(numbers, numbers)
+        ... def totals(values, regions):
+        ...     return tff.federated_sum_by_key(values, regions, 3)
+        >>> print(totals([1, 2, 4], [0, 2, 0]))
+        [5 0 2]
+    """
+    call = Operands("federated_sum_by_key")
+    node, key = call.placed(value, "value", CLIENTS), call.placed(keys, "keys", CLIENTS)
+    call.summable(node.type.member, "value")
+    kind = key.type.member
+    if not (isinstance(kind, TensorType) and kind.shape == () and tensors.is_integer(kind.dtype)):
+        raise call.where("keys").mismatch("an integer scalar", kind)
+    count = checks.integer(num_keys, str(call.where("num_keys")), 1, 2**31 - 1)
+    return call.emit(at_server(_with_first_axis(node.type.member, count)), node, key)
+
+
+def _with_first_axis(kind: Type, size: int) -> Type:
+    if isinstance(kind, StructType):
+        fields = (_with_first_axis(field, size) for field in kind)
+        return core.struct_type(nests.names_of(kind), fields, nests.form_of(kind))
+    assert isinstance(kind, TensorType)
+    return TensorType(kind.dtype, (size, *core.known_shape(kind)))
 
 
 def federated_mean(value: object, weight: object = None) -> Value:

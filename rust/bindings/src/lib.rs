@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 
 mod bulk;
+mod by_key;
 mod iblt;
 mod philox;
 mod rows;
@@ -17,6 +18,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     structure::register(module)?;
     sums::register(module)?;
+    by_key::register(module)?;
     rows::register(module)?;
     philox::register(module)?;
     iblt::register(module)?;

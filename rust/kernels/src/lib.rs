@@ -1,5 +1,6 @@
 //! Exact integer sums, client sampling, rows, finite values and sketches of words, free of Python.
 
+pub mod by_key;
 mod fingerprint;
 pub mod finite;
 pub mod iblt;

@@ -21,6 +21,7 @@ from fedcore.runtime.plan.scheduling import bytes_of
 from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, Step
 from fedcore.runtime.reducers import elementwise
 from fedcore.runtime.reducers.base import AnyReducer, Collect
+from fedcore.runtime.reducers.by_key import SumByKey
 from fedcore.runtime.reducers.folding import Fold
 from fedcore.runtime.reducers.integer_sum import IntegerSum, Tally
 from fedcore.runtime.reducers.ranking import TrimmedMean
@@ -300,6 +301,16 @@ def _sum(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     )
     pairs = zip(reducers, lowering.among_kept(leaves), strict=True)
     return [lowering.reduce(reducer, [slot], [], [slot.type])[0] for reducer, slot in pairs]
+
+
+@_rule("federated_sum_by_key")
+def _sum_by_key(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    *values, keys = lowering.among_kept(leaves)
+    results = nests.leaves(node.type.result.member, ("value",))
+    return [
+        lowering.reduce(SumByKey(kind, containers.path_text(path)), [slot, keys], [], [kind])[0]
+        for (path, kind), slot in zip(results, values, strict=True)
+    ]
 
 
 @_rule("federated_min", "federated_max")
