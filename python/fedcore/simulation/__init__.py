@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING
 
 from fedcore._lazy import lazy_attributes
 from fedcore.program.client_states import ClientStates
+from fedcore.simulation.best import KeepBest
+from fedcore.simulation.round_metrics import EVALUATION_METRICS_PREFIX
 from fedcore.simulation.sampling import build_uniform_sampling_fn
+from fedcore.simulation.stopping import Patience
 from fedcore.simulation.training_loop import (
-    EVALUATION_METRICS_PREFIX,
     EVALUATION_TIME_KEY,
     ROUND_NUMBER_KEY,
     ROUND_TIME_KEY,
@@ -31,6 +33,8 @@ __all__ = [
     "ROUND_TIME_KEY",
     "TRAINING_TIME_KEY",
     "ClientStates",
+    "KeepBest",
+    "Patience",
     "SequenceTypeNotAssignableError",
     "SequenceTypeNotFoundError",
     "baselines",

@@ -57,9 +57,9 @@ def frozen_file(path: Path, manifest: dict[str, Any], number: int) -> Path | Non
     return shared_arrays.path_of(path, manifest["frozen"]["folder"], name)
 
 
-def frozen_names_in(path: Path) -> list[str]:
+def manifest_of(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
-        return list(frozen_names(json.loads(archive.read(MANIFEST))).values())
+        return json.loads(archive.read(MANIFEST))
 
 
 def read(path: Path, parse: Callable[[dict[str, Any], list[NDArray[Any]]], _T]) -> _T:

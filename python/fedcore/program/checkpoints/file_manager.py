@@ -160,8 +160,11 @@ class FileProgramStateManager(ResumableStateManager[ProgramStateStructure]):
         # While any checkpoint cannot be read, nobody knows what it needs.
         with contextlib.suppress(Exception):
             if self._frozen.exists():
-                each = map(checkpoint_file.frozen_names_in, map(self._path, self._versions()))
-                shared_arrays.remove_unused(self._frozen, {x for names in each for x in names})
+                manifests = map(checkpoint_file.manifest_of, map(self._path, self._versions()))
+                used = {
+                    x for each in manifests for x in checkpoint_file.frozen_names(each).values()
+                }
+                shared_arrays.remove_unused(self._frozen, used)
 
     def set_notes(self, notes: Mapping[str, JsonData]) -> None:
         """Sets the JSON data that each later `save` stores beside the state."""

@@ -83,11 +83,11 @@ async def refuse_changes(
         and not (may_be_learnt and before[name] != latest.get(name))
     }
     # What is drawn anew for each first state, as a rotation's seed is, was no argument.
-    again = of(await build_again()) if changed else {}
+    first, again = [of(await build_again()) if changed else {} for _ in range(2)]
     if lines := [
         checks.message(name, before[name], text)
         for name, text in changed.items()
-        if again.get(name) == text
+        if again.get(name) == first.get(name)
     ]:
         raise ValueError(
             "The checkpoint's run was built with other settings, and resuming it would ignore "
