@@ -23,6 +23,7 @@ from fedcore.learning.templates.processes import (
     LearningProcessOutput,
 )
 from fedcore.learning.templates.server_work import (
+    holding_frozen,
     optimizer_finalizer,
 )
 from fedcore.program.client_states import ClientStates
@@ -170,6 +171,7 @@ def build_scaffold(
         stepped = finalizer.next(state.finalizer, weights, joined.result)
         worked = clients.measurements(reports, client_learning_rate=rate)
         weights, worked = batch_statistics.applied(stepped.result, worked)
+        weights = holding_frozen(weights)
         control = federated_map(move_control, (state.server_control, sum_changes(change)))
         controls = federated_map(add_change, (client_controls, change))
         number = rates.following(state.round_number)
@@ -208,7 +210,7 @@ def _initializer(
             federated_value(value, SERVER) for value in (0, _named(structure.flatten(zeros)), ())
         )
         parts = aggregation.initialize(), finalizer.initialize()
-        weights = federated_eval(first_weights, SERVER)
+        weights = holding_frozen(federated_eval(first_weights, SERVER))
         return federated_zip(ScaffoldState(weights, number, control, *parts, nothing))
 
     return initialize

@@ -13,8 +13,8 @@ from fedcore.learning.templates.processes import (
     LearningProcess,
     LearningProcessOutput,
 )
-from fedcore.learning.templates.server_work import OptimizerFinalizer
-from fedcore.runtime.formulas import with_result
+from fedcore.learning.templates.server_work import OptimizerFinalizer, holding_frozen
+from fedcore.runtime.formulas import formula, with_result
 from fedcore.templates import AggregationProcess
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.tracing.federated import federated_computation
@@ -63,7 +63,7 @@ def compose_learning_process(
 
     @federated_computation
     def initialize() -> Value:
-        weights = federated_eval(initial_model_weights_fn, SERVER)
+        weights = holding_frozen(federated_eval(initial_model_weights_fn, SERVER))
         return federated_zip(LearningAlgorithmState(weights, *(p.initialize() for p in parts)))
 
     @federated_computation(initialize.type_signature.result, data_type)
@@ -83,7 +83,7 @@ def compose_learning_process(
         weights, metrics["client_work"] = batch_statistics.applied(
             finalized.result, worked.measurements
         )
-        new_state = LearningAlgorithmState(weights, *(out.state for out in outputs))
+        new_state = LearningAlgorithmState(holding_frozen(weights), *(out.state for out in outputs))
         return LearningProcessOutput(federated_zip(new_state), federated_zip(metrics))
 
     state_type = initialize.type_signature.result.member
@@ -95,11 +95,11 @@ def compose_learning_process(
         )
     )
 
-    @with_result(state_type.global_model_weights, state_type)
+    @formula(state_type)
     def get_model_weights(state: LearningAlgorithmState) -> Any:
         return state.global_model_weights
 
-    @with_result(state_type, state_type, state_type.global_model_weights)
+    @formula(state_type, state_type.global_model_weights)
     def set_model_weights(
         state: LearningAlgorithmState, model_weights: Any
     ) -> LearningAlgorithmState:

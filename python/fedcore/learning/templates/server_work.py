@@ -19,6 +19,7 @@ from fedcore.learning.templates.processes import DistributionProcess, FinalizerP
 from fedcore.templates import MeasuredProcessOutput
 from fedcore.tracing import intrinsics
 from fedcore.tracing.federated import federated_computation
+from fedcore.tracing.own_intrinsics import federated_frozen
 from fedcore.tracing.values import Value
 from fedcore.types import (
     SERVER,
@@ -28,6 +29,7 @@ from fedcore.types import (
     nests,
     to_type,
 )
+from fedcore.types.core import member_of
 from fedcore.types.nests import Where
 
 # From the optimizer's new state and the update to a decision and measurements.
@@ -46,6 +48,14 @@ def build_broadcast_process(value_type: Any) -> DistributionProcess:
         return MeasuredProcessOutput(state, intrinsics.federated_broadcast(value), nothing())
 
     return DistributionProcess(federated_computation(nothing), broadcast)
+
+
+def holding_frozen(weights: Value) -> Value:
+    """`weights`, of which those that no round changes are held once."""
+    if getattr(member_of(weights.type_signature), "python_container", None) is not ModelWeights:
+        return weights
+    fixed = federated_frozen(weights.non_trainable)
+    return intrinsics.federated_zip(ModelWeights(weights.trainable, fixed))
 
 
 def reject_non_finite_update(state: Any, update: Any) -> tuple[Any, Any]:
