@@ -15,7 +15,7 @@ from fedcore.runtime.reducers.ranking import TrimmedMean
 from fedcore.runtime.values.arguments import Arguments
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.context import get_context_stack
-from fedcore.types import FunctionType, contains
+from fedcore.types import FunctionType, contains, tensors
 
 
 def explain(comp: Computation, /, *args: Any, **kwargs: Any) -> str:
@@ -61,7 +61,8 @@ def explain(comp: Computation, /, *args: Any, **kwargs: Any) -> str:
         with workers.compiling, optimisations.disabling(disabled):
             found = _describe(plan.compiled[item], values, arguments.clients)
             lines += [f"   {line}" for line in found]
-    if listed := [x for cohort in arguments.cohorts if isinstance(cohort, list) for x in cohort]:
+    listed = [x for cohort in arguments.cohorts if isinstance(cohort, list) for x in cohort]
+    if any(tensors.is_tensorflow(x, "data.Dataset") for x in listed):
         lines += _providers.datasets().advice(listed)
     return "\n".join(lines)
 

@@ -161,6 +161,3 @@ class Datasets(Protocol):
 
     def mark_of(self, dataset: object, mark: str) -> object:
         """That attribute of the dataset, or of the nearest that it was made from; or None."""
-
-    def client_of(self, dataset: object) -> object:
-        """Something that is equal only for datasets of the same client."""

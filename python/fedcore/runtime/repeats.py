@@ -8,8 +8,9 @@ import numpy as np
 from fedcore import _providers
 from fedcore.runtime.plan.plans import Plan
 from fedcore.runtime.plan.steps import Apply, Slot
+from fedcore.runtime.sequences.numpy_datasets import NumpyDataset
 from fedcore.runtime.values.arguments import Arguments
-from fedcore.runtime.values.columns import DATA_MARK, Cohort
+from fedcore.runtime.values.columns import CLIENT_MARK, DATA_MARK, Cohort
 from fedcore.runtime.warning import warn_at_caller
 from fedcore.types import SequenceType, TensorType, tensors
 
@@ -54,7 +55,7 @@ def _refuse_namesakes(cohort: Sequence[Any]) -> None:
         return
     seen: dict[object, tuple[int, object]] = {}
     for place, (name, dataset) in enumerate(zip(identities(cohort), cohort, strict=True)):
-        if (data := _providers.datasets().mark_of(dataset, DATA_MARK)) is not None:
+        if (data := _mark_of(dataset, DATA_MARK)) is not None:
             first, known = seen.setdefault(name, (place, data))
             if known is not data:
                 raise ValueError(
@@ -75,9 +76,17 @@ def identities(cohort: Sequence[Any]) -> Sequence[object]:
     if isinstance(cohort, Cohort):
         return cohort.identities()
     dataset = tensors.tensorflow_class("data.Dataset") or ()
-    if any(issubclass(kind, dataset) for kind in set(map(type, cohort))):
-        return list(map(_providers.datasets().client_of, cohort))
+    if any(issubclass(kind, (dataset, NumpyDataset)) for kind in set(map(type, cohort))):
+        marks = ((item, _mark_of(item, CLIENT_MARK)) for item in cohort)
+        return [id(item) if mark is None else mark for item, mark in marks]
     return cohort
+
+
+def _mark_of(dataset: object, mark: str) -> object:
+    if isinstance(dataset, NumpyDataset):
+        return vars(dataset)[mark] if mark in vars(dataset) else _mark_of(dataset._source, mark)
+    is_real = tensors.is_tensorflow(dataset, "data.Dataset")
+    return _providers.datasets().mark_of(dataset, mark) if is_real else None
 
 
 def _scalars(plan: Plan, arguments: Arguments) -> Iterator[tuple[Slot, list[object]]]:

@@ -102,11 +102,6 @@ def advice(cohort: Sequence[Any]) -> Iterator[str]:
         )
 
 
-def client_of(dataset: object) -> object:
-    client = mark_of(dataset, columns.CLIENT_MARK)
-    return id(dataset) if client is None else client
-
-
 def mark_of(dataset: object, mark: str) -> object:
     listed_inputs.require()
     while isinstance(dataset, tf.data.Dataset):

@@ -1,6 +1,7 @@
 """Turns users' values into typed NumPy arrays, refusing any conversion that would lose data."""
 
 import reprlib
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -74,7 +75,19 @@ def unwrap(value: Any) -> Array:
     if tensors.is_tensorflow(value, "Tensor") and value.dtype.name == "string":
         # NumPy's own string dtype would drop the trailing zero bytes of a scalar.
         return np.asarray(value.numpy(), dtype=object)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        if value.is_nested or value.is_meta or value.layout != torch.strided:
+            raise TypeError("expected a dense tensor, found a sparse, nested or meta one.")
+        if value.dtype is not torch.bfloat16:
+            return np.asarray(value.numpy(force=True))
+        return np.asarray(value.detach().view(torch.int16).numpy(force=True)).view(_bfloat16())
     return np.asarray(value)
+
+
+def _bfloat16() -> tensors.DType:
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def _objects(value: Any, kind: object, where: Where) -> Array:
@@ -190,7 +203,7 @@ def infer_type(value: Any, where: Where, float64_as_float: bool = False) -> Type
     if tensors.is_tensorflow(value, "Tensor") or tensors.is_tensorflow(value, "Variable"):
         return TensorType(value.dtype, value.shape)
     if is_array_like(value) and not (float64_as_float and isinstance(value, np.float64)):
-        array = np.asarray(value)
+        array = unwrap(value)
         return TensorType(array.dtype, array.shape)
     if isinstance(value, str | bytes):
         return TensorType(np.str_)

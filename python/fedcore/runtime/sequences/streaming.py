@@ -10,6 +10,7 @@ from fedcore.runtime.sequences import tensors
 from fedcore.runtime.sequences.batches import Batch, Epochs
 from fedcore.runtime.sequences.elements import Elements
 from fedcore.runtime.sequences.following import Sequences
+from fedcore.runtime.sequences.loading import Load, Seeding
 from fedcore.runtime.sequences.steps import Reorder, Repeat, Step, Take
 from fedcore.types.arrays import Array
 
@@ -22,7 +23,9 @@ def can_stream(steps: Sequence[Step]) -> bool:
     """Those of `as_data_source` can."""
     first = steps[0] if steps else None
     cuts_rows = isinstance(first, Batch) or (isinstance(first, Epochs) and first.sorts_rows)
-    return all(isinstance(step, Repeat | Take | Reorder) for step in steps[cuts_rows:])
+    if any(isinstance(step, Load) and step.seeding is Seeding.PASS for step in steps):
+        return False
+    return all(isinstance(step, Repeat | Take | Reorder | Load) for step in steps[cuts_rows:])
 
 
 def blocks(one: Sequences) -> Iterator[Elements]:
@@ -61,6 +64,13 @@ def _after(steps: _Steps, rows: Elements, most: int) -> Iterator[Elements]:
                 if 0 <= left <= block.counts[0]:
                     return
                 left -= int(block.counts[0])
+        case Load():
+            stream, done = step.streams(numbers[0], numbers[1], np.zeros(1, np.int64)), 0
+            for block in map(Elements.settled, _after(before, rows, most)):
+                for place in np.arange(block.counts[0])[:, None]:
+                    loaded = step.of(block.tensors[0].at(place), stream, place + done)
+                    yield Elements.end_to_end(loaded, np.ones(1, np.int64))
+                done += int(block.counts[0])
         case Reorder():
             yield from map(step.of, _after(before, rows, most))
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedcore import _core, _providers
+from fedcore.runtime.sequences.numpy_datasets import NumpyDataset, column_of
 from fedcore.runtime.values import columns, layouts
 from fedcore.runtime.values.columns import Column
 from fedcore.tracing.computation import Computation, PolymorphicComputation, node_of
@@ -112,6 +113,7 @@ class Arguments:
         if is_cohort and (column := value.column(member, where)) is not None:
             self._count(len(value), where)
             self._note_cohort(value, where)
+            self.datasets.append(value)
             self.leaves.append(column)
         elif arrays.is_array_like(value) and isinstance(member, TensorType) and np.ndim(value):
             self._count(len(value), where)
@@ -172,12 +174,14 @@ class Arguments:
             found = [_elements(members[client], kind, place(client)) for client in clients]
             return columns.ListedSequences(kind, found)
 
-        dataset = tensors.tensorflow_class("data.Dataset") or ()
-        if not any(issubclass(found, dataset) for found in set(map(type, members))):
-            return listed(range(len(members)))
-        self.datasets.append(members)
-        if at_clients:
-            self._note_cohort(members, where)
+        dataset, classes = tensors.tensorflow_class("data.Dataset") or (), set(map(type, members))
+        if any(issubclass(found, (dataset, NumpyDataset)) for found in classes):
+            self.datasets.append(members)
+            if at_clients:
+                self._note_cohort(members, where)
+        if not any(issubclass(found, dataset) for found in classes):
+            column = column_of(members, kind, place) if classes == {NumpyDataset} else None
+            return listed(range(len(members))) if column is None else column
         return _providers.datasets().read(members, kind, place, lambda at: listed([at]).item(0))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedcore import _providers
+from fedcore.runtime.sequences.numpy_datasets import NumpyDataset, has_tensorflow
 from fedcore.runtime.values import columns, frozen
 from fedcore.runtime.values.columns import Column, TensorColumn
 from fedcore.types import FederatedType, SequenceType, StructType, nests
@@ -56,6 +57,8 @@ class Results:
         return [item.copy() if item.ndim else item[()] for item in column.items]
 
     def _dataset(self, buffer: Any, kind: SequenceType) -> Any:
+        if isinstance(buffer, Column) and not has_tensorflow():
+            return NumpyDataset(columns.from_items(kind, [buffer]))
         dataset = _providers.datasets().to_dataset(buffer, kind)
         weakref.finalize(dataset, id, self._owners).atexit = False
         return dataset

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedcore import checks
+from fedcore.runtime.sequences.numpy_datasets import NumpyDataset
 from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import cells, client_data, populations
 from fedcore.simulation.datasets.client_data import ClientData, Dataset, DatasetFn, Seed
@@ -16,7 +17,7 @@ from fedcore.types.arrays import Array
 
 
 class ArrayClientData(ClientData):
-    """What `ClientData.from_arrays` and `ClientData.from_dataframe` give."""
+    """What `ClientData.from_arrays`, `from_dataframe` and `from_dataset` give."""
 
     def __init__(self, groups: Groups, table: Table) -> None:
         self._groups = groups
@@ -38,6 +39,10 @@ class ArrayClientData(ClientData):
     def create_tf_dataset_for_client(self, client_id: Any) -> Dataset:
         dataset = self._population.datasets.of_client(self._position_of(client_id))
         return columns.mark_client(dataset, cells.plain_id(client_id), self._population)
+
+    def as_numpy(self, client_id: Any) -> NumpyDataset:
+        examples = NumpyDataset(self._population.recipe_of(self._position_of(client_id)))
+        return columns.mark_client(examples, cells.plain_id(client_id), self._population)
 
     def create_tf_dataset_from_all_clients(self, seed: Seed = None) -> Dataset:
         rows = self._groups.rows(client_data.shuffled_positions(len(self._groups), seed))

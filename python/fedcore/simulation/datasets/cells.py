@@ -74,8 +74,28 @@ def as_rows(column: Any, origin: Origin, expected: str) -> Array:
         origin.refuse_missing(np.asarray(column.isna()), expected)
     if hasattr(column, "is_null"):  # Arrow's and Polars' too.
         origin.refuse_missing(np.asarray(column.is_null()), expected)
-    array = np.asarray(column.numpy() if tensors.is_tensorflow(column, "Tensor") else column)
+    array = unwrapped(column, origin)
     return array.astype(object) if array.dtype.kind == "T" else array
+
+
+def as_scalars(column: Any, origin: Origin, expected: str) -> Array:
+    """As `as_rows`, where a list's items may be any library's scalar tensors."""
+    values = as_rows(column, origin, expected)
+    if values.dtype != object or not any(hasattr(x, "__dlpack__") for x in _classes(values)):
+        return values
+    items = (x.item() if arrays.is_array_like(x) and not np.ndim(x) else x for x in values.flat)
+    return np.fromiter(items, object, values.size).reshape(values.shape)
+
+
+def _classes(values: Array) -> set[type]:
+    return set(map(type, values.flat))
+
+
+def unwrapped(value: Any, origin: Origin) -> Array:
+    try:
+        return arrays.unwrap(value)
+    except TypeError as error:
+        raise TypeError(f"{origin.name}: {error}") from None
 
 
 def stored(rows: Array) -> Array:
@@ -101,7 +121,10 @@ def describe(item: Any) -> str:
 
 
 def plain_id(client_id: Any) -> Any:
-    """An id as a Python string or integer, though it came from NumPy or TensorFlow."""
-    value = client_id.numpy() if hasattr(client_id, "numpy") else client_id
+    """An id as a Python string or integer, though it came from any library."""
+    if type(client_id) in (str, int):
+        return client_id
+    value = client_id.numpy() if tensors.is_tensorflow(client_id, "Tensor") else client_id
+    value = arrays.unwrap(value) if arrays.is_array_like(value) else value
     value = value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

@@ -10,8 +10,9 @@ import numpy as np
 
 from fedcore import checks
 from fedcore.program.sources import spellings
+from fedcore.runtime.sequences.numpy_datasets import NumpyDataset, has_tensorflow
 from fedcore.runtime.values import columns
-from fedcore.simulation.datasets import cells, frames, groups, populations, sources, tables
+from fedcore.simulation.datasets import cells, frames, groups, indexed, populations, sources, tables
 from fedcore.simulation.datasets.batching import Batching
 from fedcore.simulation.datasets.row_splits import RowSplit, check_repeatable
 from fedcore.tracing.computation import Computation, PolymorphicComputation, node_of, signature_of
@@ -26,10 +27,10 @@ DatasetFn: TypeAlias = Callable[[Any], Dataset]
 
 
 class ClientData(abc.ABC):
-    """A federated data set: client ids, and a `tf.data.Dataset` of examples for each.
+    """A federated data set: client ids, and a dataset of examples for each.
 
-    Make one with `from_arrays`, `from_dataframe` or `from_clients_and_tf_fn`. A subclass defines
-    `client_ids`, `serializable_dataset_fn` and `element_type_structure`.
+    Make one with `from_arrays`, `from_dataframe`, `from_dataset` or `from_clients_and_tf_fn`. A
+    subclass defines `client_ids`, `serializable_dataset_fn` and `element_type_structure`.
     """
 
     @property
@@ -52,9 +53,10 @@ class ClientData(abc.ABC):
         """Clients that own the rows of some arrays, which are neither copied nor reordered.
 
         Args:
-            arrays: An array, or a nest of dicts and tuples of them, with one row for each example.
-                They must not change afterwards. Memory-mapped, HDF5 and other lazy arrays are read
-                only where clients are selected. A list of rows may have rows of any length.
+            arrays: An array or tensor of any library, or a nest of dicts and tuples of them, with
+                one row for each example. They must not change afterwards. Memory-mapped, HDF5 and
+                other lazy arrays are read only where clients are selected. A list of rows may have
+                rows of any length.
             client_ids: The owner of each row: all strings or all integers, in any order.
 
         Returns:
@@ -66,7 +68,7 @@ class ClientData(abc.ABC):
 
         Example:
             >>> data = tff.simulation.datasets.ClientData.from_arrays([5, 6, 7], ["bo", "al", "bo"])
-            >>> print(data.client_ids, *data.create_tf_dataset_for_client("bo").as_numpy_iterator())
+            >>> print(data.client_ids, *data.as_numpy("bo"))
             ['al', 'bo'] 5 7
         """
         from fedcore.simulation.datasets.array_data import ArrayClientData
@@ -117,6 +119,35 @@ class ClientData(abc.ABC):
         return ArrayClientData(*frames.split_frame(frame, client_column, roles))
 
     @classmethod
+    def from_dataset(cls, dataset: Any, client_ids: Any) -> "ClientData":
+        """Clients that own the rows of a map-style data set, which is read as rounds need it.
+
+        Random transforms draw anew for each epoch of each round, and the source's seed fixes what
+        they draw from the global generators of `torch`, `numpy.random` and `random`.
+
+        Args:
+            dataset: Anything with `__len__` and `__getitem__`, such as a `torch.utils.data.Dataset`
+                or Hugging Face's. An item is a tensor, a number or text, or a tuple or dict of
+                those, and has the dtypes and shapes of the first. A list of numbers is one tensor.
+            client_ids: The owner of each row: all strings or all integers, in any order.
+
+        Raises:
+            ValueError: For unequal lengths, or a transform that has a generator of its own. A round
+                raises it for an item of another shape.
+            TypeError: For an iterable-style data set, or items that cannot be tensors.
+
+        Example:
+            >>> rows = [(np.float32([1, 2]), 0), (np.float32([3, 4]), 1)]
+            >>> data = tff.simulation.datasets.ClientData.from_dataset(rows, ["al", "bo"])
+            >>> print(data.as_data_source(batch_size=8).federated_type)
+            {<float32[?,2],int64[?]>*}@CLIENTS
+        """
+        from fedcore.simulation.datasets.array_data import ArrayClientData
+
+        owners = groups.group_rows(client_ids, cells.Origin.of("client_ids", client_ids))
+        return ArrayClientData(*indexed.read(dataset, owners))
+
+    @classmethod
     def from_clients_and_tf_fn(
         cls, client_ids: Iterable[Any], serializable_dataset_fn: DatasetFn
     ) -> "ClientData":
@@ -131,6 +162,14 @@ class ClientData(abc.ABC):
         if client_id not in self.client_ids:
             raise unknown_client(client_id)
         return _deferred(self.serializable_dataset_fn(client_id), client_id, self)
+
+    def as_numpy(self, client_id: Any) -> NumpyDataset:
+        """Returns an iterable of one client's examples as NumPy values.
+
+        Data from arrays, a frame or a map-style data set does not load TensorFlow for this.
+        """
+        examples = NumpyDataset(self.create_tf_dataset_for_client(client_id))
+        return columns.mark_client(examples, cells.plain_id(client_id), self)
 
     @functools.cached_property
     def dataset_computation(self) -> Any:
@@ -148,7 +187,8 @@ class ClientData(abc.ABC):
         ids = self.client_ids
         count = None if limit_count is None else max(limit_count, 0)
         order = shuffled_positions(len(ids), seed)[:count]
-        return (self.create_tf_dataset_for_client(ids[position]) for position in order)
+        create = self.create_tf_dataset_for_client if has_tensorflow() else self.as_numpy
+        return (create(ids[position]) for position in order)
 
     def create_tf_dataset_from_all_clients(self, seed: Seed = None) -> Dataset:
         """Returns every example: client after client, with the clients in a random order."""

@@ -1,4 +1,4 @@
-"""A round's clients: real datasets to whoever indexes them, and one column to the runtime."""
+"""A round's clients: datasets to whoever indexes them, and one column to the runtime."""
 
 import copy
 import weakref
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedcore import _providers, structure
-from fedcore.runtime.sequences import chains
+from fedcore.runtime.sequences import chains, numpy_datasets
 from fedcore.runtime.sequences.column import DatasetColumn
+from fedcore.runtime.sequences.numpy_datasets import NumpyDataset
 from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import padding
 from fedcore.simulation.datasets.populations import ArrayPopulation, Population, Seen
@@ -26,6 +27,7 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
 
     A slice, a boolean mask or a list of positions gives a cohort of the same datasets. It serves
     as a list does, but once it has been changed in place it is only that, without `client_ids`.
+    They are `tf.data.Dataset`s, or where TensorFlow is not installed, what `as_numpy` gives.
     """
 
     def __init__(self, selection: Selection, population: Population) -> None:
@@ -47,6 +49,29 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
             )
         return self._population.ids_of(self._selection.clients)
 
+    def as_numpy(self) -> list[NumpyDataset]:
+        """Returns, for each client, an iterable of its batches as NumPy arrays.
+
+        They are those that a round reads. Array-backed data does not load TensorFlow for this.
+
+        Example:
+            >>> data = tff.simulation.datasets.ClientData.from_arrays([5, 6, 7], ["bo", "al", "bo"])
+            >>> al, bo = data.as_data_source(batch_size=8).cohort(["al", "bo"]).as_numpy()
+            >>> print(*al, *bo)
+            [6] [5 7]
+        """
+        if self._changed is not None:
+            return [x if isinstance(x, NumpyDataset) else NumpyDataset(x) for x in self]
+        population, selection = self._population, self._selection
+        if isinstance(population, ArrayPopulation):
+            sources: Any = population.for_round(selection, self._seen)
+        else:
+            sources = self
+        return [
+            columns.mark_client(NumpyDataset(source), name, population.root)
+            for source, name in zip(sources, self.client_ids, strict=True)
+        ]
+
     def padded(self, length: int | None = None) -> tuple[Any, Array]:
         """Returns the clients' elements as arrays of one shape, and a mask of the real examples.
 
@@ -58,7 +83,11 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
                 most that any client of the data set has, and so the same for all its cohorts.
         """
         whole = self._population
-        if self._changed is not None or not isinstance(whole, ArrayPopulation):
+        if (
+            self._changed is not None
+            or not isinstance(whole, ArrayPopulation)
+            or whole.table.loader
+        ):
             raise TypeError(
                 "padded: expected an unchanged cohort of `ClientData.from_arrays` or "
                 "`from_dataframe`, without `preprocess`. The clients of this one are datasets, "
@@ -67,43 +96,34 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
         leaves, mask = padding.padded(self._selection, whole.groups, whole.table, length)
         return structure.pack_sequence_as(whole.table.example, leaves), mask
 
-    def _recipes(self, selection: Selection) -> Any:
-        """Those of some clients, if they need no dataset each."""
-        if (found := self._population.all_examples(selection, self._seen)) is None:
-            return None
-        plan, are_rows = selection.batching, isinstance(self._population, ArrayPopulation)
-        if plan.shuffle and not are_rows and np.isinf(found.sequences.size()[0].length).any():
-            return None
-        places = selection.place_numbers() if plan.shuffle else 0
-        found = found.then(plan.links(found.chain.form, selection.key, places, are_rows))
-        return None if found.chain.why_not_followed else found
-
     def _datasets(self, selection: Selection) -> Iterator[Any]:
-        from fedcore.simulation.datasets import tf_datasets
-        from fedcore.tensorflow.data.lazy import LazyDataset
+        make: Any = NumpyDataset
+        if numpy_datasets.has_tensorflow():
+            from fedcore.simulation.datasets import tf_datasets
+            from fedcore.tensorflow.data.lazy import LazyDataset as make
 
-        recipes = self._recipes(selection)
+        recipes = self._population.for_round(selection, self._seen)
         clients, places = selection.clients, selection.place_numbers().tolist()
-        given = clients.tolist() if recipes is None else recipes
+        given: Any = clients.tolist() if recipes is None else recipes
         for client, place, name in zip(
             given, places, self._population.ids_of(clients), strict=True
         ):
             if (dataset := self._made.get(place)) is None:
                 if recipes is None:
-                    dataset = self._population.examples_of(client, place, self._seen)
+                    dataset = self._population.examples_of(client, place, selection.key, self._seen)
                     dataset = tf_datasets.for_round(
                         dataset, selection.batching, selection.key, place
                     )
                     self._kept.append(dataset)
                 else:
-                    dataset = columns.mark_client(LazyDataset(client), name, self._population.root)
+                    dataset = columns.mark_client(make(client), name, self._population.root)
                 self._made[place] = columns.mark_client(dataset, name)
             yield dataset
 
     def column(self, kind: SequenceType, where: Where) -> columns.Column | None:
         if self._changed is not None:
             return None
-        if (recipes := self._recipes(self._selection)) is None:
+        if (recipes := self._population.for_round(self._selection, self._seen)) is None:
             datasets = list(self)
             return _providers.datasets().read(datasets, kind, where.at_client, datasets.__getitem__)
         conformed = recipes.then(chains.conversion(recipes.chain.form, kind, where))

@@ -46,6 +46,10 @@ class Groups:
         kept = np.sort(positions)
         return Groups(self.keys[kept], self.starts[kept], self.counts[kept], self.order)
 
+    def renumbered(self, rows: Array) -> "Groups":
+        """With `rows[i]` in place of row `i`."""
+        return dataclasses.replace(self, order=rows if self.order is None else rows[self.order])
+
     def find(self, key: Any) -> int | None:
         """The position of the group called `key`."""
         if isinstance(key, bool) or not isinstance(key, int if self.has_integer_keys else str):
@@ -68,7 +72,7 @@ class Groups:
 
 def group_rows(column: Any, origin: Origin, allow_bool: bool = False) -> Groups:
     """Groups the rows that have equal values in `column`, keeping their order."""
-    values = cells.as_rows(column, origin, _KEY)
+    values = cells.as_scalars(column, origin, _KEY)
     if values.shape[1:] not in ((), (1,)):
         raise ValueError(
             f"{origin.name}: expected {_KEY} for each row, found an array of shape {values.shape}."

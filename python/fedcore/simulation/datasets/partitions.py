@@ -114,7 +114,7 @@ def shard_partition(
 
 def _by_label(labels: Any) -> tuple[Groups, Array]:
     origin = Origin.of("labels", labels)
-    values = cells.as_rows(labels, origin, _LABEL)
+    values = cells.as_scalars(labels, origin, _LABEL)
     if values.size and _has_fractions(values):
         labels = _ranks(values, origin)
     classes = group_rows(labels, origin, allow_bool=True)

@@ -13,9 +13,10 @@ import numpy as np
 
 from fedcore.runtime.sequences import following
 from fedcore.runtime.sequences.chains import Chain
+from fedcore.runtime.sequences.loading import Seeding
 from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.simulation.datasets import cells
-from fedcore.simulation.datasets.batching import Batching
+from fedcore.simulation.datasets.batching import Batching, signed
 from fedcore.simulation.datasets.groups import Groups
 from fedcore.simulation.datasets.selection import Selection
 from fedcore.simulation.datasets.tables import Table
@@ -50,12 +51,23 @@ class Population(abc.ABC):
         return plan.sequence_type(ElementForm.of(self._example_spec))
 
     @abc.abstractmethod
-    def examples_of(self, client: int, place: int, seen: Seen) -> Any:
-        """The dataset of one client, at that place in its cohort."""
+    def examples_of(self, client: int, place: int, key: int, seen: Seen) -> Any:
+        """The dataset of one client, at that place in the cohort of the round with that key."""
 
     def all_examples(self, selection: Selection, seen: Seen) -> Recipes | None:
         """Those of all the clients, if they need no dataset each."""
         return None
+
+    def for_round(self, selection: Selection, seen: Seen) -> Recipes | None:
+        """Their elements in the round, if they need no dataset each."""
+        if (found := self.all_examples(selection, seen)) is None:
+            return None
+        plan = selection.batching
+        if plan.shuffle and np.isinf(found.sequences.size()[0].length).any():
+            return None
+        places = selection.place_numbers() if plan.shuffle else 0
+        found = found.then(plan.links(found.chain.form, selection.key, places, are_rows=False))
+        return None if found.chain.why_not_followed else found
 
     def ids_of(self, clients: Array) -> list[Any]:
         if isinstance(self.ids, np.ndarray):
@@ -104,7 +116,7 @@ class DatasetPopulation(Population):
     def all_examples(self, selection: Selection, seen: Seen) -> Recipes | None:
         return self._recipes and self._recipes[selection.clients]
 
-    def examples_of(self, client: int, place: int, seen: Seen) -> Any:
+    def examples_of(self, client: int, place: int, key: int, seen: Seen) -> Any:
         return self._create(self.ids[client])
 
 
@@ -122,8 +134,8 @@ class PreprocessedPopulation(Population):
 
         return seen.get(self) or seen.setdefault(self, SharedSteps(self._function))
 
-    def examples_of(self, client: int, place: int, seen: Seen) -> Any:
-        return self._steps(seen).of_one(self._base.examples_of(client, place, seen), place)
+    def examples_of(self, client: int, place: int, key: int, seen: Seen) -> Any:
+        return self._steps(seen).of_one(self._base.examples_of(client, place, key, seen), place)
 
     def all_examples(self, selection: Selection, seen: Seen) -> Recipes | None:
         found = self._base.all_examples(selection, seen)
@@ -140,9 +152,14 @@ class ArrayPopulation(Population):
         self._chain = Chain.of(table.form)
         self._rows = following.Table(table.tensors, table.row_bytes, groups.order, is_shared=True)
 
-    def recipe_of(self, client: int) -> Recipe:
+    def recipe_of(self, client: int, place: int = 0, key: int | None = None) -> Recipe:
+        """One client's examples, in the round with that key or outside any."""
         numbers = int(self.groups.starts[client]), int(self.groups.counts[client])
-        return Recipe(self._chain, self._rows, numbers)
+        rows = Recipe(self._chain, self._rows, numbers)
+        if self.table.loader is None:
+            return rows
+        seeding = Seeding.NONE if key is None else Seeding.PASS
+        return rows.then(self.table.loading(seeding, signed(key or 0), place))
 
     @functools.cached_property
     def datasets(self) -> TableDatasets:
@@ -151,12 +168,24 @@ class ArrayPopulation(Population):
         return TableDatasets(self.groups, self.table, self.recipe_of)
 
     def sequence_type(self, plan: Batching) -> SequenceType:
-        return plan.sequence_type(self.table.form)
+        return plan.sequence_type(self.table.example_form)
 
-    def examples_of(self, client: int, place: int, seen: Seen) -> Any:
-        return self.datasets.of_client(client)
+    def examples_of(self, client: int, place: int, key: int, seen: Seen) -> Any:
+        return self.datasets.of_client(client, place, key)
 
     def all_examples(self, selection: Selection, seen: Seen) -> Recipes:
+        key, places = signed(selection.key), selection.place_numbers()
+        return self._rows_of(selection).then(self.table.loading(Seeding.PASS, key, places))
+
+    def for_round(self, selection: Selection, seen: Seen) -> Recipes:
+        plan, key = selection.batching, selection.key
+        places = selection.place_numbers() if plan.shuffle or self.table.loader else 0
+        # Examples are loaded last: only those that the round reaches, and anew in each epoch.
+        loading = self.table.loading(Seeding.ELEMENT, signed(key), places, bool(plan.batch_size))
+        links = plan.links(self.table.form, key, places, are_rows=True)
+        return self._rows_of(selection).then([*links, *loading])
+
+    def _rows_of(self, selection: Selection) -> Recipes:
         runs = self.groups.starts, self.groups.counts
         return Recipes.of_table(self.table.form, self._rows, *runs, selection.clients)
 

@@ -13,7 +13,7 @@ from fedcore.simulation.datasets import batching, cells, cohorts
 from fedcore.simulation.datasets.batching import Batching
 from fedcore.simulation.datasets.populations import Population
 from fedcore.simulation.datasets.selection import Selection
-from fedcore.types import CLIENTS, FederatedType
+from fedcore.types import CLIENTS, FederatedType, arrays
 from fedcore.types.arrays import Array
 
 _KIND = "ClientDataSourceIterator"
@@ -130,7 +130,7 @@ class ClientDataSource(_Rounds, FederatedDataSource):
         round_number = checks.integer(round_number, "round_number", minimum=0)
         if not isinstance(client_ids, Iterable) or isinstance(client_ids, str | bytes):
             raise TypeError(f"client_ids: expected a list of ids, found {client_ids!r}.")
-        ids = np.asarray(client_ids) if hasattr(client_ids, "__array__") else list(client_ids)
+        ids = arrays.unwrap(client_ids) if arrays.is_array_like(client_ids) else list(client_ids)
         positions = self._population.find(ids)
         for index in np.flatnonzero(positions < 0)[:1]:
             raise ValueError(

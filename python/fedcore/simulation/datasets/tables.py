@@ -3,14 +3,17 @@
 import collections
 import dataclasses
 import functools
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from fedcore import structure
+from fedcore import checks, structure
+from fedcore.runtime.sequences.chains import Link
 from fedcore.runtime.sequences.forms import Form
+from fedcore.runtime.sequences.loading import Load, Loader, Seeding
 from fedcore.runtime.sequences.tensors import Tensors
 from fedcore.simulation.datasets import arrow_columns, cells, headers, lazy_arrays, text_cells
 from fedcore.simulation.datasets.cells import Origin
@@ -34,6 +37,8 @@ class Table:
     example: Any
     # In a dataset's order. They are the user's own arrays wherever those can be used.
     leaves: Sequence[Leaf]
+    # With this, a row is only the number of an example that it reads.
+    loader: Loader | None = None
 
     @classmethod
     def of(cls, nest: object) -> "Table":
@@ -43,6 +48,19 @@ class Table:
     @functools.cached_property
     def form(self) -> Form:
         return Form(self.example)
+
+    @property
+    def example_form(self) -> Form:
+        return self.form if self.loader is None else self.loader.form
+
+    def loading(
+        self, seeding: Seeding, key: int = 0, places: Any = 0, is_batched: bool = False
+    ) -> list[Link]:
+        """What makes examples of its rows, for the clients at these places of a cohort."""
+        if self.loader is None:
+            return []
+        form = self.loader.form.batched if is_batched else self.loader.form
+        return [Link(Load(self.loader, seeding), form, (key, places))]
 
     @functools.cached_property
     def row_bytes(self) -> int:
@@ -69,14 +87,14 @@ class Table:
         return gathered
 
 
-def read_arrays(nest: Any, count: int) -> Table:
+def read_arrays(nest: Any, count: int, name: str = "arrays") -> Table:
     """The table of a user's nest of arrays, each of which must have `count` rows."""
-    read = _read_nest(nest, count, ("arrays",))
+    read = _read_nest(nest, count, (name,))
     # A model takes the second of a pair, or `y`, for the label.
     if isinstance(nest, tuple) and len(nest) in (2, 3):
-        _check_labels(read[1], Origin.of("arrays[1]", nest[1]))
+        _check_labels(read[1], Origin.of(f"{name}[1]", nest[1]))
     elif isinstance(nest, dict) and {"x", "y"} <= nest.keys():
-        _check_labels(read["y"], Origin.of("arrays.y", nest["y"]))
+        _check_labels(read["y"], Origin.of(f"{name}.y", nest["y"]))
     return Table.of(read)
 
 
@@ -94,6 +112,9 @@ def _read_nest(nest: Any, count: int, path: containers.Path) -> Any:
         nest = collections.OrderedDict((field, nest[field]) for field in nest.dtype.names)
     if tensors.is_tensorflow(nest, "SparseTensor"):
         raise TypeError(f"{name}: expected a dense array, found a SparseTensor.")
+    if isinstance(nest, getattr(sys.modules.get("torch.utils.data"), "Dataset", ())):
+        advice = "Give a map-style data set to `ClientData.from_dataset`."
+        raise checks.mismatch(name, "arrays", f"a {type(nest).__name__}", advice)
     nest = cells.listed(nest, name)
     if hasattr(type(nest), "columns") and arrays.is_array_like(nest):
         return read_leaf(_as_matrix(nest, name), count, Origin.of(name, nest))
@@ -112,6 +133,11 @@ def _read_nest(nest: Any, count: int, path: containers.Path) -> Any:
         _read_nest(value, count, (*path, index if key is None else key))
         for index, (key, value) in enumerate(zip(names, values, strict=True))
     ]
+    return nest_like(nest, names, children)
+
+
+def nest_like(nest: Any, names: containers.Names, children: list[Any]) -> Any:
+    """In the user's container, if tf.data can hold that."""
     is_kept = isinstance(nest, tuple) or type(nest) is dict or hasattr(nest, "__attrs_attrs__")
     container = type(nest) if is_kept else containers.plain_container(names) or tuple
     return containers.builder(container, names)(children)
@@ -263,7 +289,9 @@ def _stack_rows(items: list[Any], origin: Origin, narrow: bool) -> Array | Uneve
     """One leaf from rows that are lists or arrays themselves, and may differ in length."""
     origin.refuse_missing(cells.where_true(cells.is_missing, items), "an array")
     origin.refuse_missing(cells.where_true(_has_gaps, items), "a value")
-    rows = [np.asarray(x, None if _is_array(type(x)) else object) for x in items]
+    rows = [
+        cells.unwrapped(x, origin) if _is_array(type(x)) else np.asarray(x, object) for x in items
+    ]
     # An empty list says nothing of the dtype or of the other sizes.
     filled = {index: row for index, row in enumerate(rows) if row.shape != (0,)} or {0: rows[0]}
     first, model = next(iter(filled.items()))

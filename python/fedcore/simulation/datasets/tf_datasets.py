@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore.runtime.sequences.loading import Seeding
 from fedcore.runtime.sequences.recipes import Recipe
 from fedcore.simulation.datasets.batching import Batching
 from fedcore.simulation.datasets.groups import Groups
 from fedcore.simulation.datasets.tables import Table
 from fedcore.tensorflow import specs
-from fedcore.tensorflow.data import lazy
+from fedcore.tensorflow.data import building, lazy
 from fedcore.tensorflow.data.forms import tf_form
 from fedcore.tensorflow.graph import packing
 from fedcore.types.arrays import Array
@@ -22,15 +23,15 @@ _BLOCK_BYTES = 1 << 20
 class TableDatasets:
     """Datasets of the groups of a table's rows."""
 
-    def __init__(self, groups: Groups, table: Table, recipe_of: Callable[[int], Recipe]) -> None:
+    def __init__(self, groups: Groups, table: Table, recipe_of: Callable[..., Recipe]) -> None:
         self._groups, self._table, self._recipe_of = groups, table, recipe_of
-        self.element_spec = tf_form(table.form).spec()
+        self.element_spec = tf_form(table.example_form).spec()
 
-    def of_client(self, position: int) -> Any:
+    def of_client(self, position: int, place: int = 0, key: int | None = None) -> Any:
         """Outside a graph, the rows are gathered when they are first read."""
         if not tf.executing_eagerly():
             return self._slices(self._parts(self._groups.rows(np.array([position]))))
-        return lazy.LazyDataset(self._recipe_of(position))
+        return lazy.LazyDataset(self._recipe_of(position, place, key))
 
     def _parts(self, rows: Array) -> list[Array]:
         """The rows as packed elements. For a leaf of one shape, that is the rows themselves."""
@@ -74,6 +75,10 @@ class TableDatasets:
 
     def _slices(self, parts: Sequence[Any]) -> Any:
         flat = list(map(specs.held, parts))
+        for link in self._table.loading(Seeding.NONE):
+            rows = specs.to_variant(tf.data.Dataset.from_tensor_slices(flat[0]))
+            variant = building.after(rows, self._table.form, link)
+            return tf.data.experimental.from_variant(variant, self.element_spec)
         if not self._table.is_uneven:
             return tf.data.Dataset.from_tensor_slices(
                 tf.nest.pack_sequence_as(self.element_spec, flat)

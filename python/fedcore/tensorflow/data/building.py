@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from fedcore.runtime.sequences import batches, steps
+from fedcore.runtime.sequences import batches, loading, steps
 from fedcore.runtime.sequences.chains import Link
 from fedcore.runtime.sequences.following import Sequences
 from fedcore.runtime.sequences.forms import Form
@@ -26,6 +27,7 @@ from fedcore.types.arrays import Array
 
 _ops = tf.raw_ops
 _plain = tf.autograph.experimental.do_not_convert
+_loading: weakref.WeakKeyDictionary[loading.Loader, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def build(recipe: Recipe, words: Mapping[Any, Array] | None = None, place: int = 0) -> Any:
@@ -101,6 +103,8 @@ def after(variant: Any, form: Form, link: Link, is_keyed: bool = False) -> Any:
         case steps.Reorder():
             reorder = _plain(lambda *element: tuple(element[index] for index in step.order))
             return specs.to_variant(_dataset(variant, tf_form(form).flat).map(reorder))
+        case loading.Load():
+            return _loaded(variant, form, step, link)
         case steps.Shuffle():
             return _ops.ShuffleDatasetV3(**_shuffling(numbers, step.reshuffles), **given)
         case batches.Batch():
@@ -245,15 +249,61 @@ def _sorting_keys(stream: Any, count: int) -> Any:
     return tf.bitcast(tf.bitwise.right_shift(mixed(words, 31), word(32)), tf.int64)
 
 
-def _with_keys(variant: Any, form: Form, words: Array, place: int) -> Any:
-    numbers = _ops.RandomDatasetV2(
-        seed=place + 1,
+def _loaded(variant: Any, form: Form, step: loading.Load, link: Link) -> Any:
+    key, place = link.numbers
+    stream = step.streams(key, place, np.zeros(1, int)).view(np.int64)
+    places = tf.data.Dataset.range(2**62)
+    if step.seeding is loading.Seeding.PASS:
+        places = _dataset(_random_numbers(stream[0]), Form(TensorType(np.int64)))
+    known = _loading.setdefault(step.loader, {})
+    if (name := (step.seeding, form.components)) not in known:
+        with tf.init_scope():
+            known[name] = _loading_function(step, form, link.form)
+    loaded = _ops.MapDataset(
+        input_dataset=specs.to_variant(tf.data.Dataset.zip(_dataset(variant, form), places)),
+        other_arguments=[tf.constant(stream)],
+        f=known[name],
+        preserve_cardinality=True,
+        **_attrs(link.form),
+    )
+    # Reading ahead would seed the global generators while the reader's own code draws from them.
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return specs.to_variant(_dataset(loaded, link.form).with_options(options))
+
+
+def _loading_function(step: loading.Load, before: Form, after: Form) -> Any:
+    """TensorFlow forgets its Python when it is freed, so it is kept as long as the loader is."""
+    step = dataclasses.replace(step, loader=weakref.proxy(step.loader))
+    leaves = tf_form(after).leaves
+
+    def load(rows: Any, place: Any, stream: Any) -> list[Array]:
+        seeds = step.seeds(stream.view(np.uint64), np.array([place]))
+        found = step.loader.load(np.ravel(rows), np.array([np.size(rows)]), seeds)
+        return found if np.ndim(rows) else [stack[0, ...] for stack in found]
+
+    def element(*given: Any) -> list[Any]:
+        found = tf.nest.flatten(tf.numpy_function(load, given, [leaf.dtype for leaf in leaves]))
+        return list(map(tf.ensure_shape, found, (leaf.shape for leaf in leaves)))
+
+    given = [*tf_form(before).leaves, specs.INT64, tf.TensorSpec([1], tf.int64)]
+    return graphs.concrete_function(element, given, "load")
+
+
+def _random_numbers(seed: Any) -> Any:
+    """Others in each pass."""
+    return _ops.RandomDatasetV2(
+        seed=seed,
         seed2=1,
         seed_generator=_ops.DummySeedGenerator(),
         rerandomize_each_iteration=True,
         output_types=[tf.int64],
         output_shapes=[[]],
     )
+
+
+def _with_keys(variant: Any, form: Form, words: Array, place: int) -> Any:
+    numbers = _random_numbers(place + 1)
     pairs = _batch(numbers, batches.Batch(True), 2, Form(TensorType(np.int64, [2])))
     keys = _ops.MapDataset(
         input_dataset=pairs,
