@@ -1,0 +1,68 @@
+"""What a model is asked to do for a chunk of clients, and what comes of it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcore.arrays import Tensor
+from fedcore.runtime.values.columns import Column
+from fedcore.torch import namespace, randomness
+from fedcore.torch.optimizers import Stepper
+from fedcore.types.arrays import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Each tensor has a first axis of the clients, or of 1 for all. None may be written to."""
+
+    weights: Sequence[Tensor]
+    trainable_count: int
+    data: Column
+    training: bool
+    # Training without one gives the mean gradient.
+    stepper: Stepper | None = None
+    proximal_strength: float = 0.0
+    correction: Sequence[Tensor] | None = None
+
+    @functools.cached_property
+    def keys(self) -> Array:
+        """Each client's first random key. The weights make it that of one round."""
+        trainable = self.weights[: self.trainable_count]
+        arrays = [namespace.namespace_of(tensor).to_host(tensor) for tensor in trainable]
+        distinct = range(max(map(len, arrays), default=1))
+        keys = [randomness.key_of([row(x, client) for x in arrays]) for client in distinct]
+        return np.broadcast_to(np.array(keys, np.uint64), len(self.data))
+
+    def step_keys(self, clients: Array | slice, step: int, leaves: Sequence[Array]) -> Array:
+        """The keys of these clients' batches. None depends on the other clients."""
+        return randomness.keys_after(randomness.mixed(self.keys[clients] + np.uint64(step)), leaves)
+
+
+class Outcome(NamedTuple):
+    """Each has a first axis of the clients."""
+
+    # How far each trainable weight fell, or its mean gradient. Empty for an evaluation.
+    changes: list[Tensor]
+    examples: Array
+    batches: Array
+    totals: list[Tensor]
+    # By place among all the weights.
+    statistics: dict[int, Tensor]
+
+
+def row(tensor: Tensor, client: int) -> Tensor:
+    return tensor[client if len(tensor) > 1 else 0]
+
+
+def adjusted(
+    gradient: Tensor | None, weight: Tensor, start: Tensor, strength: float, correction: Tensor
+) -> Tensor | None:
+    """With FedProx's term and SCAFFOLD's correction."""
+    if strength and gradient is not None:
+        gradient = (weight.detach() - start).mul_(strength) + gradient
+    if correction is None:
+        return gradient
+    return correction.clone() if gradient is None else correction + gradient
