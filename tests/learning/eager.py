@@ -21,7 +21,9 @@ def each_client(function, data, *values):
     columns = [xp.asarray(leaf).for_all() for leaf in flat]
     with using(NUMPY):
         rows = [
-            function(list(batches), *tff.structure.pack_sequence_as(values, [x[i] for x in columns]))
+            function(
+                list(batches), *tff.structure.pack_sequence_as(values, [x[i] for x in columns])
+            )
             for i, batches in enumerate(ClientBatches(data).each())
         ]
     return tff.structure.map_structure(lambda *each: Stacked(space, np.stack(each)), *rows)

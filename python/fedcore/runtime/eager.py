@@ -95,11 +95,17 @@ class EagerFunction(Function):
     def run(self, arguments: Sequence[Buffer], client: int | None = None) -> list[Buffer]:
         space = StackedNamespace(self.language.library, 1)
         pairs = zip(arguments, self.parameters, strict=True)
-        results = self.run_stacked(space, [shared_leaf(space, *pair) for pair in pairs])
-        return [
-            x.item(0) if isinstance(x, Column) else space.library.to_host(x.data)[0, ...]
-            for x in results
-        ]
+        given = [shared_leaf(space, *pair) for pair in pairs]
+        handed_on = dict(zip(map(id, given), arguments, strict=True))
+
+        def buffer(leaf: Leaf) -> Buffer:
+            if isinstance(leaf, Column):
+                return leaf.item(0)
+            if id(leaf) in handed_on:
+                return handed_on[id(leaf)]
+            return space.library.to_host(leaf.data)[0, ...]
+
+        return list(map(buffer, self.run_stacked(space, given)))
 
 
 def shared_leaf(space: StackedNamespace, buffer: Buffer, kind: Type) -> Leaf:

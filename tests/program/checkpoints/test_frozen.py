@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from pathlib import Path
 
+import keras
 import ml_dtypes
 import numpy as np
 import pytest
@@ -83,3 +84,40 @@ def test_version_2_as_it_was_first_written():
     manager = tff.program.FileProgramStateManager(Path(__file__).parent / "fixtures/version_2")
     state = asyncio.run(manager.load(1, {"step": 0, "table": np.zeros(1024, np.float32)}))
     assert (state["step"], state["table"].tolist()) == (7, list(range(1024)))
+
+
+@pytest.mark.parametrize("algorithm", ["FedAvg", "SCAFFOLD"])
+def test_a_keras_run_with_a_frozen_layer_and_moving_statistics(tmp_path, algorithm):
+    x = TABLE[:8]
+    data = tff.simulation.datasets.ClientData.from_arrays((x, x[:, :1]), np.arange(8) % 2)
+    source = data.as_data_source(4, replace=False, seed=0)
+
+    def model_fn():
+        keras.utils.set_random_seed(0)
+        layers = keras.layers.Dense(2000, trainable=False), keras.layers.Dense(2, trainable=False)
+        after = keras.layers.BatchNormalization(), keras.layers.Dense(1)
+        network = keras.Sequential([keras.Input((100,)), *layers, *after])
+        spec = source.federated_type.member.element
+        return tff.learning.models.from_keras_model(network, "mse", spec)
+
+    algorithms, sgd = tff.learning.algorithms, tff.learning.optimizers.build_sgdm(0.1)
+    process = (
+        algorithms.build_weighted_fed_avg(model_fn, sgd)
+        if algorithm == "FedAvg"
+        else algorithms.build_scaffold(model_fn, 0.1, 2)
+    )
+
+    def run(folder, rounds):
+        manager = tff.program.FileProgramStateManager(tmp_path / folder)
+        return tff.simulation.run_training_process(
+            process, source.selection_fn(2), rounds, program_state_manager=manager
+        )
+
+    state = run("stopped", 2)
+    kernel = process.get_model_weights(state).non_trainable[0]
+    after = process.set_model_weights(state, process.get_model_weights(state))
+    assert process.next(after, source.cohort([0])).state[0].non_trainable[0] is kernel
+    resumed, whole = (tff.structure.flatten(run(name, 4)[0]) for name in ("stopped", "whole"))
+    assert all(map(np.array_equal, resumed, whole))
+    files = [path for path in (tmp_path / "stopped").rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < 1.2 * kernel.nbytes
