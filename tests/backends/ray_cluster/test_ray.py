@@ -18,7 +18,7 @@ from fedcore.backends.ray import balancing, parcels, pools, worker
 create = tff.backends.ray.create_ray_execution_context
 
 
-@pytest.mark.parametrize("file", ["on_cluster.py", "on_uneven_workers.py"])
+@pytest.mark.parametrize("file", ["on_cluster.py", "on_uneven_workers.py", "without_tensorflow.py"])
 def test_on_a_cluster_of_two_nodes(file):
     if not shutil.which("unshare") or subprocess.run(loopback.in_new_namespace("true")).returncode:
         give_up = pytest.fail if os.environ.get("FEDCORE_REQUIRE_CLUSTER") else pytest.skip
@@ -96,6 +96,7 @@ def test_a_worker_sees_a_gpu_only_if_it_reserved_one(monkeypatch, has_gpu, varia
     monkeypatch.setattr(tf.config, "set_visible_devices", lambda d, kind: visible.update({kind: d}))
     monkeypatch.setattr(tf.config.experimental, "set_memory_growth", lambda d, _: growing.append(d))
     worker._limit_gpus(has_gpu)
+    worker._limit_tensorflow_gpus(tf, has_gpu)
     assert (os.environ["CUDA_VISIBLE_DEVICES"], visible["GPU"], growing) == (variable, seen, seen)
 
 

@@ -11,6 +11,7 @@ import ray
 from fedcore.backends.ray.parcels import Parcel
 from fedcore.backends.ray.pools import TICK_SECONDS, Member, Pool
 from fedcore.backends.ray.shares import Division, Share
+from fedcore.backends.ray.travel import is_tensorflow_loaded
 from fedcore.backends.ray.worker import Request, Result
 
 PATIENCE_SECONDS = 0.2
@@ -119,7 +120,9 @@ class Dispatch:
         new = [item for item in share.needs if everything or item.key not in member.sent]
         references = {item.key: item.reference for item in new}
         keys = [item.key for item in share.needs]
-        request = Request(number, share.task, keys, references, member.forget)
+        request = Request(
+            number, share.task, keys, references, member.forget, is_tensorflow_loaded()
+        )
         run = member.actor.run
         if share.clients.start in self._suspects:
             run = run.options(max_task_retries=0)

@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fedcore.backends.ray import parcels
 from fedcore.backends.ray.dispatch import Dispatch
 from fedcore.backends.ray.pools import Options, Pool
 from fedcore.backends.ray.shares import Division
-from fedcore.backends.ray.tensors import CannotTravelError
+from fedcore.backends.ray.travel import CannotTravelError
 from fedcore.backends.secure_rewrite import replace_secure_nodes
 from fedcore.runtime import passes
 from fedcore.runtime.context import Evaluator, ExecutionContext, refuse_secure_intrinsics
@@ -22,7 +21,8 @@ from fedcore.runtime.plan.plans import Plan
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
 from fedcore.runtime.reducers.folding import Fold
-from fedcore.runtime.values.columns import host_array
+from fedcore.runtime.values.columns import Column, host_array
+from fedcore.types import tensors
 
 
 class Traffic(NamedTuple):
@@ -116,16 +116,19 @@ def _check_zeros(step: Pass, values: Mapping[Slot, Any]) -> None:
 
 def _merges_to_itself(fold: Fold, parameters: Sequence[Any]) -> bool:
     zero = fold.start(parameters)
+    op_error = tensors.tensorflow_class("errors.OpError") or ValueError
     try:
         merged = fold.merge(parameters, zero, zero)
-    except (tf.errors.OpError, ValueError):
+    except (op_error, ValueError):
         return False
-    tensors = [pair for pair in zip(zero, merged, strict=True) if not _is_dataset(pair[0])]
+    pairs = [pair for pair in zip(zero, merged, strict=True) if not _is_dataset(pair[0])]
     return all(
         np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
-        for a, b in (map(host_array, pair) for pair in tensors)
+        for a, b in (map(host_array, pair) for pair in pairs)
     )
 
 
 def _is_dataset(buffer: Any) -> bool:
-    return isinstance(buffer, tf.Tensor) and buffer.dtype == tf.variant
+    return isinstance(buffer, Column) or (
+        tensors.is_tensorflow(buffer, "Tensor") and buffer.dtype.name == "variant"
+    )

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.backends.ray.tensors import Recipe, StaticTable
+from fedcore.backends.ray.tensors import StaticTable, dataset_recipe, tensor_recipe
+from fedcore.backends.ray.travel import Recipe
 from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.internals.graphs import FunctionDef
@@ -19,7 +20,20 @@ salts = random.Random()
 """Chooses the random streams of each function that arrives. A worker seeds it when it starts."""
 
 
-def function_recipe(function: LocalFunction) -> Recipe:
+def recipe_of(item: Any) -> tuple[Recipe, list[bytes], bool] | None:
+    """For what is TensorFlow's: also its `python_tokens`, and whether it has seeded streams."""
+    if isinstance(item, tf.Tensor) and item.dtype == tf.variant:
+        recipe, is_seeded = dataset_recipe(item)
+        return recipe, [], is_seeded
+    if isinstance(item, tf.Tensor):
+        return tensor_recipe(item), [], False
+    if isinstance(item, LocalFunction):
+        is_seeded = effects.has_seeded_randomness(item.graph)
+        return _function_recipe(item), python_tokens(item.graph), is_seeded
+    return None
+
+
+def _function_recipe(function: LocalFunction) -> Recipe:
     graph = function.graph
     captures = [
         StaticTable(tensor, _table_dtypes(graph)) if tensor.dtype == tf.resource else tensor

@@ -7,14 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from ray import cloudpickle
 
-from fedcore.backends.ray import functions, tensors
-from fedcore.backends.ray.tensors import CannotTravelError
+from fedcore.backends.ray.travel import CannotTravelError, Recipe, is_tensorflow_loaded
 from fedcore.runtime.sequences.forms import Form
-from fedcore.tensorflow.graph import effects
-from fedcore.tensorflow.local import LocalFunction
 from fedcore.types.arrays import Array
 
 _MIN_SEPARATE_BYTES = 4096
@@ -44,7 +40,7 @@ class Call:
     function: Any
     arguments: tuple[Any, ...]
 
-    def __reduce__(self) -> tensors.Recipe:
+    def __reduce__(self) -> Recipe:
         return self.function, self.arguments
 
 
@@ -57,19 +53,16 @@ class _Pickler(cloudpickle.CloudPickler):
         return self.keys.get(id(item))
 
     def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, tf.Tensor) and item.dtype == tf.variant:
-            recipe, is_seeded = tensors.dataset_recipe(item)
-            self.is_seeded |= is_seeded
-            return recipe
-        if isinstance(item, tf.Tensor):
-            return tensors.tensor_recipe(item)
         if isinstance(item, Form):
             # A worker needs the tensors alone, and may not know the containers.
             return Form.of_tensors, (item.components,)
-        if isinstance(item, LocalFunction):
-            self.tokens += functions.python_tokens(item.graph)
-            self.is_seeded |= effects.has_seeded_randomness(item.graph)
-            return functions.function_recipe(item)
+        if is_tensorflow_loaded():
+            from fedcore.backends.ray import functions
+
+            if found := functions.recipe_of(item):
+                self.tokens += found[1]
+                self.is_seeded |= found[2]
+                return found[0]
         return super().reducer_override(item)  # type: ignore[no-untyped-call]
 
 

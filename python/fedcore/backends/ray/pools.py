@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from fedcore.backends.ray.store import Connection, Store
+from fedcore.backends.ray.travel import is_tensorflow_loaded
 from fedcore.backends.ray.worker import Worker
 
 MAX_SHARED_ARRAY_BYTES = 1 << 30
@@ -139,7 +140,8 @@ class Pool:
             max_concurrency=8,
         )
         has_gpu = bool(self.options.num_gpus_per_worker)
-        return Member(actor.remote(next(_serials), self.threads, self._evaluator, has_gpu))
+        settings = self.threads, self._evaluator, has_gpu, is_tensorflow_loaded()
+        return Member(actor.remote(next(_serials), *settings))
 
     def check(self) -> None:
         if self.is_closed:

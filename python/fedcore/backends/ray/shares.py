@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedcore.backends.ray import balancing, datasets, functions, parcels
+from fedcore.backends.ray import balancing, datasets, parcels
 from fedcore.backends.ray.parcels import Call, Parcel
 from fedcore.backends.ray.pools import Pool
 from fedcore.backends.ray.store import Store, Stored
@@ -16,9 +16,9 @@ from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
 from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.sequences.recipes import Recipes
-from fedcore.runtime.values import layouts
-from fedcore.runtime.values.columns import TensorColumn
-from fedcore.tensorflow import specs
+from fedcore.runtime.values import frozen, layouts
+from fedcore.runtime.values.columns import Column, TensorColumn, host_array
+from fedcore.types import tensors
 from fedcore.types.arrays import Array
 
 # With fewer, a worker's threads would mostly wait for one another at the end of a piece.
@@ -37,8 +37,10 @@ class Share:
     broadcasts: Sequence[Stored]
 
 
-# For some rows of a column: what to pickle, and the stored objects inside that, by their ids.
-_Cutter: TypeAlias = Callable[[int, int], tuple[Any, dict[int, Stored]]]
+# The stored objects inside something that is pickled, by their ids.
+_Inside: TypeAlias = dict[int, Stored]
+# For some rows of a column: what to pickle.
+_Cutter: TypeAlias = Callable[[int, int], tuple[Any, _Inside]]
 
 
 class Division:
@@ -61,8 +63,7 @@ class Division:
                 self._cutters[position], found = _cutter(values[slot], pool)
                 measures += found
             elif slot not in constants:
-                # The store knows a value by its identity, and a user's array may change in place.
-                singles[position] = specs.held(values[slot])
+                singles[position] = _unchanging(values[slot])
         places = pool.store.broadcast(list(singles.values()))
         self._broadcasts = list(dict.fromkeys(stored for stored, _ in places))
         self._shared = {
@@ -92,6 +93,17 @@ class Division:
         return Share(clients, pieces, parcel, list(inside.values()), self._broadcasts)
 
 
+def _unchanging(value: Any) -> Any:
+    """The store knows a value by its identity, and a user's array may change in place."""
+    if (
+        isinstance(value, Column)
+        or frozen.is_frozen(value)
+        or tensors.is_tensorflow(value, "Tensor")
+    ):
+        return value
+    return host_array(value).copy()
+
+
 def _stored_pass(step: Pass, constants: Mapping[Slot, Any], store: Store) -> Stored:
     found = store.find(step)
     if found:
@@ -105,6 +117,10 @@ def _stored_pass(step: Pass, constants: Mapping[Slot, Any], store: Store) -> Sto
 
 
 def _digest(tokens: Sequence[bytes]) -> bytes:
+    if not tokens:
+        return b""
+    from fedcore.backends.ray import functions
+
     parcel = parcels.wrap(functions.python_functions(tokens))
     digest = hashlib.sha256(parcel.pickled)
     for buffer in parcel.buffers:
@@ -114,43 +130,53 @@ def _digest(tokens: Sequence[bytes]) -> bytes:
 
 def _cutter(column: Any, pool: Pool) -> tuple[_Cutter, list[Array]]:
     """How to cut `column`, and what it tells of each client's work."""
-    if isinstance(column, DatasetColumn) and not isinstance(column.records, Recipes):
-        return _dataset_cutter(column, pool.store)
+    store, loaders = pool.store, {}
+    if isinstance(column, DatasetColumn):
+        # Each holds a whole map-style data set, which a worker keeps and reads for itself.
+        for x in column.loaders():
+            loaders[id(x)] = (store.find(x) or store.keep(x, store.put(parcels.wrap(x))))[0]
+        if not isinstance(column.records, Recipes):
+            return _dataset_cutter(column, store, loaders)
     sizes = column.sizes()
     measures = [sizes.astype(float)] if np.ndim(sizes) else []
     lasting = column.lasting_arrays()
     if lasting and sum(array.nbytes for array in lasting) <= pool.max_array_bytes:
-        return _lasting_cutter(column, lasting, pool.store), measures
+        return _lasting_cutter(column, lasting, store, loaders), measures
 
-    def cut(start: int, stop: int) -> tuple[Any, dict[int, Stored]]:
+    def cut(start: int, stop: int) -> tuple[Any, _Inside]:
         part = column.chunk(start, stop)
         if isinstance(part, TensorColumn) and layouts.is_fixed(part.kind):
             part = TensorColumn(part.kind, part.stacked())
         elif isinstance(part, DatasetColumn) and isinstance(part.records, Recipes):
             part = dataclasses.replace(part, records=part.records.trimmed())
-        return part, {}
+        return part, loaders
 
     return cut, measures
 
 
-def _dataset_cutter(column: DatasetColumn, store: Store) -> tuple[_Cutter, list[Array]]:
+def _dataset_cutter(
+    column: DatasetColumn, store: Store, loaders: _Inside
+) -> tuple[_Cutter, list[Array]]:
+    keys = {identity: stored.key for identity, stored in loaders.items()}
+
     def put(record: Any) -> tuple[Stored, Any]:
         portable, sizes = datasets.portable(record, column.kind)
-        return store.keep(record, store.put(parcels.wrap(portable)), sizes, column.kind)
+        return store.keep(record, store.put(parcels.wrap(portable, keys)), sizes, column.kind)
 
     entries = [store.find(record, column.kind) or put(record) for record in column.records]
 
-    def cut(start: int, stop: int) -> tuple[Any, dict[int, Stored]]:
+    def cut(start: int, stop: int) -> tuple[Any, _Inside]:
         records = [stored for stored, _ in entries[start:stop]]
         draws = dataclasses.replace(column.draws, first=column.draws.first + start)
-        return Call(DatasetColumn, (column.kind, records, draws, column.compiles)), {
-            id(item): item for item in records
-        }
+        inside = {**loaders, **{id(item): item for item in records}}
+        return Call(DatasetColumn, (column.kind, records, draws, column.compiles)), inside
 
     return cut, list(np.array([sizes for _, sizes in entries], float).T)
 
 
-def _lasting_cutter(column: Any, arrays: Sequence[Array], store: Store) -> _Cutter:
+def _lasting_cutter(
+    column: Any, arrays: Sequence[Array], store: Store, loaders: _Inside
+) -> _Cutter:
     """For a column that picks its clients' rows from arrays which every round shares."""
 
     def put(array: Array) -> tuple[Stored, Any]:
@@ -160,7 +186,7 @@ def _lasting_cutter(column: Any, arrays: Sequence[Array], store: Store) -> _Cutt
 
     inside = {id(array): (store.find(array) or put(array))[0] for array in arrays}
 
-    def cut(start: int, stop: int) -> tuple[Any, dict[int, Stored]]:
-        return column.chunk(start, stop), inside
+    def cut(start: int, stop: int) -> tuple[Any, _Inside]:
+        return column.chunk(start, stop), {**loaders, **inside}
 
     return cut

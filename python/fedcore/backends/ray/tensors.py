@@ -1,22 +1,16 @@
 """Eager tensors between processes, including those that stand for datasets and tables."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import Any
 
 import tensorflow as tf
 
+from fedcore.backends.ray.travel import CannotTravelError, Recipe
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.data import dataset_graphs
 
-# What `__reduce__` returns.
-Recipe: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
-
 # A variant knows its own elements, and these datasets are only wrappers that nothing iterates.
 _ANY_ELEMENT = tf.TensorSpec(None, tf.int32)
-
-
-class CannotTravelError(Exception):
-    """Something that a pass needs exists only in this process."""
 
 
 def tensor_recipe(tensor: Any) -> Recipe:

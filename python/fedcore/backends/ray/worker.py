@@ -3,25 +3,23 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
-import tensorflow as tf
 
-from fedcore.backends.ray import functions, parcels
+from fedcore import _providers
+from fedcore.backends.ray import parcels
 from fedcore.backends.ray.parcels import Parcel
 from fedcore.runtime import optimisations, plain
 from fedcore.runtime.plan import plans
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
-from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.values.columns import PackedColumn
 from fedcore.runtime.workers import Stopper
-from fedcore.tensorflow import specs
-from fedcore.tensorflow.data.records import Opaque
 from fedcore.types import SequenceType
 
 MAX_PASSES = 64
@@ -51,6 +49,7 @@ class Request:
     # For those of `needs` that the worker may lack.
     references: Mapping[int, Any]
     forget: Sequence[int]
+    needs_tensorflow: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,20 +114,25 @@ class _Program:
     def __init__(self, step: Pass, constants: Mapping[Slot, Any]) -> None:
         self.step, self.constants = step, constants
         self.compiled = plans.compile_pass(step)
-        self.returns_datasets = any(isinstance(slot.type, SequenceType) for slot in step.outputs)
+        is_traced = any(language.name == "TensorFlow" for language in step.block.languages)
+        self.returns_datasets = is_traced and any(
+            isinstance(slot.type, SequenceType) for slot in step.outputs
+        )
 
 
 class Worker:
     """Its methods run on several threads, so that it answers and stops while it computes."""
 
-    def __init__(self, serial: int, threads: int, evaluator: str, has_gpu: bool) -> None:
+    def __init__(
+        self, serial: int, threads: int, evaluator: str, has_gpu: bool, needs_tensorflow: bool
+    ) -> None:
         _limit_gpus(has_gpu)
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
-        # A kernel that calls Python or reads a dataset waits for other kernels.
-        tf.config.threading.set_inter_op_parallelism_threads(threads + 1)
         # A restart cannot know how far the streams had come, so it takes unrelated ones.
         is_restart = ray.get_runtime_context().was_current_actor_reconstructed
-        functions.salts.seed(None if is_restart else serial)
+        settings = threads, has_gpu, None if is_restart else serial
+        self._set_up_tensorflow = functools.cache(lambda: _set_up_tensorflow(*settings))
+        if needs_tensorflow:
+            self._set_up_tensorflow()
         self._threads, self._evaluator = threads, evaluator
         self._programs, self._data = _Cache(MAX_PASSES), _Cache(MAX_DATA_BYTES)
         self._busy = threading.Lock()
@@ -176,6 +180,8 @@ class Worker:
             self._busy.release()
 
     def _run(self, request: Request, broadcasts: Sequence[Parcel]) -> Result | None:
+        if request.needs_tensorflow:
+            self._set_up_tensorflow()
         if not self._fetch(request):
             return None
         task: Task = parcels.unwrap(request.task, self._data.items)
@@ -224,15 +230,31 @@ class Worker:
             if key == program:
                 self._programs.add(key, _Program(*parcels.unwrap(parcel)), 1)
             else:
-                self._data.add(key, parcels.unwrap(parcel), parcel.size)
+                self._data.add(key, parcels.unwrap(parcel, self._data.items), parcel.size)
         return True
 
 
 def _limit_gpus(has_gpu: bool) -> None:
+    # Ray shows a worker the GPUs that it reserved, but may leave all to one that reserved none.
+    if not has_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def _set_up_tensorflow(threads: int, has_gpu: bool, salt: int | None) -> None:
+    import tensorflow as tf
+
+    from fedcore.backends.ray import functions
+
+    _limit_tensorflow_gpus(tf, has_gpu)
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    # A kernel that calls Python or reads a dataset waits for other kernels.
+    tf.config.threading.set_inter_op_parallelism_threads(threads + 1)
+    functions.salts.seed(salt)
+
+
+def _limit_tensorflow_gpus(tf: Any, has_gpu: bool) -> None:
     """Must come before TensorFlow first looks for devices, which importing it does not do."""
     if not has_gpu:
-        # Ray shows a worker the GPUs that it reserved, but may leave all to one that reserved none.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         tf.config.set_visible_devices([], "GPU")
     for gpu in tf.config.get_visible_devices("GPU"):
         # Workers may share one, and TensorFlow would give all its memory to the first.
@@ -243,6 +265,4 @@ def _separate(column: Any) -> Any:
     """A dataset made from packed sequences refers to their whole chunk, which would go along."""
     if not isinstance(column, PackedColumn):
         return column
-    return DatasetColumn(
-        column.kind, [Opaque(specs.held(column.item(i))) for i in range(len(column))]
-    )
+    return _providers.datasets().column(column.kind, list(map(column.item, range(len(column)))))

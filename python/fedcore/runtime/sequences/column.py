@@ -19,6 +19,7 @@ from fedcore.runtime.sequences.chains import Link
 from fedcore.runtime.sequences.elements import Elements
 from fedcore.runtime.sequences.following import Table
 from fedcore.runtime.sequences.forms import Form
+from fedcore.runtime.sequences.loading import Load, Loader
 from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import layouts
@@ -37,6 +38,7 @@ class NeedsPassesError(CannotPackError):
 class Foreign(Protocol):
     """A dataset that only its own language can read."""
 
+    variant: Any
     # Whether a pass over it can change what the next one gives.
     may_count_passes: bool
     writes_variables: bool
@@ -168,6 +170,10 @@ class DatasetColumn(Column):
 
     def lasting_arrays(self) -> list[Array]:
         return self.records.lasting_arrays() if isinstance(self.records, Recipes) else []
+
+    def loaders(self) -> list[Loader]:
+        chains = {group.chain for _, group in self.groups[0]}
+        return list({x.loader: 0 for chain in chains for x in chain.steps if isinstance(x, Load)})
 
     def passes(self, reading: Reading) -> list[Elements]:
         """What a function reads, for each of its passes or for all. Raises `CannotPackError`."""

@@ -49,6 +49,8 @@ class IndexedRows:
         with global_generators.borrowed():
             global_generators.seed(0)
             self.form = Form(_types_of(dataset[0], Where("dataset[0]")))
+        # A form arrives in another process without its containers.
+        self._element, self._order = self.form.kind.element, layouts.component_order(self.form.kind)
         self.row_bytes = sum(map(layouts.fixed_size, self.form.components))
         zeros = np.zeros(1, np.int64)
         first = self.load(zeros, zeros + 1, zeros)
@@ -62,17 +64,16 @@ class IndexedRows:
                 raise checks.invalid("dataset[0]", "one result for one seed", "several", advice)
 
     def load(self, rows: Array, lengths: Array, seeds: Array | None) -> list[Array]:
-        kind = self.form.kind
         stacks = [
             np.empty((len(rows), *leaf.shape), tensors.storage_dtype(leaf.dtype))
-            for leaf in nests.leaf_types(kind.element)
+            for leaf in nests.leaf_types(self._element)
         ]
         with contextlib.closing(self._items(rows, lengths, seeds)) as items:
             for place, (item, where) in enumerate(items):
-                found = nests.flatten(item, kind.element, where)
+                found = nests.flatten(item, self._element, where)
                 for stack, leaf in zip(stacks, found, strict=True):
                     stack[place, ...] = _as_in_first_row(*leaf)
-        return [stacks[index] for index in layouts.component_order(kind)]
+        return [stacks[index] for index in self._order]
 
     def _items(self, rows: Array, lengths: Array, seeds: Array | None) -> Any:
         remaining: Iterator[int] = iter(rows.tolist())

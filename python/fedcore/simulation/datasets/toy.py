@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.sequences.tensors import Tensors
 from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import client_data, populations
 from fedcore.simulation.datasets.client_data import ClientData, DatasetFn
 from fedcore.tensorflow.data import lazy, parsing
-from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.tensorflow.data.lazy import LazyDataset
 
 
@@ -33,7 +33,7 @@ class TestClientData(ClientData):
         _check(tensor_slices_dict)
         self._slices = copy.deepcopy(tensor_slices_dict)
         self._sources: dict[Any, Recipe | None] = {}
-        self._forms: dict[Hashable, ElementForm] = {}
+        self._forms: dict[Hashable, Form] = {}
         self._spec = self.create_tf_dataset_for_client(self._first_id()).element_spec
 
     @property

@@ -28,8 +28,8 @@ def feed(column: Column) -> Feed:
             # The graph makes a dataset in less time than Python does.
             with contextlib.suppress(CannotPackError):
                 return packed(column, Reading(column.kind))
-        items = map(column.item, range(len(column)))
-        return Form.DATASETS, [_stack_variants(list(map(specs.held, items)))]
+        buffers = map(column.item, range(len(column)))
+        return Form.DATASETS, [_stack_variants(list(map(specs.held, buffers)))]
     if isinstance(column, PackedColumn):
         return Form.ARRAYS, _tensors(column.pack())
     assert isinstance(column, TensorColumn)
