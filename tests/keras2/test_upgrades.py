@@ -8,25 +8,25 @@ import tensorflow as tf
 import tf_keras
 
 import fedcore as tff
-from fedcore.keras import stateless
-from fedcore.keras.internals import keras_models, keras_optimizers
+from fedcore.keras.legacy import variables
+from fedcore.keras.legacy.internals import models, optimizers, seeds
 from fedcore.keras.networks import shortcuts
-from fedcore.tensorflow.internals import keras_masks, keras_seeds
+from fedcore.tensorflow.internals import keras_masks
 
 
 @pytest.mark.parametrize(
     ("check", "arguments"),
     [
-        (keras_models.lent_losses, ("tf_keras",)),
+        (models.lent_losses, ()),
         (keras_masks.attached_masks, ("tf_keras",)),
-        (keras_models.counted_names, ("tf_keras",)),
-        (keras_models.casting_variables, ()),
-        (keras_models.swapped_classes, ()),
-        (keras_optimizers.decay_exclusions, ("tf_keras",)),
-        (keras_optimizers.built_optimizers, (True,)),
-        (keras_optimizers.built_optimizers, (False,)),
-        (keras_seeds.keras_2_generators, ()),
-        (stateless.wrapped_variables, ()),
+        (models.counted_names, ()),
+        (models.casting_variables, ()),
+        (models.swapped_classes, ()),
+        (optimizers.decay_exclusions, ()),
+        (optimizers.built_optimizers, (True,)),
+        (optimizers.built_optimizers, (False,)),
+        (seeds.random_generators, ()),
+        (variables.wrapped_variables, ()),
     ],
 )
 def test_it_holds_inside_a_trace(check, arguments, monkeypatch):
@@ -47,7 +47,7 @@ def test_a_renamed_generator_stops_only_programs_that_draw(monkeypatch):
     kind = tf_keras.layers.Dropout.__base__
     moved = property(lambda self: vars(self)["_rng"], lambda self, x: vars(self).update(_rng=x))
     monkeypatch.setattr(kind, "_random_generator", moved, raising=False)
-    monkeypatch.setattr(keras_seeds.keras_2_generators, "_verdicts", {})
+    monkeypatch.setattr(seeds.random_generators, "_verdicts", {})
     with pytest.raises(RuntimeError, match=f"tf_keras {tf_keras.__version__}"):
         tff.tensorflow.computation(
             lambda: tf_keras.layers.Dropout(0.5)(tf.ones([9]), training=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.keras import versions
 from fedcore.keras.functions import with_autograph
+from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.optimizers import adapting
 from fedcore.keras.optimizers.traits import Traits
 from fedcore.learning.frameworks import AnyOptimizer, Framework, Function
@@ -36,5 +36,5 @@ class TensorFlow(Framework):
 
     @contextlib.contextmanager
     def outside_traces(self) -> Iterator[None]:
-        with tf.init_scope(), versions.pointing_to_keras_2():
+        with tf.init_scope(), pointing_to_keras_2():
             yield

@@ -16,6 +16,7 @@ from fedcore.keras.clients.client_models import ClientModel
 from fedcore.keras.clients.pure_network import KerasClientModel
 from fedcore.keras.framework import TensorFlow
 from fedcore.keras.functions import with_autograph
+from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.metrics import keras_metrics
 from fedcore.keras.models.functional import FunctionalModel
 from fedcore.keras.models.layered import LayeredModel
@@ -121,7 +122,7 @@ def framework_for(trainable_type: Type | None) -> TensorFlow:
 
 def model_of(model_fn: Any, model: Any) -> TensorFlowModel:
     """`model` is what `model_fn` returned, or else is `model_fn` itself."""
-    with tf.init_scope(), versions.pointing_to_keras_2():
+    with tf.init_scope(), pointing_to_keras_2():
         if isinstance(model, FunctionalModel):
             return _of_functional(model)
         if model is model_fn:

@@ -18,13 +18,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.keras import versions
 from fedcore.keras.internals import callers
+from fedcore.keras.legacy.advice import pointing_to_keras_2
+from fedcore.keras.legacy.internals import seeds as legacy_seeds
 from fedcore.tensorflow.internals import graphs, keras_seeds, patches
 from fedcore.tensorflow.internals.assumptions import Assumption, assumption
 
 _computation_graph: contextvars.ContextVar[Any] = contextvars.ContextVar("graph", default=None)
-_GENERATORS = {"keras": keras_seeds.seed_generators, "tf_keras": keras_seeds.keras_2_generators}
+_GENERATORS = {"keras": keras_seeds.seed_generators, "tf_keras": legacy_seeds.random_generators}
 
 
 def backend_problem() -> str | None:
@@ -63,7 +64,7 @@ def surrounded() -> Iterator[None]:
     token = _computation_graph.set(graph)
     starting = tf.variable_creator_scope(functools.partial(_starting_from_tensors, graph))
     try:
-        with versions.pointing_to_keras_2(), starting, _wrapping(), _checking_draws():
+        with pointing_to_keras_2(), starting, _wrapping(), _checking_draws():
             yield
     except Exception as error:
         if problem and _passed_through_keras(error):
@@ -80,7 +81,7 @@ def _wrapping() -> Iterator[None]:
             wrappers.enter_context(_taking_tensor_rates())
         if "tf_keras" in sys.modules:
             # A generator is seeded while it is traced, so all clients would draw the same numbers.
-            wrappers.enter_context(keras_seeds.avoiding_keras_2_generators(_is_tracing))
+            wrappers.enter_context(legacy_seeds.without_generators(_is_tracing))
         yield
 
 

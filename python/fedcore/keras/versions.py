@@ -8,36 +8,95 @@ import importlib
 import importlib.util
 import operator
 import os
-import re
 import sys
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from fedcore.keras.internals import keras_models
+from fedcore.keras.internals import keras_models, keras_optimizers
+from fedcore.keras.legacy.advice import KERAS_2_ROUTE
+from fedcore.types.nests import Where
 
-KERAS_2_ROUTE = (
-    "If this code was written for Keras 2, install the extra `fedcore[keras2]` (or run "
-    "`pip install tf_keras`), and set the environment variable TF_USE_LEGACY_KERAS=1 before "
-    "TensorFlow is imported."
-)
-# The tracebacks with which Keras 3 answers code that Keras 2 took.
-_KERAS_2_IDIOMS = (
-    r"Unrecognized keyword arguments",
-    r"not recognized.*'(lr|decay|jit_compile)'",
-    r"has no attribute '(reset_states|get_slot|get_updates|lr|minimize|compute_gradients)'",
-    r"has no attribute '(_create_all_weights|input_shape|output_shape)'",
-    r"(module|No module named|cannot import name '\w+' from) '(tensorflow\.)?keras",
-    r"add_(weight|variable)\(\) got multiple values|Received: add_weight\(",
-    r"add_metric\(\)` method is deprecated|\.add_loss\(.*NotImplementedError",
-    r"\.variables\(\).*object is not callable",
-    r"A KerasTensor cannot be used as input to a TensorFlow function",
-    r"Only input tensors may be passed as positional arguments",
-    r"Invalid value for argument `reduction`",
-    r"File format not supported",
-)
+
+class Version:
+    """Keras 3's ways, wherever those of Keras 2 differ. `legacy.version` overrides them."""
+
+    # Whether its models and metrics are pure functions only inside a `tf.function`.
+    needs_graph = False
+
+    def subclass_of(self, kind: Any) -> Any:
+        """This version's `Network` or `KerasOptimizer`."""
+        return kind
+
+    def calling_users_code(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def consulting(self, scope: Any) -> contextlib.AbstractContextManager[None]:
+        """Inside it, this version's variables ask a `StatelessScope` for their values."""
+        return contextlib.nullcontext()
+
+    def value_of(self, weight: Any) -> Any:
+        return weight if isinstance(weight, tf.Variable) else weight.value
+
+    def is_compiled(self, model: Any) -> bool:
+        return keras_models.is_compiled(model)
+
+    def compiled_with(
+        self, model: Any, given: Any, compute: Callable[..., Any] | None
+    ) -> contextlib.AbstractContextManager[None]:
+        """For a while, `model.loss` is `given`, and Keras's own `compute_loss` calls `compute`."""
+        return keras_models.compiled_with(model, given, compute)
+
+    def is_inherited(self, function: Any, method: str) -> bool:
+        """Whether `function` is that method of Keras's `Model`."""
+        return function is getattr(sys.modules["keras"].Model, method)
+
+    def loss_dtype(self, model: Any) -> Any:
+        return sys.modules["keras"].config.floatx()
+
+    def loss_config(self, loss: Any) -> dict[str, Any]:
+        return loss.get_config()
+
+    def targets(self, consumer: Any, labels: Any, predictions: Any, weight: Any) -> tuple[Any, Any]:
+        """The labels and sample weights that `fit` gives a loss or a metric."""
+        return labels, weight
+
+    def names_issued(self, stem: str) -> int:
+        """How many objects it has named `stem`, `stem_1`, ..."""
+        return keras_models.names_issued(stem)
+
+    def update_method(self, metric: Any) -> Any:
+        return metric.update_state
+
+    def check_metric(self, metric: Any, where: Where) -> None:
+        for name, value in vars(metric).items():
+            if isinstance(value, tf.Variable):
+                expected = "a metric with Keras variables"
+                advice = "Keras 3 does not track it, so it cannot be summed. Use self.add_variable."
+                advice += f" {KERAS_2_ROUTE}"
+                raise where.mismatch(expected, f"the tf.Variable {name}", advice)
+
+    def restart(self, metric: Any) -> None:
+        metric.reset_state()
+
+    def first_state(self, metric: Any, scope_of: Callable[[list[Any]], Any]) -> list[Any]:
+        """Its variables' values before any batch. `scope_of(values)` stands in for them."""
+        return [tf.convert_to_tensor(value) for value in metric.stateless_reset_state()]
+
+    def decay_exclusions(self, optimizer: Any) -> tuple[list[str], bool]:
+        """The patterns of names that it exempts from decay, and whether it lists variables too."""
+        return keras_optimizers.weight_decay_exclusions(optimizer)
+
+
+KERAS_3 = Version()
+
+
+def of(value: object) -> Version:
+    """That of a model, loss, metric, optimizer or weight; Keras 3 for anything else."""
+    if any(kind.__module__.startswith("tf_keras.") for kind in type(value).__mro__):
+        return importlib.import_module("fedcore.keras.legacy.version").KERAS_2
+    return KERAS_3
 
 
 def chosen() -> Any:
@@ -53,8 +112,9 @@ def classes(path: str) -> tuple[type, ...]:
     return tuple(operator.attrgetter(path)(module) for module in loaded if module)
 
 
-def is_keras_2(value: object) -> bool:
-    return keras_models.library_of(value) == "tf_keras"
+def is_stock(definition: object) -> bool:
+    """Whether a class or a function is Keras's, and not a user's."""
+    return str(getattr(definition, "__module__", "")).startswith(("keras.", "tf_keras."))
 
 
 def is_model(value: object) -> bool:
@@ -71,26 +131,8 @@ def is_loss(value: object) -> bool:
 
 def value_of(weight: Any) -> Any:
     """The `tf.Variable` behind a weight. In a stateless scope, Keras 3 gives what stands for it."""
-    return keras_models.without_casting(weight) if isinstance(weight, tf.Variable) else weight.value
+    return of(weight).value_of(weight)
 
 
 def path_of(weight: Any) -> str:
     return getattr(weight, "path", None) or weight.name.partition(":")[0]
-
-
-@contextlib.contextmanager
-def pointing_to_keras_2() -> Iterator[None]:
-    """Surrounds a user's code, and adds advice to an error that Keras 2 would not have raised."""
-    try:
-        yield
-    except (TypeError, ValueError, AttributeError, ImportError, NotImplementedError) as error:
-        if "tf_keras" in sys.modules or "TF_USE_LEGACY_KERAS" in str(error) or not _is_idiom(error):
-            raise
-        # AutoGraph's classes cannot be made from a message.
-        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-        raise kind(f"{error}\n\n{KERAS_2_ROUTE}".lstrip()) from error
-
-
-def _is_idiom(error: Exception) -> bool:
-    text = "".join(traceback.format_exception(error, chain=False))
-    return any(re.search(idiom, text, re.DOTALL) for idiom in _KERAS_2_IDIOMS)

@@ -55,10 +55,7 @@ ASSUMPTIONS = {
 # The arguments to try each with. Those of Keras 2 are tried by its own tests.
 ARGUMENTS = {
     "readable_step": [(name,) for name in datasets._EXAMPLES],
-    **{n: [("keras",)] for n in ("lent_losses", "attached_masks", "counted_names")},
-    "decay_exclusions": [("keras",)],
-    **{n: [] for n in ("casting_variables", "swapped_classes", "built_optimizers")},
-    **{n: [] for n in ("keras_2_generators", "wrapped_variables")},
+    "attached_masks": [("keras",)],
     "optimizer_maps": [()] * hasattr(keras.optimizers, "MultiOptimizer"),
     "kernel_thread_limit": [()] * (sys.platform == "linux"),
 }

@@ -6,17 +6,12 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore.keras import versions
-from fedcore.keras.internals.keras_models import restore_keras_2_classes
+from fedcore.keras.legacy.internals import models, seeds
 from fedcore.keras.networks import batches
 from fedcore.keras.networks.layers import layers_within
 from fedcore.keras.networks.network import Network, Output, OwnLoss
 from fedcore.keras.networks.scope import Scope
 from fedcore.tensorflow.internals.graphs import autograph_enabled
-from fedcore.tensorflow.internals.keras_seeds import keras_2_seeds_from
-
-
-def network_of(model: Any, input_spec: Any) -> Network:
-    return (Keras2Network if versions.is_keras_2(model) else Network)(model, input_spec)
 
 
 class Keras2Network(Network):
@@ -38,12 +33,15 @@ class Keras2Network(Network):
         layers = layers_within(self.model, versions.classes("layers.RNN"))
         return tf.nest.flatten([layer.states for layer in layers if layer.stateful])
 
+    def _present_value(self, weight: Any) -> Any:
+        return tf.convert_to_tensor(weight)
+
     def on_variables(self, inputs: Any, training: Any, own_loss: OwnLoss = None) -> Output:
         with autograph_enabled():
             return self._call(inputs, training, own_loss)
 
     def _call_within(self, scope: Scope, inputs: Any, training: Any, own_loss: OwnLoss) -> Output:
         layers = layers_within(self.model, versions.classes("layers.Layer"))
-        restore_keras_2_classes(layers)
-        with keras_2_seeds_from(layers, scope.next_seed):
+        models.restore_classes(layers)
+        with seeds.seeds_from(layers, scope.next_seed):
             return super()._call_within(scope, inputs, training, own_loss)

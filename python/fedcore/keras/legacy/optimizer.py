@@ -1,14 +1,14 @@
 """An optimizer of Keras 2, legacy or not, as a pure step."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from fedcore import checks, structure
-from fedcore.keras import versions
-from fedcore.keras.internals.keras_optimizers import build_keras_2_optimizer
+from fedcore.keras.legacy.internals import optimizers
 from fedcore.keras.optimizers.keras_optimizer import Built, KerasOptimizer
 from fedcore.keras.optimizers.traits import Traits
 from fedcore.learning.optimizers import base
@@ -25,11 +25,7 @@ _GRADIENT_METHODS = (
 )
 
 
-def is_optimizer(value: Any) -> bool:
-    return versions.is_keras_2(value) and hasattr(value, "apply_gradients")
-
-
-def refuse_own_gradients(optimizer: Any, argument: str) -> None:
+def _refuse_own_gradients(optimizer: Any, argument: str) -> None:
     """TensorFlow Privacy's optimizers, for one, clip and add noise there."""
     for name in _GRADIENT_METHODS:
         is_class_own = any(
@@ -49,18 +45,33 @@ def refuse_own_gradients(optimizer: Any, argument: str) -> None:
 class Keras2Optimizer(KerasOptimizer):
     scales_loss = False
 
+    @staticmethod
+    def is_usable(given: Any, argument: str) -> bool:
+        if not hasattr(given, "apply_gradients"):
+            return False
+        if hasattr(given, "inner_optimizer"):
+            advice = "A mixed_float16 model's loss is scaled without it."
+            raise checks.mismatch(argument, "an unwrapped optimizer", type(given).__name__, advice)
+        _refuse_own_gradients(given, argument)
+        return True
+
     def built(self, specs: Any, fill: str = "zeros", values: Sequence[Any] = ()) -> Built:
         flat = structure.flatten(specs)
         pairs = zip(self.traits or [Traits()] * len(flat), flat, strict=True)
-        weights = [traits.tf_stand_in(spec, i, fill) for i, (traits, spec) in enumerate(pairs)]
+        weights = [_stand_in(traits, spec, i, fill) for i, (traits, spec) in enumerate(pairs)]
         return _Built(self._made_for(weights, values), weights)
+
+
+def _stand_in(traits: Traits, spec: Any, index: int, fill: str) -> Any:
+    named = dataclasses.replace(traits, path=traits.path or f"weight_{index}")
+    return named.tf_variable(lambda: getattr(tf, fill)(spec.shape, spec.dtype))
 
 
 class _Built(Built):
     def __init__(self, optimizer: Any, weights: list[Any]) -> None:
         self._optimizer = optimizer
         self._weights = weights
-        rate = build_keras_2_optimizer(optimizer, weights)
+        rate = optimizers.build(optimizer, weights)
         self._own = collections.OrderedDict()
         if isinstance(rate, tf.Variable):
             self._own[LEARNING_RATE_KEY] = rate

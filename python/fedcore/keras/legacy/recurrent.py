@@ -1,5 +1,6 @@
 """The time loops of Keras 2's LSTM and GRU, in the fast form."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,10 +10,26 @@ import tensorflow as tf
 from fedcore.keras.recurrent import cells, comparison, gradients
 from fedcore.keras.recurrent import layers as recurrent
 from fedcore.tensorflow import placement
+from fedcore.tensorflow.internals import patches
 from fedcore.tensorflow.internals.assumptions import assumption
 
 _TENSORS = ("inputs", "init_h", "kernel", "recurrent_kernel", "bias", "mask")
 _ARGUMENTS = {*_TENSORS, "time_major", "sequence_lengths", *recurrent.Order._fields}
+
+
+def substitute(module: str, is_tracing: Callable[[], bool]) -> None:
+    """Wraps the time loop in Keras 2's module of this name."""
+
+    def with_fast_form(own: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(own)
+        def loop(*args: Any, **call: Any) -> Any:
+            is_fast = is_tracing() and not args and covers(own, call)
+            return time_loop(call) if is_fast else own(*args, **call)
+
+        return loop
+
+    function = f"{module.rpartition('.')[2]}_with_backend_selection"
+    patches.wrap_once(sys.modules[module], function, with_fast_form)
 
 
 def covers(own: Callable[..., Any], call: Mapping[str, Any]) -> bool:

@@ -1,7 +1,6 @@
 """Keras metrics as pure functions, and two that count."""
 
 import collections
-import contextlib
 import functools
 import inspect
 import re
@@ -14,11 +13,10 @@ import tensorflow as tf
 from fedcore import structure
 from fedcore.keras import tracing, versions
 from fedcore.keras.functions import is_in_function_within, traceable, unconverted
-from fedcore.keras.internals.keras_models import keras_2_names_issued, keras_names_issued
+from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.metrics import identifiers, targets
 from fedcore.keras.stateless import StatelessScope
-from fedcore.keras.versions import is_keras_2, is_metric
-from fedcore.tensorflow.internals.graphs import autograph_enabled
+from fedcore.keras.versions import is_metric
 from fedcore.types import containers, nests
 from fedcore.types.nests import Where
 
@@ -61,14 +59,8 @@ def as_metric(given: Any, where: Where) -> Any:
     if not is_metric(metric):
         expected = "a keras.metrics.Metric, or a function that makes one, or a name"
         raise where.mismatch(expected, repr(metric))
-    if is_keras_2(metric):
-        return metric
     tracing.require_backend()
-    for name, value in vars(metric).items():
-        if isinstance(value, tf.Variable):
-            advice = "Keras 3 does not track it, so it cannot be summed. Use self.add_variable. "
-            advice += versions.KERAS_2_ROUTE
-            raise where.mismatch("a metric with Keras variables", f"the tf.Variable {name}", advice)
+    versions.of(metric).check_metric(metric, where)
     return metric
 
 
@@ -115,10 +107,7 @@ def finalizers_of(metrics: Mapping[str, Any]) -> Any:
 
 def check_compares(metric: Any, where: Where) -> None:
     """Refuses the likes of `Mean` and `Sum`, which would take the predictions for weights."""
-    # The wrapper that Keras 2 puts on an instance may hide its first parameter.
-    update = (
-        type(metric).update_state.__get__(metric) if is_keras_2(metric) else metric.update_state
-    )
+    update = versions.of(metric).update_method(metric)
     if list(inspect.signature(update).parameters)[1:2] == ["sample_weight"]:
         raise where.mismatch(
             "a metric that compares labels with predictions",
@@ -141,9 +130,7 @@ def stable_names(metrics: Sequence[Any]) -> list[str]:
         if found[1].replace("_", "") == type(metric).__name__.replace("_", "").lower():
             numbered[found[1]].append((int(found[2] or 0), index))
     for stem, group in numbered.items():
-        is_old = is_keras_2(metrics[group[0][1]])
-        issued = keras_2_names_issued if is_old else keras_names_issued
-        first = issued(stem) - len(group)
+        first = versions.of(metrics[group[0][1]]).names_issued(stem) - len(group)
         if first > 0 and sorted(number - first for number, _ in group) == list(range(len(group))):
             for number, index in group:
                 names[index] = stem if number == first else f"{stem}_{number - first}"
@@ -155,7 +142,7 @@ class _Scope(StatelessScope):
 
     def __init__(self, metric: Any, values: Sequence[Any] | None = None) -> None:
         mapping = [] if values is None else list(zip(metric.variables, values, strict=True))
-        super().__init__(mapping, for_keras_2=is_keras_2(metric), initialize_variables=False)
+        super().__init__(mapping, version=versions.of(metric), initialize_variables=False)
         self._name = metric.name
         self._graph = tf.compat.v1.get_default_graph()
         self.is_impure = False
@@ -185,7 +172,7 @@ def weighting(sample_weight: Any) -> dict[str, Any]:
 def feed(metric: Any, labels: Any, predictions: Any, sample_weight: Any = None) -> None:
     """Updates a metric with a batch, as `fit` does."""
     labels, sample_weight = targets.fitted(metric, labels, predictions, sample_weight)
-    with autograph_enabled() if is_keras_2(metric) else contextlib.nullcontext():
+    with versions.of(metric).calling_users_code():
         metric.update_state(labels, predictions, **weighting(sample_weight))
 
 
@@ -202,21 +189,12 @@ def try_update(metric: Any, labels: Any, predictions: Any, sample_weight: Any = 
 
 
 def restart(metric: Any) -> None:
-    """Resets a metric, unless that would only put Keras 2's zeros in place of its first values."""
-    is_default = is_keras_2(metric) and metric.reset_state.__qualname__ == "Metric.reset_state"
-    if not is_default or isinstance(metric, versions.classes("metrics.Mean")):
-        metric.reset_state()
+    versions.of(metric).restart(metric)
 
 
 def first_state(metric: Any) -> list[Any]:
     """The values of a metric's variables before any batch."""
-    if not is_keras_2(metric):
-        return [tf.convert_to_tensor(value) for value in metric.stateless_reset_state()]
-    with tf.init_scope():
-        present = [variable.numpy() for variable in metric.variables]
-    with _Scope(metric, present):
-        restart(metric)
-        return [tf.convert_to_tensor(variable) for variable in metric.variables]
+    return versions.of(metric).first_state(metric, functools.partial(_Scope, metric))
 
 
 def next_state(
@@ -241,7 +219,7 @@ def result(metric: Any, values: Sequence[Any]) -> Any:
             f"The metric {metric.name}: expected a value for each of its {len(metric.variables)} "
             f"variables, found {len(values)}."
         )
-    with StatelessScope(zip(metric.variables, values, strict=True), for_keras_2=is_keras_2(metric)):
+    with StatelessScope(zip(metric.variables, values, strict=True), version=versions.of(metric)):
         return _read(metric.result())
 
 
@@ -268,7 +246,7 @@ def create_keras_metric_finalizer(metric: Any) -> Callable[[Sequence[Any]], Any]
     def finalize(values: Sequence[Any]) -> Any:
         return result(made, list(values))
 
-    return traceable(finalize, is_keras_2(made))
+    return traceable(finalize, versions.of(made).needs_graph)
 
 
 def create_functional_metric_fns(metrics_constructor: Any) -> tuple[Any, Any, Any]:
@@ -284,7 +262,7 @@ def construct(constructor: Any) -> Any:
     where = Where("metrics_constructor")
     if not isinstance(constructor, Mapping) and not callable(constructor):
         raise where.mismatch("a function, or a mapping of functions", repr(constructor))
-    with tf.init_scope(), versions.pointing_to_keras_2():
+    with tf.init_scope(), pointing_to_keras_2():
         is_made = isinstance(constructor, Mapping) or is_metric(constructor)
         made = constructor if is_made else constructor()
         metrics = structure.map_structure(lambda item: as_metric(item, where), made)
@@ -343,5 +321,6 @@ def functions_of(metrics: Any) -> tuple[Any, Any, Any]:
     def finalize(state: Any) -> Any:
         return for_each(result, state)
 
-    function = functools.partial(traceable, needs_graph=any(map(is_keras_2, flat)))
+    needs_graph = any(versions.of(metric).needs_graph for metric in flat)
+    function = functools.partial(traceable, needs_graph=needs_graph)
     return function(initialize), function(update), function(finalize)

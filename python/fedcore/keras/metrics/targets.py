@@ -4,19 +4,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.keras import versions
 from fedcore.keras.functions import unconverted
-from fedcore.keras.internals.keras_models import keras_2_mask
 from fedcore.keras.metrics.identifiers import is_chosen_by_shape
-from fedcore.keras.versions import is_keras_2, is_loss
 
 
 def is_keras_own(consumer: Any) -> bool:
     """Whether a loss or a metric is of one of Keras's classes, and not of a user's."""
-    return _is_of_keras(type(consumer))
-
-
-def _is_of_keras(definition: Any) -> bool:
-    return str(getattr(definition, "__module__", "")).startswith(("keras.", "tf_keras."))
+    return versions.is_stock(type(consumer))
 
 
 @unconverted
@@ -33,15 +28,7 @@ def fitted(consumer: Any, labels: Any, predictions: Any, weight: Any) -> tuple[A
     if isinstance(weight, tf.Tensor) and weight.shape.rank is None:
         steps = [-1] if predictions.shape.rank > 2 else []
         weight = tf.reshape(weight, [tf.shape(predictions)[0], *steps])
-    if not is_keras_2(consumer):
-        return labels, weight
-    if is_keras_own(consumer) and labels.shape.rank == 1 and predictions.shape[1:] == [1]:
-        # Keras 2 would squeeze the predictions instead, and lose the logits behind a sigmoid.
-        labels = labels[:, None]
-    if not is_loss(consumer) and (mask := keras_2_mask(predictions)) is not None:
-        # Keras 2's losses find a padding mask themselves, and its metrics are told.
-        weight = _masked(weight, tf.cast(mask, tf.float32))
-    return labels, weight
+    return versions.of(consumer).targets(consumer, labels, predictions, weight)
 
 
 def _takes_classes(consumer: Any, labels: Any, predictions: Any) -> bool:
@@ -52,7 +39,7 @@ def _takes_classes(consumer: Any, labels: Any, predictions: Any) -> bool:
     if hasattr(consumer, "sparse_y_true"):
         return bool(consumer.sparse_y_true and not consumer.sparse_y_pred)
     is_wrapper = type(consumer).__name__.endswith("Wrapper")
-    if _is_of_keras(function if is_wrapper else type(consumer)):
+    if versions.is_stock(function if is_wrapper else type(consumer)):
         return False
     # Of a user's own code, only the name and the labels' dtype tell.
     is_dense = "categorical" in consumer.name.lower() or "binary" in consumer.name.lower()
@@ -75,12 +62,3 @@ def _one_for_each_score(predictions: Any, labels: Any) -> Any:
 
     labels = tf.cond(tf.equal(tf.size(labels), tf.size(predictions)), lambda: labels, one_hot)
     return _shaped_like(predictions, labels, False)
-
-
-def _masked(weight: Any, mask: Any) -> Any:
-    if weight is None:
-        return mask
-    weight = tf.cast(weight, mask.dtype)
-    if weight.shape.rank > mask.shape.rank:
-        return weight * mask[..., None]
-    return weight[(..., *[None] * (mask.shape.rank - weight.shape.rank))] * mask

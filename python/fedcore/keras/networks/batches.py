@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from fedcore import checks
 from fedcore.keras import versions
+from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.models.variable import BATCH_FORMS, is_absent
 from fedcore.keras.models.weights import type_of
 from fedcore.tensorflow import absent_parts
@@ -142,7 +143,7 @@ def describe(tensors: Any) -> str:
 def explained(problem: str) -> Iterator[None]:
     """Puts `problem` before the message of an error from Keras or TensorFlow."""
     try:
-        with versions.pointing_to_keras_2():
+        with pointing_to_keras_2():
             yield
     except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
         raise ValueError(f"{problem}: {error}") from error

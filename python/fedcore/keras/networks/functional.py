@@ -9,14 +9,14 @@ import tensorflow as tf
 from fedcore import structure
 from fedcore.keras import versions
 from fedcore.keras.functions import traceable, unconverted
-from fedcore.keras.legacy.network import network_of
+from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.metrics import keras_metrics
 from fedcore.keras.models.functional import FunctionalModel
 from fedcore.keras.models.layered import Forward, LayeredModel
 from fedcore.keras.models.variable import Batch, as_tensor
 from fedcore.keras.networks import batches, objectives, overrides, pitfalls, seeds
 from fedcore.keras.networks.losses import Losses
-from fedcore.keras.networks.network import Output, OwnLoss
+from fedcore.keras.networks.network import Output, OwnLoss, network_of
 from fedcore.keras.optimizers.traits import Traits
 
 
@@ -43,7 +43,7 @@ def functional_model_from_keras(
         >>> print(model.predict_on_batch(model.initial_weights, np.float32([[3, 4]])).numpy())
         [[7.]]
     """
-    with tf.init_scope(), versions.pointing_to_keras_2():
+    with tf.init_scope(), pointing_to_keras_2():
         if callable(keras_model) and not versions.is_model(keras_model):
             keras_model = keras_model()
         network = network_of(keras_model, input_spec)
@@ -104,15 +104,14 @@ def functional_model_from_keras(
         total = objectives.minimised(value, output.penalties)
         return Forward(output.predictions, total, output.non_trainable, objectives.reported(value))
 
-    is_keras_2 = versions.is_keras_2(keras_model)
     return LayeredModel(
-        traceable(forward, is_keras_2),
+        traceable(forward, network.version.needs_graph),
         has_own_terms,
         list(map(Traits.of, network.trainable)),
         network.statistics,
         network.is_mixed_float16,
         initial_weights=(trainable, fixed),
-        predict_on_batch_fn=traceable(predict, is_keras_2),
+        predict_on_batch_fn=traceable(predict, network.version.needs_graph),
         loss_fn=loss,
         metrics_fns=keras_metrics.functions_of(metrics),
         input_spec=network.input_spec,

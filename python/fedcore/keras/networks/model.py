@@ -9,14 +9,12 @@ import tensorflow as tf
 from fedcore import structure
 from fedcore.keras import versions
 from fedcore.keras.functions import inlined_method, unconverted
-from fedcore.keras.internals.keras_models import is_compiled
-from fedcore.keras.legacy.network import network_of
 from fedcore.keras.metrics import keras_metrics
 from fedcore.keras.metrics.keras_metrics import rows_of
 from fedcore.keras.models.variable import Batch, BatchOutput, VariableModel, as_tensor, split_batch
 from fedcore.keras.networks import batches, graphs, objectives, overrides, pitfalls
 from fedcore.keras.networks.losses import Losses
-from fedcore.keras.networks.network import Network, Output, OwnLoss
+from fedcore.keras.networks.network import Network, Output, OwnLoss, network_of
 from fedcore.types.nests import Where
 
 
@@ -53,7 +51,7 @@ def from_keras_model(
         2
     """
     network = network_of(keras_model, input_spec)
-    if is_compiled(keras_model):
+    if versions.of(keras_model).is_compiled(keras_model):
         # TFF refuses these, but in Keras 3 a clone of a compiled model is compiled too.
         warnings.warn(
             "keras_model is compiled. The optimizer, loss and metrics of compile() are ignored.",

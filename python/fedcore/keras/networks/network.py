@@ -39,7 +39,7 @@ class Network:
             checks.instance(model, keras.Model, "keras_model")
         tracing.require_backend()
         self.model = model
-        self._is_keras_2 = versions.is_keras_2(model)
+        self.version = versions.of(model)
         # This is what makes `compile` scale the loss.
         self.is_mixed_float16 = model.dtype_policy.name == "mixed_float16"
         self.input_spec = batches.batch_spec(input_spec)
@@ -94,7 +94,7 @@ class Network:
     ) -> Output:
         """The pure function. `key` is added to every seed; it may be None unless `is_random`."""
         values = (*trainable, *non_trainable, *(state + key for state in seed_states))
-        scope = Scope(self._variables, values, key, self._is_keras_2)
+        scope = Scope(self._variables, values, key, self.version)
         return self._call_within(scope, inputs, training, own_loss)
 
     def _call_within(self, scope: Scope, inputs: Any, training: Any, own_loss: OwnLoss) -> Output:
@@ -135,8 +135,11 @@ class Network:
         loss = None if own_loss is None else own_loss(predictions)
         added = self.model.losses if own_loss is None else ()
         penalties = [tf.reduce_sum(tf.cast(x, tf.float32)) for x in added]
-        fixed = [_read(v) if self._is_keras_2 else v.value for v in self.non_trainable]
+        fixed = list(map(self._present_value, self.non_trainable))
         return Output(predictions, fixed, penalties, loss)
+
+    def _present_value(self, weight: Any) -> Any:
+        return weight.value
 
     def updates(self, metric: Any) -> bool:
         """Whether the model itself feeds this metric when it is called."""
@@ -196,7 +199,7 @@ class Network:
 
     def _first_call(self, inputs: Any, own_loss: OwnLoss) -> Output:
         values = [tf.raw_ops.Placeholder(dtype=v.dtype, shape=v.shape) for v in self._variables]
-        scope = FirstScope(self._variables, values, tf.zeros([2], tf.int64), self._is_keras_2)
+        scope = FirstScope(self._variables, values, tf.zeros([2], tf.int64), self.version)
         try:
             output = self._call_within(scope, inputs, True, own_loss)
         except Exception:  # Keras and AutoGraph may change the error's class.
@@ -222,6 +225,10 @@ class Network:
                 "will not be trained. Make them with add_weight, or with trainable=False.",
                 stacklevel=2,
             )
+
+
+def network_of(model: Any, input_spec: Any) -> Network:
+    return versions.of(model).subclass_of(Network)(model, input_spec)
 
 
 def _loses_gradients(output: Output, trainable: Sequence[Any]) -> bool:

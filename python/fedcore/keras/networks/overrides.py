@@ -3,12 +3,10 @@
 import inspect
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from fedcore import checks
 from fedcore.keras import versions
-from fedcore.keras.internals.keras_models import compiled_with
 from fedcore.keras.models.variable import Batch
 from fedcore.keras.networks.losses import Losses
 
@@ -27,10 +25,7 @@ _NOT_CALLED = (
 def has_own(model: Any, method: str) -> bool:
     found = getattr(model, method)
     function = getattr(found, "__func__", found)
-    if versions.is_keras_2(model):
-        # In a plain `tf.Graph`, Keras 2 gives its models another base class.
-        return not getattr(function, "__module__", "").startswith("tf_keras.")
-    return function is not getattr(keras.Model, method)
+    return not versions.of(model).is_inherited(function, method)
 
 
 def refuse_uncalled_methods(model: Any) -> None:
@@ -48,7 +43,8 @@ def own_loss(model: Any, losses: Losses, batch: Batch, training: Any, prediction
     """The model's `compute_loss`, as if the model were compiled with `losses`."""
     takes_training = "training" in inspect.signature(model.compute_loss).parameters
     options = {"training": training} if takes_training else {}
-    dtype = model.dtype if versions.is_keras_2(model) else keras.config.floatx()
+    version = versions.of(model)
+    dtype = version.loss_dtype(model)
 
     # Keras adds the penalties to this, so it must have their dtype.
     def compiled(*arguments: Any) -> Any:
@@ -56,7 +52,7 @@ def own_loss(model: Any, losses: Losses, batch: Batch, training: Any, prediction
 
     # Keras asks the losses of a compiled model for their metrics.
     vars(compiled)["metrics"] = ()
-    with compiled_with(model, losses.given, None if losses.is_empty else compiled):
+    with version.compiled_with(model, losses.given, None if losses.is_empty else compiled):
         loss = model.compute_loss(batch.x, batch.y, predictions, batch.sample_weight, **options)
     if loss is None:
         raise ValueError("compute_loss: expected a scalar, found None.")

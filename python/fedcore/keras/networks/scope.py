@@ -15,12 +15,10 @@ class Scope(StatelessScope):
     """Also seeds generators that the model does not track, such as Keras's global one."""
 
     def __init__(
-        self, variables: Sequence[Any], values: Sequence[Any], key: Any, for_keras_2: bool
+        self, variables: Sequence[Any], values: Sequence[Any], key: Any, version: versions.Version
     ) -> None:
         mapping = list(zip(variables, values, strict=True))
-        super().__init__(
-            mapping, for_keras_2=for_keras_2, collect_losses=True, initialize_variables=False
-        )
+        super().__init__(mapping, version=version, collect_losses=True, initialize_variables=False)
         self._key = key
         self._graph = tf.compat.v1.get_default_graph()
         self.untracked_seeds = 0
@@ -37,7 +35,7 @@ class Scope(StatelessScope):
         return value
 
     def next_seed(self, own_seed: int) -> Any:
-        """For one stateless random op of a Keras 2 layer."""
+        """For one stateless random op of a layer that keeps no seed in a variable."""
         if tf.compat.v1.get_default_graph() is not self._graph:
             # In a loop, one seed would give the same numbers in every turn.
             return tf.random.uniform([2], 0, 2**62, tf.int64)

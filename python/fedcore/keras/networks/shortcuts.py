@@ -40,12 +40,9 @@ def crossentropy_logits(loss: Any, predictions: Any) -> Any:
     """The logits behind `predictions`, if `loss` is the plain mean of their cross-entropy."""
     if type(loss) not in versions.classes("losses.SparseCategoricalCrossentropy"):
         return None
-    config = loss.get_config()
-    # Keras 2's losses have no dtype, and their default reduction has another name.
+    config = versions.of(loss).loss_config(loss)
     if getattr(loss, "dtype", "float32") != "float32":
         return None
-    if config["reduction"] == "auto":
-        del config["reduction"]
     if any(config.get(name, plain) != plain for name, plain in _PLAIN_CROSSENTROPY.items()):
         return None
     # Options that a later Keras adds are tried too.

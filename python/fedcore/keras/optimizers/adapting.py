@@ -5,13 +5,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import keras
 import tensorflow as tf
 
 from fedcore import structure
 from fedcore.keras import tracing, versions
 from fedcore.keras.functions import with_autograph
-from fedcore.keras.legacy import optimizer as keras_2_optimizer
+from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.models.weights import specs_of
 from fedcore.keras.optimizers import keras_copies
 from fedcore.keras.optimizers.keras_optimizer import KerasOptimizer
@@ -44,17 +43,12 @@ def for_clients(given: Any, argument: str, traits: Sequence[Traits]) -> AtClient
 
 def as_optimizer(given: Any, argument: str, traits: Sequence[Traits]) -> AnyOptimizer:
     """`given` is an optimizer of either kind, or a function that returns one."""
-    with tf.init_scope(), versions.pointing_to_keras_2():
+    with tf.init_scope(), pointing_to_keras_2():
         made = given() if callable(given) else given
         if isinstance(made, Optimizer):
             return made
-        is_keras_2 = keras_2_optimizer.is_optimizer(made)
-        if is_keras_2 and hasattr(made, "inner_optimizer"):
-            advice = "A mixed_float16 model's loss is scaled without it."
-            raise Where(argument).mismatch("an unwrapped optimizer", type(made).__name__, advice)
-        if is_keras_2:
-            keras_2_optimizer.refuse_own_gradients(made, argument)
-        elif not isinstance(made, keras.Optimizer):
+        kind = versions.of(made).subclass_of(KerasOptimizer)
+        if not kind.is_usable(made, argument):
             expected = "a fedcore or Keras optimizer, or a function that returns one"
             raise Where(argument).mismatch(expected, repr(made))
         tracing.require_backend()
@@ -62,7 +56,6 @@ def as_optimizer(given: Any, argument: str, traits: Sequence[Traits]) -> AnyOpti
             keras_copies.parts(given())
         )
     make = given if makes_new else keras_copies.copier(made, argument)
-    kind = keras_2_optimizer.Keras2Optimizer if is_keras_2 else KerasOptimizer
     optimizer = kind(make, argument, traits)
     optimizer.require_names()
     return optimizer

@@ -7,11 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from fedcore.keras.internals.keras_optimizers import (
-    keras_2_decay_exclusions,
-    optimizer_map,
-    weight_decay_exclusions,
-)
+from fedcore.keras import versions
+from fedcore.keras.internals.keras_optimizers import optimizer_map
 
 # Older versions of Keras have none.
 _MULTI_OPTIMIZER: Any = getattr(keras.optimizers, "MultiOptimizer", None)
@@ -32,12 +29,11 @@ def chooses_by_name(optimizer: Any) -> bool:
 
 
 def _exempt_names(optimizer: Any) -> list[str]:
-    pattern = weight_decay_exclusions(optimizer)[0]
-    return keras_2_decay_exclusions(optimizer) if pattern is None else [pattern]
+    return versions.of(optimizer).decay_exclusions(optimizer)[0]
 
 
 def refuse_listed_variables(optimizer: Any, argument: str) -> None:
-    if any(weight_decay_exclusions(part)[1] for part in parts(optimizer)):
+    if any(versions.of(part).decay_exclusions(part)[1] for part in parts(optimizer)):
         raise ValueError(
             f"{argument}: exclude_from_weight_decay(var_list=...) names the variables of one "
             "model, but each client trains a copy. Use var_names."

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore import structure
+from fedcore.keras import versions
 from fedcore.keras.optimizers import keras_copies
 from fedcore.keras.optimizers.traits import Traits
 from fedcore.learning.optimizers import base
@@ -26,6 +27,11 @@ class KerasOptimizer(Optimizer[Any, Any, Any]):
     traits: Sequence[Traits]
     # Whether it has `scale_loss` and `with_loss_scaling`.
     scales_loss: ClassVar[bool] = True
+
+    @staticmethod
+    def is_usable(given: Any, argument: str) -> bool:
+        """Whether it is an optimizer of this version. One that fedcore cannot use is refused."""
+        return isinstance(given, keras.Optimizer)
 
     def built(self, specs: Any, fill: str = "zeros", values: Sequence[Any] = ()) -> "Built":
         """A new optimizer, for stand-ins that hold `values` or else `fill`."""
@@ -188,11 +194,10 @@ def _use_python_floats(optimizer: Any) -> None:
 
 
 def _averages(optimizer: Any) -> bool:
-    """Keras 2's legacy optimizers never do."""
     return getattr(optimizer, "use_ema", False)
 
 
 def _finalizes(optimizer: Any) -> bool:
     finalize = getattr(optimizer, "finalize_variable_values", None)
-    is_users = finalize is not None and not finalize.__module__.startswith(("keras.", "tf_keras."))
+    is_users = finalize is not None and not versions.is_stock(finalize)
     return _averages(optimizer) or is_users

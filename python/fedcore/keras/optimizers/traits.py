@@ -60,11 +60,6 @@ class Traits:
             setattr(variable, attribute, value)
         return variable
 
-    def tf_stand_in(self, spec: Any, index: int, fill: str = "zeros") -> Any:
-        """The same for Keras 2."""
-        named = dataclasses.replace(self, path=self.path or f"weight_{index}")
-        return named.tf_variable(lambda: getattr(tf, fill)(spec.shape, spec.dtype))
-
     def tf_variable(self, value: Any) -> Any:
         """A new `tf.Variable` with this name and constraint."""
         return tf.Variable(value, name=self.path or None, constraint=self.constraint)

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias, cast
 import tensorflow as tf
 
 from fedcore import checks, structure
-from fedcore.keras import versions
 from fedcore.keras.clients import loops
 from fedcore.keras.clients.client_models import ClientModel
+from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.metrics import keras_metrics
 from fedcore.keras.model import TensorFlowModel, floats_among, named_statistics
 from fedcore.keras.models.variable import Batch
@@ -63,7 +63,7 @@ def global_model(
     split: ReconstructionDatasetSplitFn | None,
 ) -> TensorFlowModel:
     """The arguments are those of `build_fed_recon`."""
-    with tf.init_scope(), versions.pointing_to_keras_2():
+    with tf.init_scope(), pointing_to_keras_2():
         parts = _made(model_fn, loss_fn, metrics_fn)
         model = parts.model
         network = model.network if isinstance(model, KerasReconstructionModel) else None

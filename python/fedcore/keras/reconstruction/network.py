@@ -11,11 +11,10 @@ from fedcore import checks, structure
 from fedcore.keras import versions
 from fedcore.keras.functions import unconverted
 from fedcore.keras.internals.keras_models import is_compiled
-from fedcore.keras.legacy.network import network_of
 from fedcore.keras.metrics.keras_metrics import rows_of
 from fedcore.keras.models.variable import split_batch
 from fedcore.keras.networks import overrides, seeds
-from fedcore.keras.networks.network import Network
+from fedcore.keras.networks.network import Network, network_of
 from fedcore.keras.reconstruction.model import ReconstructionBatchOutput, ReconstructionModel
 from fedcore.learning.models.weights import ModelWeights
 

@@ -41,8 +41,9 @@ def _wrap_loops(_: str, modules: set[str]) -> None:
             # LSTM and GRU come to it when they cannot use cuDNN.
             patches.wrap_once(sys.modules["keras"].layers.RNN, "inner_loop", _with_fast_form)
         else:
-            function = f"{name.rpartition('.')[2]}_with_backend_selection"
-            patches.wrap_once(sys.modules[name], function, _with_fast_form_2)
+            from fedcore.keras.legacy import recurrent
+
+            recurrent.substitute(name, lambda: _thread.depth > 0)
 
 
 def _with_fast_form(own: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,18 +56,5 @@ def _with_fast_form(own: Callable[..., Any]) -> Callable[..., Any]:
             if call := recurrent.covered(own, args, kwargs):
                 return recurrent.time_loop(*call)
         return own(*args, **kwargs)
-
-    return time_loop
-
-
-def _with_fast_form_2(own: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(own)
-    def time_loop(*args: Any, **call: Any) -> Any:
-        if _thread.depth and not args:
-            from fedcore.keras.legacy import recurrent as recurrent_2
-
-            if recurrent_2.covers(own, call):
-                return recurrent_2.time_loop(call)
-        return own(*args, **call)
 
     return time_loop
