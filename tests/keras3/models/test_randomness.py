@@ -117,7 +117,7 @@ def train(state, rounds):
 def test_a_run_resumed_in_another_process_is_the_same_bit_for_bit():
     states = train(None, 4)
     script = (
-        "import pickle, sys; from learning.models.test_randomness import train;"
+        "import pickle, sys; from keras3.models.test_randomness import train;"
         "pickle.dump(train(pickle.load(sys.stdin.buffer), 2)[-1], sys.stdout.buffer)"
     )
     resumed = subprocess.run(
