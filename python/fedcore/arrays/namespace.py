@@ -5,6 +5,7 @@ dtype of the tensor beside it, and is otherwise a float32 or an int32.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -203,4 +204,20 @@ def _host_array(value: Any, dtype: Any) -> Array:
     return arrays.to_array(value, arrays.infer_type(value, where), where)  # type: ignore[arg-type]
 
 
-NUMPY = Namespace(array_api_compat.numpy)
+class _NumPy(Namespace):
+    # Up to so many rows, OpenBLAS keeps a product with a small matrix to the calling thread.
+    _ROWS = 256
+
+    def clip(self, x: Tensor, lower: Any, upper: Any) -> Tensor:
+        return np.clip(x, *(self.matched(x, bound)[1] for bound in (lower, upper)))
+
+    def inner(self, x: Tensor, y: Tensor) -> Tensor:
+        """In pieces, since threads of its own would wait on those of the other chunks."""
+        *outer, rows, size = y.shape
+        step = math.gcd(rows, self._ROWS)
+        pieces = y.reshape(*outer, rows // step, step, size).swapaxes(-1, -2)
+        product = (x[..., None, :, :] @ pieces).swapaxes(-2, -3)
+        return product.reshape(*product.shape[:-2], rows)
+
+
+NUMPY = _NumPy(array_api_compat.numpy)

@@ -112,13 +112,13 @@ class StackedNamespace(Namespace):
         return functools.partial(apply, getattr(self.library, name))
 
     def elementwise(self, function: Callable[..., Tensor], *operands: Any) -> Stacked:
-        found = [self.asarray(x).data for x in operands]
-        rank = max(x.ndim for x in found)
-        aligned = (x if x.ndim == rank else x[_new_axes(rank - x.ndim)] for x in found)
+        found = [x.data if type(x) is Stacked else self.asarray(x).data for x in operands]
+        rank = max([x.ndim for x in found])
+        aligned = [x if x.ndim == rank else x[_new_axes(rank - x.ndim)] for x in found]
         return Stacked(self, function(*aligned))
 
     def matched(self, x: Any, y: Any) -> tuple[Stacked, Stacked]:
-        first, second = super().matched(x, y)
+        first, second = (x, y) if type(x) is type(y) is Stacked else super().matched(x, y)
         if first.data.dtype != second.data.dtype:
             raise TypeError(
                 f"A formula: expected tensors of one dtype, found {first.dtype} and {second.dtype}."
@@ -172,6 +172,10 @@ class StackedNamespace(Namespace):
         found = np.stack([NUMPY.number_from(function, x) for x in distinct])
         return Stacked(self, self.library.from_host(found[places]))
 
+    def clip(self, x: Tensor, lower: Any, upper: Any) -> Stacked:
+        bounds = (self.matched(x, bound)[1] for bound in (lower, upper))
+        return self.elementwise(self.library.clip, x, *bounds)
+
     def inner(self, x: Tensor, y: Tensor) -> Stacked:
         return self.elementwise(self.library.inner, x, y)
 
@@ -222,8 +226,8 @@ class StackedNamespace(Namespace):
         return Stacked(self, self.library.broadcast_to(data, (len(data), *shape)))
 
     def expand_dims(self, x: Tensor, axis: int = 0) -> Stacked:
-        axis += axis >= 0
-        return Stacked(self, self.library.expand_dims(self.asarray(x).data, axis=axis))
+        data = self.asarray(x).data
+        return Stacked(self, data[(*[slice(None)] * (axis % data.ndim + 1), None)])
 
     def permute_dims(self, x: Tensor, axes: Shape) -> Stacked:
         return Stacked(self, self.library.permute_dims(x.data, (0, *(_axis(x, a) for a in axes))))

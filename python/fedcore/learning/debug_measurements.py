@@ -85,4 +85,5 @@ def _of_result(result: Value) -> Value:
 
 
 def _extreme(reduce: Any, flat: Sequence[Any]) -> Any:
-    return reduce(xp.stack([xp.astype(reduce(tensor), np.float32) for tensor in flat]))
+    each = [xp.astype(reduce(tensor), np.float32) for tensor in flat]
+    return reduce(xp.stack(each) if each else xp.zeros([0], np.float32))

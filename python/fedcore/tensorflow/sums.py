@@ -31,12 +31,3 @@ def total(carried: Iterator[Any], kind: TensorType, caller: str, field: str) -> 
     check = require(fits, OverflowError, overflow_message(caller, field, kind.dtype))
     with tf.control_dependencies([check]):
         return tf.identity(result)
-
-
-def add(first: Any, second: Any, caller: str, field: str) -> Any:
-    """`first + second`, for tensors of one dtype."""
-    if not first.dtype.is_integer:
-        return first + second
-    kind = TensorType(first.dtype, first.shape)
-    dtypes = (specs.tf_dtype(wide.dtype) for wide in carried_types(kind))
-    return total((tf.cast(first, x) + tf.cast(second, x) for x in dtypes), kind, caller, field)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore import _core
+from fedcore.arrays.randomness import SCRAMBLING_KEY
 from fedcore.runtime.values import layouts
 from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.internals.assumptions import assumption
@@ -16,8 +17,6 @@ from fedcore.tensorflow.internals.running import register_python_function
 from fedcore.tensorflow.many_clients.stacked import NeedsLoopError, Op, of_many, with_first
 from fedcore.types.arrays import Array
 
-# TensorFlow scrambles a seed by taking it for a counter under this key.
-_SCRAMBLING_KEY = 0x02461E29_3EC8F720
 # Philox, and the choice of the device, which on a CPU is Philox.
 _ALGORITHMS = (1, 3)
 _FLOATS = {"StatelessRandomUniform": "uniform", "StatelessRandomNormal": "normal"}
@@ -52,7 +51,7 @@ def _scrambled(seeds: Any) -> Any:
     """The key and the counter of each seed."""
     seeds = tf.ensure_shape(tf.bitcast(tf.cast(seeds, tf.int64), tf.uint64), [None, 2])
     zeros = tf.zeros_like(seeds[:, :1])
-    fixed = tf.fill(tf.shape(zeros), tf.constant(_SCRAMBLING_KEY, tf.uint64))
+    fixed = tf.fill(tf.shape(zeros), tf.constant(SCRAMBLING_KEY, tf.uint64))
     mixed = _drawn("words", tf.concat([fixed, seeds], axis=1), 2, tf.uint64)
     return tf.ensure_shape(tf.concat([mixed[:, :1], zeros, mixed[:, 1:]], axis=1), [None, 3])
 
