@@ -21,19 +21,20 @@ def explain_missing_names(module: str) -> None:
 
 
 def lazy_attributes(
-    package: str, sources: Mapping[str, str | None], extra: str | None = None
+    package: str, sources: Mapping[str, str | None], extra: str | Mapping[str, str] | None = None
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """A package's `__getattr__` and `__dir__`, which load each name on first use.
 
     `sources` gives the module that defines each name, or None if the name is a submodule. They
-    all need the library `extra`, which the extra of that name installs.
+    all need the library `extra`, which the extra of that name installs. A mapping gives the
+    library of each name that needs one.
     """
 
     def get(name: str) -> Any:
         if name not in sources:
             errors.refuse(package, name, sys._getframe(1))
-        if extra:
-            _extras.load(extra, extra, f"{package}.{name}")
+        if library := extra.get(name) if isinstance(extra, Mapping) else extra:
+            _extras.load(library, library, f"{package}.{name}")
         module = importlib.import_module(sources[name] or f"{package}.{name}")
         value = module if sources[name] is None else getattr(module, name)
         setattr(sys.modules[package], name, value := errors.guarded(package, name, value))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedcore.keras.networks.model import from_keras_model
     from fedcore.keras.reconstruction.model import ReconstructionDatasetSplitFn, ReconstructionModel
     from fedcore.learning.models.resolving import weights_type_from_model
+    from fedcore.torch.model import from_torch
 
 __all__ = [
     "BatchOutput",
@@ -23,6 +24,7 @@ __all__ = [
     "ReconstructionModel",
     "VariableModel",
     "from_keras_model",
+    "from_torch",
     "functional_model_from_keras",
     "load",
     "load_functional_model",
@@ -47,5 +49,8 @@ __getattr__, __dir__ = lazy_attributes(
         "ReconstructionDatasetSplitFn": "fedcore.keras.reconstruction.model",
         "ReconstructionModel": "fedcore.keras.reconstruction.model",
         "weights_type_from_model": f"{__name__}.resolving",
+        "from_jax": "fedcore.jax.model",
+        "from_torch": "fedcore.torch.model",
     },
+    {"from_jax": "jax", "from_torch": "torch"},
 )
