@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedcore.arrays import Tensor
 from fedcore.runtime.values.columns import Column
-from fedcore.torch import namespace, randomness
+from fedcore.torch import namespace, randomness, twins
 from fedcore.torch.optimizers import Stepper
 from fedcore.types.arrays import Array
 
@@ -34,11 +34,13 @@ class Job:
         arrays = [namespace.namespace_of(tensor).to_host(tensor) for tensor in trainable]
         distinct = range(max(map(len, arrays), default=1))
         keys = [randomness.key_of([row(x, client) for x in arrays]) for client in distinct]
-        return np.broadcast_to(np.array(keys, np.uint64), len(self.data))
+        own = np.array(keys, np.uint64) + randomness.mixed(twins.ranks_in_chunk())
+        return np.broadcast_to(own, len(self.data))
 
-    def step_keys(self, clients: Array | slice, step: int, leaves: Sequence[Array]) -> Array:
-        """The keys of these clients' batches. None depends on the other clients."""
-        return randomness.keys_after(randomness.mixed(self.keys[clients] + np.uint64(step)), leaves)
+    def step_keys(self, clients: Array | slice, steps: Any, leaves: Sequence[Array]) -> Array:
+        """The keys of these clients' batches, after so many steps."""
+        first = self.keys[clients] + np.asarray(steps, np.uint64)
+        return randomness.keys_after(randomness.mixed(first), leaves)
 
 
 class Outcome(NamedTuple):

@@ -14,7 +14,11 @@ from fedcore.runtime.language import CompiledPass, Values
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
 from fedcore.torch import namespace
+from fedcore.torch.twins import Twins
+from fedcore.types import SequenceType
 
+# The key under which a run's chunks find its `Twins` among the values.
+_TWINS: Any = object()
 _setting_threads = threading.Lock()
 
 
@@ -42,11 +46,14 @@ def on_device(device: torch.device) -> EagerLanguage:
 class _TorchPass(EagerPass):
     def run(self, values: Values, clients: range, threads: int) -> list[Any]:
         takes_turns = any(isinstance(function.pace, InTurn) for function in self._functions)
-        return super().run(values, clients, 1 if takes_turns else threads)
+        inputs = (slot for slot in self.step.block.parameters if isinstance(slot.type, SequenceType))
+        twins = Twins([values[slot] for slot in inputs], len(clients))
+        return super().run({**values, _TWINS: twins}, clients, 1 if takes_turns else threads)
 
     def _outputs(self, values: Values, rows: range) -> dict[Slot, Leaf]:
         _set_own_threads(max(workers.available_cores() // workers.busy_threads(), 1))
-        return super()._outputs(values, rows)
+        with values[_TWINS].running(rows):
+            return super()._outputs(values, rows)
 
 
 def _set_own_threads(count: int) -> None:

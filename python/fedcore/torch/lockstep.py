@@ -3,7 +3,6 @@
 Whatever it cannot do as a plain loop would, it raises an error for, and the caller then loops.
 """
 
-import copy
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,7 @@ from fedcore.runtime.sequences.reading import ClientBatches, Turn
 from fedcore.torch import internals, jobs, randomness, vectorising
 from fedcore.torch.jobs import Job, Outcome
 from fedcore.torch.replicas import Blueprint, Replica, are_equal
-from fedcore.torch.vectorising import has_axis
+from fedcore.torch.rows import Rows, taken
 from fedcore.types.arrays import Array
 
 
@@ -45,61 +44,6 @@ def _parts(turn: Turn, most_numbers: int) -> Iterator[Turn]:
         yield Turn(turn.members[part], [leaf[part] for leaf in turn.leaves])
 
 
-class _Rows:
-    """A nest for each client, whose tensors with an axis are rows of tensors for all the clients.
-
-    Its other leaves, and its structure, are the same for all who have taken as many steps.
-    """
-
-    def __init__(self, first: Any, count: int) -> None:
-        self._count = count
-        self._tensors: dict[Any, Tensor] = {}
-        self._forms: dict[int, Any] = {}
-        # The paths of the tensors that have all rows, and share no memory.
-        self._writable: set[Any] = set()
-        self.put(0, None, first)
-
-    def get(self, steps: int, members: Tensor | None) -> Any:
-        """`members` is None for everyone. A tensor with a row for each may be written to."""
-
-        def leaf(path: Any, noted: Any) -> Any:
-            if noted is not ...:
-                return noted.clone() if isinstance(noted, torch.Tensor) else copy.copy(noted)
-            if members is None:
-                return self._tensors[path]
-            return _taken(self._tensors[path], members)
-
-        form = self._forms[steps]
-        flat = [leaf(*pair) for pair in structure.flatten_with_path(form)]
-        return structure.pack_sequence_as(form, flat)
-
-    def put(self, steps: int, members: Tensor | None, nest: Any) -> None:
-        self._forms[steps] = structure.map_structure(lambda x: ... if has_axis(x) else x, nest)
-        if members is None:
-            self._forms = {steps: self._forms[steps]}
-        for path, leaf in structure.flatten_with_path(nest):
-            if has_axis(leaf) and members is None:
-                self._tensors[path] = leaf
-                self._writable.discard(path)
-            elif has_axis(leaf):
-                if path not in self._writable:
-                    old = self._tensors.get(path, leaf[:1])
-                    self._tensors[path] = old.expand(self._count, *old.shape[1:]).clone()
-                    self._writable.add(path)
-                rows = leaf.expand(len(members), *leaf.shape[1:])  # type: ignore[arg-type]
-                self._tensors[path].index_copy_(0, members, rows)
-
-    def last(self, field: int) -> list[Tensor]:
-        """Everyone's tensors in a field that is always a list of them."""
-        return [x for path, x in self._tensors.items() if path[0] == field]
-
-
-def _taken(tensor: Tensor, members: Tensor | None) -> Tensor:
-    if members is None or (len(tensor) == 1 and len(members) > 1):
-        return tensor
-    return tensor.clone() if len(tensor) == 1 else tensor.index_select(0, members)
-
-
 class _Chunk:
     def __init__(self, blueprint: Blueprint, job: Job, replica: Replica) -> None:
         self._blueprint, self._job, self._replica = blueprint, job, replica
@@ -111,8 +55,9 @@ class _Chunk:
         if job.stepper:
             replica.load([tensor[0] for tensor in job.weights])
             state, self._step = job.stepper.together(replica.trainable)
-        statistics = [self._weights[place] for place in self._moving]
-        self._rows = _Rows((trainable, statistics, state), count)
+        self._trainable, self._states = Rows(trainable, count), Rows(state, count)
+        self._statistics = Rows([self._weights[place] for place in self._moving], count)
+        self._has_state = bool(state)
         summed = trainable if job.training and not job.stepper else ()
         self._sums = [x.new_zeros(count, *x.shape[1:]) for x in summed]
         self._examples, self._batches = np.zeros((2, count), np.int64)
@@ -121,39 +66,54 @@ class _Chunk:
 
     def take(self, clients: Array, leaves: Sequence[Array]) -> None:
         """One step of these clients."""
-        job, library, count = self._job, self._blueprint.library, len(clients)
+        job = self._job
         if not (rows := self._blueprint.form.rows([leaf.shape[1:] for leaf in leaves])):
             return
-        members = None if count == len(job.data) else library.from_host(clients)
-        steps = int(self._batches[clients[0]])
-        if (self._batches[clients] != steps).any():
-            raise RefusedError("has clients that are out of step")
-        trainable, statistics, state = self._rows.get(steps, members)
-        flat = [*trainable, *(_taken(x, members) for x in self._weights[job.trainable_count :])]
-        for place, tensor in zip(self._moving, statistics, strict=True):
-            flat[place] = vectorising.for_each(tensor, count)
+        members = self._members(clients)
+        trainable = self._trainable.get(members)
+        flat = [*trainable, *(taken(x, members) for x in self._weights[job.trainable_count :])]
+        for place, tensor in zip(self._moving, self._statistics.get(members), strict=True):
+            flat[place] = tensor.expand(len(clients), *tensor.shape[1:])
 
-        gradients, statistics, parts = self._evaluate(flat, leaves, rows, clients, steps)
+        gradients, statistics, parts = self._evaluate(flat, leaves, rows, clients)
+        self._statistics.put(members, statistics)
         for total, part in zip(self._totals, parts, strict=True):
             _add(total, members, part.to(total.dtype))
         for total, gradient in zip(self._sums, gradients, strict=False):
             if gradient is not None:
                 _add(total, members, gradient, rows)
         if job.stepper:
-            gradients = self._adjusted(gradients, trainable, members)
-            state, trainable = self._step(state, trainable, gradients, count)
-        self._rows.put(steps + 1, members, (list(trainable), statistics, state))
+            self._descend(clients, trainable, self._adjusted(gradients, trainable, members))
         self._examples[clients] += rows
         self._batches[clients] += 1
 
+    def _members(self, clients: Array) -> Tensor | None:
+        is_everyone = len(clients) == len(self._job.data)
+        return None if is_everyone else self._blueprint.library.from_host(clients)
+
+    def _descend(self, clients: Array, trainable: list[Tensor], gradients: list[Any]) -> None:
+        """Clients share an optimizer's call if they have taken as many steps."""
+        steps = self._batches[clients] * self._has_state
+        if (steps != steps[0]).any():
+            for number in np.unique(steps):
+                rows = self._blueprint.library.from_host(own := np.flatnonzero(steps == number))
+                both = ([taken(x, rows) for x in each] for each in (trainable, gradients))
+                self._descend(clients[own], *both)
+            return
+        members, number = self._members(clients), int(steps[0])
+        state = self._states.get(members, number)
+        state, trainable = self._step(state, trainable, gradients, len(clients))
+        self._states.put(members, state, number + self._has_state)
+        self._trainable.put(members, list(trainable))
+
     def _evaluate(
-        self, flat: list[Tensor], leaves: Sequence[Array], rows: int, clients: Array, steps: int
+        self, flat: list[Tensor], leaves: Sequence[Array], rows: int, clients: Array
     ) -> tuple[list[Tensor | None], list[Tensor], list[Tensor]]:
         """The gradients, the statistics, and the batches' parts of the totals."""
         job, replica = self._job, self._replica
         batch = [self._blueprint.library.from_host(leaf) for leaf in leaves]
         writes = list(map(internals.writes_to, flat))
-        keys = functools.partial(job.step_keys, clients, steps, leaves)
+        keys = functools.partial(job.step_keys, clients, self._batches[clients], leaves)
         of_one = functools.partial(_evaluate, replica, job, self._moving, rows, keys)
         gradients, statistics, parts, compared = vectorising.over_clients(
             of_one, (flat, batch), len(clients)
@@ -183,9 +143,9 @@ class _Chunk:
             jobs.adjusted(
                 gradient,
                 trainable[place],
-                _taken(job.weights[place], members),
+                taken(job.weights[place], members),
                 job.proximal_strength,
-                _taken(job.correction[place], members) if job.correction else None,
+                taken(job.correction[place], members) if job.correction else None,
             )
             for place, gradient in enumerate(gradients)
         ]
@@ -195,13 +155,17 @@ class _Chunk:
         if not all(are_equal(self._weights[i], job.weights[i]) for i in self._constants):
             raise RefusedError("writes to its weights")
         if job.stepper:
-            changes = list(map(torch.sub, job.weights, self._rows.last(0)))
+            changes = list(map(_fall, job.weights, self._trainable.get(None)))
         elif job.training:
             divisors = self._blueprint.library.from_host(np.maximum(self._examples, 1))
             for total in changes:
                 total.div_(divisors.reshape(-1, *[1] * (total.ndim - 1)))
-        statistics = dict(zip(self._moving, self._rows.last(1), strict=True))
+        statistics = dict(zip(self._moving, self._statistics.get(None), strict=True))
         return Outcome(changes, self._examples, self._batches, self._totals, statistics)
+
+
+def _fall(start: Tensor, end: Tensor) -> Tensor:
+    return torch.sub(vectorising.laid_out_like(start, end), end)
 
 
 def _add(total: Tensor, members: Tensor | None, part: Tensor, factor: int = 1) -> None:

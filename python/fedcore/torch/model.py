@@ -84,6 +84,7 @@ class TorchModel(seam.Model):
         self._findings = probing.probe(blueprint, self._originals)
         self._first = ModelWeights(*(_mapped(weights.snapshot, part) for part in both))
         self.weights_type = to_type(ModelWeights(*(_mapped(weights.type_of, x) for x in both)))
+        self._specs = tuple(map(weights.type_of, blueprint.trainable_layouts))
         self.data_type = SequenceType(element)
         self.statistics = [place - blueprint.trainable_count for place in blueprint.moving]
         own = dict.fromkeys(metrics.names, usual.mean)
@@ -179,9 +180,8 @@ class TorchModel(seam.Model):
         if isinstance(optimizer, _Native):
             rate = dict(own).get(LEARNING_RATE_KEY)
             return optimizers.Native(optimizer.factory, None if rate is None else float(rate))
-        specs = tuple(map(weights.type_of, self._blueprint.trainable_layouts))
         with using(library):
-            pure, first = cast(seam.PureOptimizer, optimizer).start(own, specs)
+            pure, first = cast(seam.PureOptimizer, optimizer).start(own, self._specs)
         if isinstance(pure, Rule) and pure.is_plain_sgd:
             return optimizers.Descent(float(first[LEARNING_RATE_KEY]))
 

@@ -9,6 +9,7 @@ import torch
 
 from fedcore import checks
 from fedcore.arrays import Tensor
+from fedcore.runtime.values import frozen
 from fedcore.torch import internals, namespace
 from fedcore.types import TensorType, arrays, containers, nests
 from fedcore.types.arrays import Array
@@ -52,10 +53,9 @@ def type_of(tensor: Tensor) -> TensorType:
 
 
 def snapshot(tensor: Tensor) -> Array:
-    """A read-only copy."""
-    array = np.array(namespace.namespace_of(tensor).to_host(tensor), order="C")
-    array.flags.writeable = False
-    return array
+    """A copy, which is frozen if it is large, so that states share it."""
+    array = frozen.freeze(namespace.namespace_of(tensor).to_host(tensor))
+    return array if frozen.is_frozen(array) else np.array(array, order="C")
 
 
 def assign_weights(weights: Any, module: torch.nn.Module) -> None:
