@@ -20,6 +20,7 @@ def leave_out(plan: Plan, arguments: Arguments) -> list[int] | None:
     rosters = list(map(identities, arguments.cohorts))
     if not rosters and (ids := _id_slots(plan)):
         rosters = [found for slot, found in _scalars(plan, arguments) if slot in ids]
+    rosters += arguments.listed
     sizes = [len(set(roster)) for roster in rosters]
     # A dataset that all clients are given beside their own is no client's.
     rosters = [

@@ -15,6 +15,7 @@ from torch.utils import data as torch_data
 import fedcore as tff
 from fedcore.runtime.sequences import tensors
 from fedcore.runtime.sequences.reading import ClientBatches
+from fedcore.torch.model import from_torch
 from fedcore.types.nests import Where
 
 datasets = tff.simulation.datasets
@@ -163,6 +164,31 @@ def test_random_transforms_are_live_and_the_seed_fixes_them(monkeypatch):
         monkeypatch.setattr(tensors, "MAX_BYTES", limit)
         clients = ClientBatches(cohorts[1].column(kind, Where("cohort"))).each()
         assert [list(map(plain, client)) for client in clients] == wanted
+
+
+@pytest.mark.parametrize("draws_globally", [False, True])
+def test_training_on_random_transforms_resumes_exactly(draws_globally, tmp_path):
+    class Network(torch.nn.Linear):
+        def forward(self, x):
+            scale = np.random.random() if draws_globally else 1
+            return super().forward(torch.nn.functional.dropout(x.mul_(scale), 0.5))
+
+    def run(folder, rounds):
+        dataset = Items(lambda row: (X[row] / 72 + sum(noisy(row)[1:]), row % 2))
+        data = ClientData.from_dataset(dataset, OWNERS)
+        source = data.as_data_source(2, epochs=2, shuffle=True, replace=True, seed=0)
+        torch.manual_seed(0)
+        spec = source.federated_type.member.element
+        model = from_torch(Network(3, 2), torch.nn.functional.cross_entropy, spec)
+        optimizer = tff.learning.optimizers.build_sgdm(0.1)
+        process = tff.learning.algorithms.build_weighted_fed_avg(model, optimizer)
+        manager = tff.program.FileProgramStateManager(tmp_path / folder)
+        state = tff.simulation.run_training_process(
+            process, source.selection_fn(12), rounds, program_state_manager=manager
+        )
+        return plain(process.get_model_weights(state).trainable)
+
+    assert run("stopped", 1) != run("stopped", 3) == run("whole", 3)
 
 
 def test_outside_a_round_transforms_draw_as_they_would_alone():

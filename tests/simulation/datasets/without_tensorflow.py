@@ -87,6 +87,9 @@ def check_calls(source):
     assert each([cohort[0], *tensors[1:]]) == wanted
     assert each(cohort[:0]) == []
 
+    count = tff.torch.computation(lambda batches: sum(y.sum() for _, y in batches))
+    assert count(cohort[0]) == wanted[0]
+
 
 def private_process(kind, multiplier):
     add_up = adding_up(kind.member)
@@ -104,7 +107,8 @@ def private_process(kind, multiplier):
 def check_repeats(source):
     process = private_process(source.federated_type, 0.0)
     cohort = source.cohort([4, 0, 4])
-    for given in (cohort, list(cohort), cohort.as_numpy()):
+    first, second = map(list, cohort[:2])
+    for given in (cohort, list(cohort), cohort.as_numpy(), [first, second, first]):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             _, metrics = process.next(process.initialize(), given)
@@ -136,4 +140,8 @@ if __name__ == "__main__":
     for data in (ClientData.from_arrays((X, Y), OWNERS), ClientData.from_dataset(rows, OWNERS)):
         for check in (check_calls, check_repeats, check_a_run):
             check(data.as_data_source(4, shuffle=True, seed=0))
+        assert (
+            tff.to_type(data.element_type_structure)
+            == data.as_data_source().federated_type.member.element
+        )
     print(json.dumps(seen()))

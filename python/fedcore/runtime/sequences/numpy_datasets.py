@@ -23,6 +23,12 @@ class NumpyDataset:
         # A recipe, a column of one, or a `tf.data.Dataset`.
         self._source = source
 
+    @property
+    def type_signature(self) -> SequenceType:
+        source = self._source
+        source = source.form if isinstance(source, Recipe) else source
+        return source.kind if hasattr(source, "kind") else SequenceType(source.element_spec)
+
     def __iter__(self) -> Iterator[Any]:
         column = self._source
         if isinstance(column, Recipe):

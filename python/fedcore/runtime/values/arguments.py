@@ -41,6 +41,8 @@ class Arguments:
         self.cohorts: list[columns.Cohort | list[object]] = []
         # For each of those, the position of its leaf, and the place to name in an error.
         self._cohort_leaves: list[tuple[int, Where]] = []
+        # For the other sequences at the clients, which object each client was given as.
+        self.listed: list[list[int]] = []
         self._counted = where
         # For each sequence that is not at the clients, by its position, a column of one.
         self._single_sequences: dict[int, Column] = {}
@@ -62,7 +64,7 @@ class Arguments:
     def keep_clients(self, positions: list[int]) -> None:
         """Leaves out all other clients."""
         given: Iterable[tuple[Any, Any]] = zip(self.cohorts, self._cohort_leaves, strict=True)
-        self.cohorts, self._cohort_leaves, self.clients = [], [], len(positions)
+        self.cohorts, self._cohort_leaves, self.listed, self.clients = [], [], [], len(positions)
         cohorts = {index: (cohort, where) for cohort, (index, where) in given}
         leaves, self.leaves = self.leaves, []
         for index, leaf in enumerate(leaves):
@@ -179,6 +181,8 @@ class Arguments:
             self.datasets.append(members)
             if at_clients:
                 self._note_cohort(members, where)
+        elif at_clients:
+            self.listed.append(list(map(id, members)))
         if not any(issubclass(found, dataset) for found in classes):
             column = column_of(members, kind, place) if classes == {NumpyDataset} else None
             return listed(range(len(members))) if column is None else column

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fedcore import checks
-from fedcore.runtime.sequences.numpy_datasets import NumpyDataset
+from fedcore import checks, structure
+from fedcore.runtime.sequences.numpy_datasets import NumpyDataset, has_tensorflow
 from fedcore.runtime.values import columns
 from fedcore.simulation.datasets import cells, client_data, populations
 from fedcore.simulation.datasets.client_data import ClientData, Dataset, DatasetFn, Seed
@@ -30,7 +30,9 @@ class ArrayClientData(ClientData):
 
     @property
     def element_type_structure(self) -> Any:
-        return self._population.datasets.element_spec
+        if has_tensorflow():
+            return self._population.datasets.element_spec
+        return structure.map_structure(lambda kind: kind, self._table.example_form.example)
 
     @property
     def serializable_dataset_fn(self) -> DatasetFn:

@@ -1,8 +1,8 @@
 """A map-style data set, such as PyTorch's, which is asked for a row when a client reads it."""
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from fedcore import checks
 from fedcore.runtime import global_generators, workers
 from fedcore.runtime.sequences.forms import Form
+from fedcore.runtime.sequences.tensors import starts_of
 from fedcore.runtime.values import layouts
 from fedcore.simulation.datasets import cells, tables
 from fedcore.simulation.datasets.groups import Groups
@@ -51,6 +52,12 @@ class IndexedRows:
             self.form = Form(_types_of(dataset[0], Where("dataset[0]")))
         # A form arrives in another process without its containers.
         self._element, self._order = self.form.kind.element, layouts.component_order(self.form.kind)
+        kinds = nests.leaf_types(self._element)
+        self._layouts = [(kind.shape, tensors.storage_dtype(kind.dtype)) for kind in kinds]
+        # The most common item needs no walk.
+        self._is_flat = self.form.example == tuple(kinds) and tensors.STRING not in (
+            kind.dtype for kind in kinds
+        )
         self.row_bytes = sum(map(layouts.fixed_size, self.form.components))
         zeros = np.zeros(1, np.int64)
         first = self.load(zeros, zeros + 1, zeros)
@@ -64,26 +71,29 @@ class IndexedRows:
                 raise checks.invalid("dataset[0]", "one result for one seed", "several", advice)
 
     def load(self, rows: Array, lengths: Array, seeds: Array | None) -> list[Array]:
-        stacks = [
-            np.empty((len(rows), *leaf.shape), tensors.storage_dtype(leaf.dtype))
-            for leaf in nests.leaf_types(self._element)
-        ]
-        with contextlib.closing(self._items(rows, lengths, seeds)) as items:
-            for place, (item, where) in enumerate(items):
-                found = nests.flatten(item, self._element, where)
-                for stack, leaf in zip(stacks, found, strict=True):
-                    stack[place, ...] = _as_in_first_row(*leaf)
+        stacks = [np.empty((len(rows), *shape), dtype) for shape, dtype in self._layouts]
+        firsts = (
+            {}
+            if seeds is None
+            else dict(zip(starts_of(lengths).tolist(), seeds.tolist(), strict=True))
+        )
+        with global_generators.lock if seeds is None else global_generators.borrowed():
+            for place, row in enumerate(rows.tolist()):
+                workers.check_stopped()
+                if place in firsts:
+                    global_generators.seed(firsts[place])
+                for stack, leaf in zip(stacks, self._leaves(self._dataset[row], row), strict=True):
+                    stack[place, ...] = leaf
         return [stacks[index] for index in self._order]
 
-    def _items(self, rows: Array, lengths: Array, seeds: Array | None) -> Any:
-        remaining: Iterator[int] = iter(rows.tolist())
-        with global_generators.lock if seeds is None else global_generators.borrowed():
-            for run, length in enumerate(lengths.tolist()):
-                workers.check_stopped()
-                if seeds is not None:
-                    global_generators.seed(int(seeds[run]))
-                for _, row in zip(range(length), remaining, strict=False):
-                    yield self._dataset[row], Where(f"dataset[{row}]")
+    def _leaves(self, item: Any, row: int) -> list[Array]:
+        if type(item) is tuple and self._is_flat:
+            with contextlib.suppress(TypeError, ValueError):
+                found = list(map(arrays.unwrap, item))
+                if [(x.shape, x.dtype) for x in found] == self._layouts:
+                    return found
+        leaves = nests.flatten(item, self._element, Where(f"dataset[{row}]"))
+        return list(itertools.starmap(_as_in_first_row, leaves))
 
 
 def _is_same(a: Array, b: Array) -> bool:
@@ -131,7 +141,7 @@ def _as_in_first_row(value: Any, kind: TensorType, where: Where) -> Array:
         array = _as_array(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{where}: {error}") from None
-    if array.shape != kind.shape and (value is not None):
+    if array.shape != kind.shape and value is not None:
         advice = "Resize or pad the items, or give `from_arrays` a list of rows, which it pads."
         raise checks.invalid(where, f"the shape {kind.shape}, as in row 0", array.shape, advice)
     is_right = array.dtype == kind.dtype and kind.dtype != tensors.STRING
