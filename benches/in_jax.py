@@ -1,10 +1,11 @@
-"""The workloads of `crowd.py`, and `fedavg`, with fedcore's local computations in JAX.
+"""The workloads of `crowd.py`, and `fedavg`, with fedcore in JAX.
 
     python in_jax.py                 each beside hand-written JAX
     python in_jax.py WORKLOAD MODE   one JSON line
 
-In the mode "ready" all clients are padded and on the device beforehand, as they are for the
-hand-written peers. In the mode "drawn" each round draws and pads its cohort.
+In the mode "model" a round of `from_jax` draws its cohort. The others are local computations. In
+"ready" all clients are padded and on the device beforehand, as they are for the hand-written peers.
+In "drawn" each round draws and pads its cohort.
 """
 
 import json
@@ -15,6 +16,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import fedcore as tff
 from peers import tasks
@@ -23,6 +25,7 @@ from timing import report
 
 rng = np.random.default_rng(0)
 REPEATS = 3
+BARS = {("ready", "JAX"): 0.8, ("ready", "DrJAX"): 1, ("model", "Keras"): 1}
 
 
 def owners_of(clients, least, most):
@@ -60,8 +63,14 @@ def histogram(mode):
     return lambda: np.testing.assert_array_equal(total(next_data()), want)
 
 
-def averaging(loss, rate, weights, next_data, kind):
+def averaging(outputs, losses, rate, weights, rows, owners, batch_size, mode):
     """A function that runs one round of FedAvg, and returns the weights."""
+    if mode == "model":
+        return from_jax(outputs, losses, rate, weights, rows, owners, batch_size)
+    next_data, kind = cohorts_of(rows, owners, batch_size, mode)
+
+    def loss(w, x, y, mask):
+        return jnp.sum(mask * losses(outputs(w, x), y)) / jnp.maximum(mask.sum(), 1)
 
     @tff.jax.computation
     def train(weights, data):
@@ -85,18 +94,31 @@ def averaging(loss, rate, weights, next_data, kind):
     return run
 
 
+def from_jax(outputs, losses, rate, weights, rows, owners, batch_size):
+    data = tff.simulation.datasets.ClientData.from_arrays(rows, owners)
+    source = data.as_data_source(batch_size, replace=False, seed=0)
+    model = tff.learning.models.from_jax(weights, outputs, losses, source.federated_type.member)
+    process = tff.learning.algorithms.build_weighted_fed_avg(model, optax.sgd(rate))
+    state, cohorts = process.initialize(), source.iterator()
+
+    def run():
+        nonlocal state
+        state = process.next(state, cohorts.select(owners[-1] + 1)).state
+        return process.get_model_weights(state).trainable
+
+    return run
+
+
 def regression(mode):
     owners = owners_of(100_000, 5, 24)
     x = rng.standard_normal((len(owners), 20), np.float32)
     y = (x.sum(1, keepdims=True) > 0).astype(np.float32)
 
-    def loss(w, x, y, mask):
-        logits = x @ w[0] + w[1]
-        losses = jax.nn.softplus(logits) - y * logits
-        return jnp.sum(mask[:, None] * losses) / jnp.maximum(mask.sum(), 1)
+    def losses(logits, y):
+        return (jax.nn.softplus(logits) - y * logits)[:, 0]
 
     weights = [np.zeros((20, 1), np.float32), np.zeros(1, np.float32)]
-    run = averaging(loss, 0.1, weights, *cohorts_of((x, y), owners, 8, mode))
+    run = averaging(lambda w, x: x @ w[0] + w[1], losses, 0.1, weights, (x, y), owners, 8, mode)
     return lambda: np.testing.assert_array_less(0, run()[0])
 
 
@@ -105,18 +127,17 @@ def fedavg(mode):
     x, y = map(np.concatenate, zip(*clients, strict=True))
     owners = np.repeat(np.arange(len(clients)), [len(labels) for _, labels in clients])
 
-    def loss(w, x, y, mask):
-        logits = jax.nn.relu(x @ w[0] + w[1]) @ w[2] + w[3]
-        losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], 1)[:, 0]
-        return jnp.sum(mask * losses) / jnp.maximum(mask.sum(), 1)
+    def outputs(w, x):
+        return jax.nn.relu(x @ w[0] + w[1]) @ w[2] + w[3]
 
+    losses = optax.softmax_cross_entropy_with_integer_labels
     shapes = [(784, 64), (64,), (64, 10), (10,)]
     weights = [rng.standard_normal(shape, np.float32) / 20 for shape in shapes]
-    before = loss(weights, x, y, np.ones(len(y)))
+    before = losses(outputs(weights, x), y).mean()
     run = averaging(
-        loss, tasks.LEARNING_RATE, weights, *cohorts_of((x, y), owners, tasks.BATCH, mode)
+        outputs, losses, tasks.LEARNING_RATE, weights, (x, y), owners, tasks.BATCH, mode
     )
-    assert loss(run(), x, y, np.ones(len(y))) < before
+    assert losses(outputs(run(), x), y).mean() < before
     return run
 
 
@@ -131,8 +152,11 @@ def measure(workload, mode):
 
 def main():
     for workload in ("histogram", "regression", "fedavg"):
-        commands = {mode: (FEDCORE, __file__, workload, mode) for mode in ("ready", "drawn")}
+        modes = ("ready", "drawn") if workload == "histogram" else ("model", "ready", "drawn")
+        commands = {mode: (FEDCORE, __file__, workload, mode) for mode in modes}
         peers = {"JAX": (PEERS, HERE / "crowd.py", "jax", workload)}
+        if workload == "regression":
+            peers["Keras"] = (FEDCORE, HERE / "crowd.py", "fedcore", workload)
         if workload == "fedavg":
             peers = {
                 n: (PEERS, HERE / "peers" / f"{n.lower()}_fedavg.py") for n in ("JAX", "DrJAX")
@@ -144,8 +168,15 @@ def main():
         times = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
         for mode in commands:
             for peer in peers:
-                bar = {"JAX": 0.8, "DrJAX": 1}[peer] if mode == "ready" else None
-                report(f"{workload}, data {mode}", times[mode], peer, times[peer], bar)
+                label = "from_jax" if mode == "model" else f"data {mode}"
+                if peer != "Keras" or mode == "model":
+                    report(
+                        f"{workload}, {label}",
+                        times[mode],
+                        peer,
+                        times[peer],
+                        BARS.get((mode, peer)),
+                    )
 
 
 if __name__ == "__main__":

@@ -24,6 +24,12 @@ from fedcore.runtime.values.columns import host_array
 from fedcore.types import Type
 
 
+def check_version() -> None:
+    # Before that, a trace's constants change their width with the setting that it is run under.
+    if jax.__version_info__ < (0, 8):
+        raise ImportError(f"JAX: expected version 0.8 or later, found {jax.__version__}.")
+
+
 def wide_numbers() -> contextlib.AbstractContextManager[None]:
     """Keeps JAX from narrowing 64-bit values. It holds for this thread alone."""
     return jax.enable_x64(True)

@@ -52,6 +52,16 @@ class _Jax(Namespace):
             jax.random.wrap_key_data(words, impl="threefry2x32"), x.shape, x.dtype
         )
 
+    def number_from(self, function: Callable[[Any], Any], number: Tensor) -> Tensor:
+        try:
+            return super().number_from(function, number)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            # Python's own `if` and `math` need the number itself.
+            kind = jax.ShapeDtypeStruct((), np.float32)
+            return jax.pure_callback(
+                lambda x: np.float32(function(np.asarray(x)[()])), kind, number
+            )
+
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
     ) -> _Result:

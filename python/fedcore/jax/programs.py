@@ -54,3 +54,9 @@ def _rebuilt(item: Any, owned: Callable[[Any], Any]) -> Any:
     if isinstance(item, np.ndarray | jax.Array) and not isinstance(item, jax.core.Tracer):
         return copy.copy(item)
     return item
+
+
+def is_key(value: Any) -> bool:
+    """Whether an array, or an abstract one, holds random keys."""
+    dtype = getattr(value, "dtype", None)
+    return dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)

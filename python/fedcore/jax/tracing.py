@@ -11,7 +11,7 @@ import numpy as np
 
 from fedcore import checks
 from fedcore.ir import nodes
-from fedcore.jax.language import JAX, JaxFunction, is_wide, wide_numbers
+from fedcore.jax.language import JAX, JaxFunction, check_version, is_wide, wide_numbers
 from fedcore.runtime.values import layouts
 from fedcore.tracing import computation as computations
 from fedcore.tracing import local_results
@@ -29,9 +29,7 @@ def computation(*args: object) -> object:
     function that has parameters is traced for each type that it is called on. A function with a
     64-bit parameter is traced with `jax_enable_x64`, and any other with your own setting.
     """
-    # Before that, a trace's constants change their width with the setting that it is run under.
-    if jax.__version_info__ < (0, 8):
-        raise ImportError(f"JAX: expected version 0.8 or later, found {jax.__version__}.")
+    check_version()
     return computations.wrap(_trace, args)
 
 

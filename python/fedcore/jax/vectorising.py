@@ -16,26 +16,35 @@ _LEAST_HOST_LANES = 16
 _OPEN_ENDED = {"while", "random_gamma"}
 
 
-def lanes_for(program: Any) -> tuple[int, str]:
-    """The most clients that should go through one `vmap` of `program`, and words for `explain`."""
+def lanes_for(program: Any, factor: int = 1) -> tuple[int, str]:
+    """The most clients that should go through one `vmap` of `program`, and words for `explain`.
+
+    If they are small enough for one, `factor` times the usual number do.
+    """
     budget = _HOST_STEP_BYTES if windows.is_on_host() else _DEVICE_STEP_BYTES
     lanes = budget // max(programs.bytes_made(program.jaxpr), 1)
     is_large = lanes < (_LEAST_HOST_LANES if windows.is_on_host() else 2)
-    reason = _hazard(program) or ("clients are large" if is_large else _refusal(program))
-    return (1, f"looped, because {reason}") if reason else (lanes, "vectorised")
+    reason = hazard(program) or ("clients are large" if is_large else _refusal(program))
+    return (1, f"looped, because {reason}") if reason else (factor * lanes, "vectorised")
 
 
-def _hazard(program: Any) -> str | None:
-    """Why `vmap` might change a result, or never end."""
+def outside_reach(program: Any) -> str | None:
+    """What in `program` could see, outside JAX, the values that are computed only to be dropped."""
     if program.effects:
-        return "it has effects"
+        return "effects"
+    has_calls = any("vmap_method" in item.params for item in programs.equations(program.jaxpr))
+    return "calls of code outside JAX" if has_calls else None
+
+
+def hazard(program: Any) -> str | None:
+    """Why `vmap` might change a result, or never end."""
+    if found := outside_reach(program):
+        return f"it has {found}"
     for equation in programs.equations(program.jaxpr):
         name = equation.primitive.name
-        if "vmap_method" in equation.params:
-            return "it calls code outside JAX"
         if name == "custom_vmap_call":
             return "it has its own rule for vmap"
-        if name in ("rng_bit_generator", "rng_uniform") or _uses_other_keys(equation):
+        if name in ("rng_bit_generator", "rng_uniform") or uses_other_keys(equation):
             return "vmap would change its random numbers"
         # Under `vmap` all clients run every branch, and a loop's body until the last one is done.
         is_guard = name in ("cond", "while") and "branches_platforms" not in equation.params
@@ -44,10 +53,10 @@ def _hazard(program: Any) -> str | None:
     return None
 
 
-def _uses_other_keys(equation: Any) -> bool:
-    dtypes = (getattr(operand.aval, "dtype", None) for operand in equation.invars)
-    keys = (x for x in dtypes if x is not None and jax.dtypes.issubdtype(x, jax.dtypes.prng_key))
-    return any(str(dtype) != "key<fry>" for dtype in keys)
+def uses_other_keys(equation: Any) -> bool:
+    """Whether it takes keys of another generator than JAX's default."""
+    keys = (operand.aval for operand in equation.invars if programs.is_key(operand.aval))
+    return any(str(key.dtype) != "key<fry>" for key in keys)
 
 
 def _may_not_end(jaxpr: Any) -> bool:

@@ -1,0 +1,1 @@
+"""How the clients of a `from_jax` model train."""
