@@ -5,6 +5,7 @@ size differs. Along it, all entries of the first row come before those of the se
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 _ELEMENTWISE = frozenset(
@@ -109,10 +110,12 @@ def keeps_apart(equation: Any, given: Axes, made: Axes) -> bool:
     if name == "gather":
         return _gathers_within_rows(equation, given)
     is_whole = axis is not None and given[0] == result and before[axis] == after[result]
-    if name in ("slice", "dynamic_slice"):
+    if name in ("slice", "dynamic_slice", "tile"):
         return is_whole
     if name == "dynamic_update_slice":
         return is_whole and given[1] == axis and equation.invars[1].aval.shape[axis] == before[axis]
+    if name in ("scatter", "scatter-add"):
+        return is_whole and _scatters_within_rows(equation, given)
     if name == "pad":
         return is_whole and not any(settings["padding_config"][axis])
     if name in ("reduce_window_max", "reduce_window_min", "reduce_window_sum"):
@@ -129,7 +132,19 @@ def _takes_repeats(gather: Any, given: Axes) -> bool:
 
 def _gathers_within_rows(equation: Any, given: Axes) -> bool:
     numbers, (table, indices) = equation.params["dimension_numbers"], given
-    if table is None or table in numbers.operand_batching_dims:
-        return indices is not None and _takes_repeats(equation, given)
+    if table is None:
+        return _takes_repeats(equation, given)
+    if table in numbers.operand_batching_dims:
+        return True
     is_whole = equation.params["slice_sizes"][table] == equation.invars[0].aval.shape[table]
     return indices is None and is_whole and table not in numbers.start_index_map
+
+
+def _scatters_within_rows(equation: Any, given: Sequence[Any]) -> bool:
+    numbers, (table, indices, updates) = equation.params["dimension_numbers"], given
+    if table in numbers.operand_batching_dims:
+        return True
+    if indices is not None or updates is None or table in numbers.scatter_dims_to_operand_dims:
+        return False
+    shapes = [operand.aval.shape for operand in equation.invars]
+    return updates in numbers.update_window_dims and shapes[2][updates] == shapes[0][table]
