@@ -1,52 +1,20 @@
-"""FedAvg in JAX and optax on scikit-learn's handwritten digits. It never loads TensorFlow."""
+"""FedAvg of a Flax network on scikit-learn's handwritten digits. It never loads TensorFlow."""
 
 import argparse
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from sklearn.datasets import load_digits
 
 import fedcore as tff
 
-client_optimizer, server_optimizer = optax.sgd(0.1), optax.sgd(1.0, momentum=0.8)
+HELD_OUT = 300
 
 
-def logits(weights: Any, pixels: Any) -> Any:
-    hidden = jax.nn.relu(pixels @ weights["w1"] + weights["b1"])
-    return hidden @ weights["w2"] + weights["b2"]
-
-
-def loss(weights: Any, pixels: Any, labels: Any, mask: Any) -> Any:
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits(weights, pixels), labels)
-    return jnp.sum(losses * mask) / jnp.maximum(mask.sum(), 1)
-
-
-@tff.jax.computation
-def train(weights: Any, data: Any) -> Any:
-    """One client's change, and its number of examples. Plain SGD ignores an empty batch."""
-
-    def step(state: Any, batch: Any) -> Any:
-        slopes = jax.grad(loss)(state[0], batch["pixels"], batch["labels"], batch["mask"])
-        updates, optimizer_state = client_optimizer.update(slopes, state[1])
-        return (optax.apply_updates(state[0], updates), optimizer_state), None
-
-    (trained, _), _ = jax.lax.scan(step, (weights, client_optimizer.init(weights)), data)
-    return jax.tree.map(jnp.subtract, weights, trained), data["mask"].sum(dtype=np.float32)
-
-
-@tff.jax.computation
-def apply_change(state: Any, change: Any) -> Any:
-    updates, optimizer_state = server_optimizer.update(change, state[1])
-    return optax.apply_updates(state[0], updates), optimizer_state
-
-
-def type_of(nest: Any, placement: Any) -> tff.FederatedType:
-    first = int(placement == tff.CLIENTS)
-    member = jax.tree.map(lambda x: tff.TensorType(x.dtype, x.shape[first:]), nest)
-    return tff.FederatedType(member, placement)
+def accuracy(logits: Any, labels: Any) -> Any:
+    return logits.argmax(-1) == labels
 
 
 def main() -> None:
@@ -55,30 +23,36 @@ def main() -> None:
     rng, digits = np.random.default_rng(0), load_digits()
     order = rng.permutation(len(digits.target))
     pixels, labels = np.float32(digits.data / 16)[order], np.int32(digits.target)[order]
-    held_out = 300
 
-    examples = {"pixels": pixels[held_out:], "labels": labels[held_out:]}
-    owners = rng.integers(0, 50, len(labels) - held_out)
+    owners = rng.integers(0, 50, len(labels) - HELD_OUT)
+    examples = pixels[HELD_OUT:], labels[HELD_OUT:]
     clients = tff.simulation.datasets.ClientData.from_arrays(examples, owners)
-    cohorts = clients.as_data_source(10, shuffle=True, replace=False, seed=0).iterator()
+    source = clients.as_data_source(10, shuffle=True, replace=False, seed=0)
 
-    def next_data() -> Any:
-        arrays, mask = cohorts.select(10).padded()
-        return {**arrays, "mask": mask}
+    rngs = nnx.Rngs(0)
+    network = nnx.Sequential(
+        nnx.Linear(64, 64, rngs=rngs),
+        nnx.relu,
+        nnx.Dropout(0.1, rngs=rngs),
+        nnx.Linear(64, 10, rngs=rngs),
+    )
+    model = tff.learning.models.from_jax(
+        network,
+        apply_fn=None,
+        loss=optax.softmax_cross_entropy_with_integer_labels,
+        input_spec=source.federated_type.member.element,
+        metrics=[accuracy],
+    )
+    process = tff.learning.algorithms.build_weighted_fed_avg(
+        model, optax.sgd(0.1), optax.sgd(1.0, momentum=0.8)
+    )
+    rounds = parser.parse_args().rounds
+    state = tff.simulation.run_training_process(process, source.selection_fn(10), rounds)
 
-    shapes = {"w1": (64, 32), "b1": (32,), "w2": (32, 10), "b2": (10,)}
-    weights = {name: rng.standard_normal(shape, np.float32) / 8 for name, shape in shapes.items()}
-    state = weights, server_optimizer.init(weights)
-
-    @tff.federated_computation(type_of(state, tff.SERVER), type_of(next_data(), tff.CLIENTS))
-    def one_round(state: Any, data: Any) -> Any:
-        changes, counts = tff.federated_map(train, (tff.federated_broadcast(state[0]), data))
-        return tff.federated_map(apply_change, (state, tff.federated_mean(changes, counts)))
-
-    for _ in range(parser.parse_args().rounds):
-        state = one_round(state, next_data())
-    guesses = logits(state[0], pixels[:held_out]).argmax(1)
-    print(f"Held-out accuracy: {100 * np.mean(guesses == labels[:held_out]):.1f}%")
+    process.get_model_weights(state).assign_weights_to(network)
+    network.eval()
+    right = accuracy(network(pixels[:HELD_OUT]), labels[:HELD_OUT])
+    print(f"Held-out accuracy: {100 * right.mean():.1f}%")
 
 
 if __name__ == "__main__":

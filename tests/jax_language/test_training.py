@@ -145,6 +145,32 @@ def test_mime_lite(base):
     )
 
 
+def test_scaffold():
+    params, server = PARAMS, jax.tree.map(np.zeros_like, PARAMS)
+    controls = [server] * len(CLIENTS)
+    for _ in range(2):
+        ends = []
+        for client, batches in enumerate(CLIENTS):
+            term = jax.tree.map(np.subtract, server, controls[client])
+            ends.append(trained(params, optax.sgd(0.1), batches, extra=lambda _, term=term: term))
+            span = 0.1 * len(batches)
+            controls[client] = jax.tree.map(
+                lambda x, y, t, span=span: (x - y) / span - t, params, ends[-1], term
+            )
+        params, server = mean(ends, None), mean(controls, None)
+    assert_close(after(algorithms.build_scaffold(model(), 0.1, 5), [COHORT] * 2).trainable, params)
+
+
+@pytest.mark.parametrize("is_on_host", [True, False])
+def test_large_clients_and_a_devices_path(is_on_host, monkeypatch):
+    monkeypatch.setattr("fedcore.jax.vectorising._HOST_STEP_BYTES", 1)
+    monkeypatch.setattr("fedcore.jax.training.steps._HOST_CALL_BYTES", 128)
+    monkeypatch.setattr("fedcore.jax.windows.is_on_host", lambda: is_on_host)
+    process = algorithms.build_weighted_fed_avg(model(), optax.adam(0.1))
+    assert_close(after(process).trainable, by_hand(PARAMS, optax.adam(0.1)))
+    assert ("clients are large" in tff.explain(process.next)) == is_on_host
+
+
 def test_metrics_in_training_and_evaluation():
     made = model(metrics=[accuracy])
     wanted = [accuracy(linear(PARAMS, X), Y).mean(), entropy(linear(PARAMS, X), Y).mean(), 27, 9]
@@ -158,6 +184,8 @@ def test_metrics_in_training_and_evaluation():
     ):
         assert list(metrics) == ["accuracy", "loss", "num_examples", "num_batches"]
         assert_close(list(metrics.values()), wanted)
+    each = algorithms.build_per_client_eval(made)(made.first_weights(), COHORT)
+    assert_close(each["loss"], np.bincount(OWNERS, entropy(linear(PARAMS, X), Y)) / SIZES)
 
 
 def unit(params, x):
