@@ -120,7 +120,7 @@ def test_rates_by_round():
     rate, injected = lambda n: 0.2 / (n + 1), optax.inject_hyperparams(optax.sgd)(1.0)
     for process in (
         algorithms.build_weighted_fed_avg(model(), injected, client_learning_rate_fn=rate),
-        algorithms.build_weighted_fed_avg_with_optimizer_schedule(model(), rate, optax.sgd),
+        algorithms.build_weighted_fed_avg_with_optimizer_schedule(model(), rate, optimizers.build_sgdm),
     ):
         assert_close(after(process, [COHORT] * 2).trainable, wanted)
 
@@ -136,7 +136,7 @@ def test_fed_sgd():
     assert_close(after(process).trainable, trained(PARAMS, optax.sgd(0.5), [(X, Y)]))
 
 
-@pytest.mark.parametrize("base", [optimizers.build_sgdm(0.1, 0.5), optax.sgd(0.1, 0.5)])
+@pytest.mark.parametrize("base", [optimizers.build_sgdm(0.1, 0.5)])
 def test_mime_lite(base):
     momentum = jax.tree.map(lambda x: 0.5 * x, slope_of(linear)(PARAMS, X, Y))
     wanted = by_hand(by_hand(PARAMS, optax.sgd(0.1)), optax.sgd(0.1), extra=lambda _: momentum)

@@ -18,7 +18,9 @@ from fedcore.backends.ray import balancing, parcels, pools, worker
 create = tff.backends.ray.create_ray_execution_context
 
 
-@pytest.mark.parametrize("file", ["on_cluster.py", "on_uneven_workers.py", "without_tensorflow.py"])
+@pytest.mark.parametrize(
+    "file", ["on_cluster.py", "jax_models.py", "on_uneven_workers.py", "without_tensorflow.py"]
+)
 def test_on_a_cluster_of_two_nodes(file):
     if not shutil.which("unshare") or subprocess.run(loopback.in_new_namespace("true")).returncode:
         give_up = pytest.fail if os.environ.get("FEDCORE_REQUIRE_CLUSTER") else pytest.skip
