@@ -36,7 +36,7 @@ def test_a_bad_client_is_dropped_and_an_integer_statistic_is_rounded():
 
 def test_both_evaluations_give_nan_without_examples():
     model = eager.Linear()
-    found = algorithms.build_per_client_eval(model)(model.first_weights(), DATA)
+    found = algorithms.build_per_client_eval(model)(eager.ModelWeights.from_model(model), DATA)
     losses = [np.mean(y**2) if len(y) else np.nan for _, y in ROWS]
     np.testing.assert_allclose([found["loss"], found["rmse"] ** 2], [losses] * 2, rtol=1e-5)
     process = algorithms.build_fed_eval(model)
@@ -57,10 +57,8 @@ def test_a_finalizer_for_a_model_runs_plain_python_and_a_rate_may_change_its_cla
         output = finalizer.next(finalizer.initialize(), model.first_weights(), update)
         np.testing.assert_allclose(output.result.trainable[0], moved)
         assert output.measurements == {"largest": size}
-    rates = [0, np.float64(0.05)]
-    process = algorithms.build_weighted_fed_avg(
-        model, eager.SGD, client_learning_rate_fn=rates.__getitem__
-    )
+    rates = {0: 0, 1: np.float64(0.05)}
+    process = algorithms.build_weighted_fed_avg(model, eager.SGD, client_learning_rate_fn=rates.get)
     expected, _ = linear.descend(np.zeros((3, 1)), ROWS[0], 0.05)
     np.testing.assert_allclose(eager.run(process, DATA[:1])[0].trainable[0], expected, rtol=1e-5)
 

@@ -27,6 +27,9 @@ class TensorFlow(Framework):
     def user_function(self, function: Function) -> Function:
         return with_autograph(function)
 
+    def user_schedule(self, schedule: Function) -> Function:
+        return with_autograph(schedule)
+
     def server_optimizer(self, given: object, argument: str) -> AnyOptimizer:
         return adapting.AtServer(adapting.as_optimizer(given, argument, self.traits), self.traits)
 

@@ -31,11 +31,15 @@ class Framework:
         return formula(function, *types)
 
     def user_function(self, function: Function) -> Function:
-        """A user's code for the server, such as a schedule, so that a formula can call it.
+        """A user's code for the server, such as a finalizer, so that a formula can call it.
 
         It runs eagerly on nests of NumPy arrays, first on zeros to find its result's type.
         """
         return on_arrays(function)
+
+    def user_schedule(self, schedule: Function) -> Function:
+        """The same for a function of the round's number, which it gets as Python's integer."""
+        return on_arrays(lambda number: schedule(int(number)))
 
     def server_optimizer(self, given: object, argument: str) -> AnyOptimizer:
         """What a user gave. A subclass adapts its framework's, and passes the others on.

@@ -13,9 +13,9 @@ from fedcore.runtime.formulas import formula
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.intrinsics import federated_map
 from fedcore.tracing.values import Value
-from fedcore.types import tensors
+from fedcore.types import TensorType, tensors
 
-# A user's code on the round's number, an int32 scalar that starts at 0.
+# A user's code on the round's number, which starts at 0. It is a tensor only in TensorFlow.
 RateFn: TypeAlias = Callable[[Tensor], Scalar]
 
 
@@ -26,9 +26,13 @@ def by_round(framework: Framework, schedule: RateFn, argument: str) -> Computati
     first_dtype: list[Any] = []
 
     def learning_rate(round_number: Tensor) -> Tensor:
-        rate = framework.user_function(schedule)(round_number)
-        if not xp.is_tensor(rate) or xp.shape(rate) not in ((), (None,)):
+        rate = framework.user_schedule(schedule)(round_number)
+        if not xp.is_tensor(rate):
             raise checks.mismatch(f"{argument}, result", "a number", checks.brief(rate))
+        # A shape of (None,) stands for an unknown rank too.
+        if xp.shape(rate) not in ((), (None,)) or not tensors.is_numeric(xp.dtype(rate)):
+            found = TensorType(xp.dtype(rate), xp.shape(rate))
+            raise checks.mismatch(f"{argument}, result", "a number", found)
         if not first_dtype:
             first_dtype.append(dtype_for(rate))
         return xp.astype(rate, first_dtype[0])

@@ -73,7 +73,7 @@ def build_weighted_mime_lite(
         metrics_aggregator: By default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
-            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
+            number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:

@@ -41,8 +41,8 @@ def build_weighted_fed_avg_with_optimizer_schedule(
     Args:
         model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
             such as `from_keras_model`'s, or a `FunctionalModel`.
-        client_learning_rate_fn: From the round's number, an int32 scalar that starts at 0, to the
-            rate. For a Keras model it is TensorFlow code.
+        client_learning_rate_fn: From the round's number, which starts at 0, to the rate. For a
+            Keras model it is TensorFlow code on an int32 tensor.
         client_optimizer_fn: From that rate, as a tensor, to one of `learning.optimizers`.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         model_distributor: Brings the weights to the clients; by default, a broadcast.

@@ -57,7 +57,7 @@ def build_weighted_fed_avg(
             by default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
-            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
+            number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
@@ -114,7 +114,7 @@ def build_unweighted_fed_avg(
             by default, `metrics.sum_then_finalize`.
         loop_implementation: Changes nothing.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
-            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
+            number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
@@ -170,7 +170,7 @@ def build_weighted_fed_prox(
         loop_implementation: Changes nothing.
         as_published: False gives TFF 0.87's term, of the opposite sign.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
-            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
+            number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:
@@ -225,7 +225,7 @@ def build_unweighted_fed_prox(
         loop_implementation: Changes nothing.
         as_published: False gives TFF 0.87's term, of the opposite sign.
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
-            number, an int32 scalar that starts at 0. For a Keras model it is TensorFlow code.
+            number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
 
     Returns:

@@ -20,9 +20,11 @@ def as_model(model_fn: object) -> Model:
     package = bridges.package_for(made)
     if package == "keras":
         return bridges.load(package).model_of(model_fn, made)
-    advice = "For PyTorch or JAX, use learning.models.from_torch or from_jax."
     if package is not None:
         advice = f"Wrap it with learning.models.{_WRAPPERS[package]}."
+        expected = f"a model of {_WRAPPERS[package]}"
+        raise checks.mismatch("model_fn", expected, f"a bare {type(made).__name__}", advice)
+    advice = "For PyTorch or JAX, use learning.models.from_torch or from_jax."
     if made is model_fn:
         raise checks.mismatch("model_fn", _EXPECTED, checks.brief(made), advice)
     raise checks.mismatch("model_fn, result", "a VariableModel", checks.brief(made), advice)

@@ -23,8 +23,13 @@ class ModelWeights(NamedTuple):
     def from_model(cls, model: Any) -> ModelWeights:
         """The weights of a PyTorch module or a Flax NNX model, or a TensorFlow model's variables.
 
-        That is a `VariableModel` or a Keras model, whose random seeds are left out.
+        That is a `VariableModel` or a Keras model, whose random seeds are left out. Of what
+        `from_torch` and `from_jax` give, they are the first weights.
         """
+        from fedcore.learning.model import Model  # It imports this module.
+
+        if isinstance(model, Model):
+            return model.first_weights()
         return cls(*_bridge_to(model).weights_of(model))
 
     @classmethod
@@ -35,7 +40,7 @@ class ModelWeights(NamedTuple):
 
     @unconverted
     def assign_weights_to(self, model: Any) -> None:
-        """Copies these weights into any model that `from_model` takes: all of them, or none."""
+        """Copies these weights into a framework's model or a `VariableModel`: all, or none."""
         _bridge_to(model).assign_weights(self, model)
 
     def convert_variables_to_arrays(self) -> ModelWeights:
