@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -104,7 +105,8 @@ def filled(spec: Any, value: Scalar, shape: Any = None) -> Tensor:
 def _is_traced(value: object) -> bool:
     """Whether it stands for a number that is not known yet."""
     is_symbolic = tensors.tensorflow_class("is_symbolic_tensor")
-    return bool(is_symbolic and is_symbolic(value)) or isinstance(value, Stacked)
+    tracer = getattr(sys.modules.get("jax.core"), "Tracer", Stacked)
+    return bool(is_symbolic and is_symbolic(value)) or isinstance(value, Stacked | tracer)
 
 
 def checked(**numbers: Any) -> dict[str, Any]:
