@@ -16,6 +16,7 @@ BENCHMARKS = [
     "heavy_hitters",
     "population",
     "in_jax",
+    "fleets",
     "cliffs",
     "scaling",
     "tenfold",

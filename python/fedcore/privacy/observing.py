@@ -44,6 +44,14 @@ class DrawWithReplacement:
 
 
 @dataclasses.dataclass(frozen=True)
+class Thinning:
+    """Only `kept` of `cohort` take part. Whether one does depends on no other client."""
+
+    cohort: Sequence[object]
+    kept: Sequence[object]
+
+
+@dataclasses.dataclass(frozen=True)
 class Noise:
     """Noise on a sum, as a multiple of the most that one client can move that sum."""
 
@@ -60,6 +68,18 @@ def listening(listener: Callable[[object], None]) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def overhearing(listener: Callable[[object], None]) -> contextlib.AbstractContextManager[None]:
+    """As `listening`, but whoever listened before still hears everything."""
+    earlier = _listener.get()
+
+    def both(event: object) -> None:
+        listener(event)
+        if earlier is not None:
+            earlier(event)
+
+    return listening(both)
 
 
 def tell(event: object) -> None:

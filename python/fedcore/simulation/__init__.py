@@ -17,6 +17,8 @@ from fedcore.simulation.training_loop import (
 )
 
 if TYPE_CHECKING:
+    from fedcore.learning.fleets.devices import Devices
+    from fedcore.learning.fleets.synchronous import SynchronousRounds
     from fedcore.simulation import baselines, datasets, models
     from fedcore.simulation.composing import (
         SequenceTypeNotAssignableError,
@@ -33,10 +35,12 @@ __all__ = [
     "ROUND_TIME_KEY",
     "TRAINING_TIME_KEY",
     "ClientStates",
+    "Devices",
     "KeepBest",
     "Patience",
     "SequenceTypeNotAssignableError",
     "SequenceTypeNotFoundError",
+    "SynchronousRounds",
     "baselines",
     "build_uniform_sampling_fn",
     "compose_dataset_computation_with_computation",
@@ -52,6 +56,8 @@ __getattr__, __dir__ = lazy_attributes(
         "baselines": None,
         "datasets": None,
         "models": None,
+        "Devices": "fedcore.learning.fleets.devices",
+        "SynchronousRounds": "fedcore.learning.fleets.synchronous",
         "SequenceTypeNotAssignableError": f"{__name__}.composing",
         "SequenceTypeNotFoundError": f"{__name__}.composing",
         "compose_dataset_computation_with_computation": f"{__name__}.composing",

@@ -2,17 +2,18 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedcore.privacy import bounds
-from fedcore.privacy.observing import Draw, DrawWithReplacement, Noise, Place
+from fedcore.privacy.observing import Draw, DrawWithReplacement, Noise, Place, Thinning
 from fedcore.privacy.record import Record
 from fedcore.privacy.sampling import DeclaredDraw
 from fedcore.program import values
 from fedcore.runtime.calls import Call
+from fedcore.runtime.repeats import identities
 from fedcore.runtime.values import frozen
 
 _NO_NOISE = (
@@ -44,6 +45,7 @@ class ObservedRound:
         self._draws: dict[Place, Draw] = {}
         self._declared: DeclaredDraw | None = None
         self._replaced: list[DrawWithReplacement] = []
+        self._thinning: Thinning | None = None
         self._most_clients = 0
         self._noises: list[Noise] = []
         self._ran_on_draw = True
@@ -57,6 +59,8 @@ class ObservedRound:
             self._replaced.append(event)
         elif isinstance(event, DeclaredDraw):
             self._declared = event
+        elif isinstance(event, Thinning):
+            self._thinning = event
         elif isinstance(event, Call):
             if event.noises or self._noises:
                 self._follow(event)
@@ -72,8 +76,14 @@ class ObservedRound:
         if call.noises:
             self._noises += call.noises
             self._most_clients = max(self._most_clients, call.clients)
-            draws = self._draws.values()
-            self._ran_on_draw &= len(draws) == 1 and all(call.ran_on(d.cohort()) for d in draws)
+            cohorts = [self._thinned(draw.cohort()) for draw in self._draws.values()]
+            self._ran_on_draw &= len(cohorts) == 1 and call.ran_on(cohorts[0])
+
+    def _thinned(self, drawn: Sequence[object]) -> Sequence[object]:
+        """A client that its device keeps away is as one that sends zeros, so the rate holds."""
+        if self._thinning and list(identities(self._thinning.cohort)) == list(identities(drawn)):
+            return self._thinning.kept
+        return drawn
 
     def _trust(self, leaves: Iterator[object]) -> None:
         self._trusted.update((id(leaf), (leaf, self._checksum(leaf))) for leaf in leaves)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedcore.keras.kmeans import build_fed_kmeans
     from fedcore.keras.personalization import build_personalization_eval_computation
     from fedcore.keras.reconstruction.algorithms import build_fed_recon, build_fed_recon_eval
+    from fedcore.learning.algorithms.fed_buff import build_fed_buff
     from fedcore.learning.algorithms.mime_lite import (
         build_mime_lite_with_optimizer_schedule,
         build_unweighted_mime_lite,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from fedcore.learning.algorithms.schedules import build_weighted_fed_avg_with_optimizer_schedule
 
 __all__ = [
+    "build_fed_buff",
     "build_fed_eval",
     "build_fed_kmeans",
     "build_fed_recon",
@@ -45,6 +47,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_attributes(
     __name__,
     {
+        "build_fed_buff": f"{__name__}.fed_buff",
         "build_mime_lite_with_optimizer_schedule": f"{__name__}.mime_lite",
         "build_scaffold": f"{__name__}.scaffold",
         "build_unweighted_mime_lite": f"{__name__}.mime_lite",

@@ -88,7 +88,8 @@ def build_weighted_mime_lite(
         rate_at = rates.by_round(model, client_learning_rate_fn, "client_learning_rate_fn")
         work = _scheduled(clients, work, base_optimizer, rate_at)
     server = model.server_optimizer(server_optimizer, "server_optimizer")
-    return assembly.compose(model, model_distributor, work, updates, server)
+    process = assembly.compose(model, model_distributor, work, updates, server)
+    return _sending_more(process, model, base_optimizer)
 
 
 def build_unweighted_mime_lite(
@@ -146,7 +147,18 @@ def build_mime_lite_with_optimizer_schedule(
     inner = _work(clients, base_optimizer, client_weighting, gradients)
     work = _scheduled(clients, inner, base_optimizer, rate_at)
     server = model.server_optimizer(server_optimizer, "server_optimizer")
-    return assembly.compose(model, model_distributor, work, updates, server)
+    process = assembly.compose(model, model_distributor, work, updates, server)
+    return _sending_more(process, model, base_optimizer)
+
+
+def _sending_more(process: LearningProcess, model: Model, base: AnyOptimizer) -> LearningProcess:
+    """A client also receives the optimizer's slots, and sends its gradient."""
+    trainable = model.weights_type.trainable
+    at_server = model.callable_optimizer(base)
+    first_state = model.server_computation(lambda: at_server.initialize(specs_of(trainable)))
+    assert process._traffic is not None
+    process._traffic = process._traffic.plus(first_state.type_signature.result, trainable)
+    return process
 
 
 def _aggregations(

@@ -16,7 +16,7 @@ from fedcore.learning.models.resolving import as_model
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers import LEARNING_RATE_KEY, build_sgdm
 from fedcore.learning.options import MetricsAggregator, ModelFn, OptimizerLike
-from fedcore.learning.templates import batch_statistics, protection
+from fedcore.learning.templates import batch_statistics, protection, traffic
 from fedcore.learning.templates.clients import ClientFn, ClientOutput, Clients
 from fedcore.learning.templates.processes import (
     FinalizerProcess,
@@ -59,7 +59,14 @@ class ScaffoldState(NamedTuple):
 class ScaffoldProcess:
     """As a `LearningProcess`, but `next` is a Python function: it keeps the clients' controls."""
 
-    def __init__(self, initialize: Computation, one_round: Computation, population: int) -> None:
+    def __init__(
+        self,
+        initialize: Computation,
+        one_round: Computation,
+        population: int,
+        sent: traffic.Traffic,
+    ) -> None:
+        self._traffic = sent
         self._initialize, self._round, self._population = initialize, one_round, population
 
     def initialize(self) -> ScaffoldState:
@@ -182,7 +189,8 @@ def build_scaffold(
         return federated_zip(ScaffoldState(*after)), federated_zip(measurements), controls
 
     one_round = batch_statistics.suited_to(aggregation, scaffold_round)
-    return ScaffoldProcess(initialize, one_round, population)
+    sent = traffic.of_round(model.weights_type, model.weights_type.trainable, clients.averaged)
+    return ScaffoldProcess(initialize, one_round, population, sent.plus(control_type, control_type))
 
 
 def _as_schedule(rate: float | rates.RateFn) -> rates.RateFn:

@@ -32,6 +32,10 @@ def name_of(place: int) -> str:
     return f"weight_{place}"
 
 
+def place_of(name: str) -> int:
+    return int(name.removeprefix("weight_"))
+
+
 def averaged(model: Model, choice: bool | None) -> Sequence[int]:
     """The places of those that the server averages. `choice` is `average_batch_statistics`."""
     if choice is None:

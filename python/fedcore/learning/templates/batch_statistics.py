@@ -13,7 +13,7 @@ from fedcore.aggregators.factory import ranks_clients
 from fedcore.aggregators.robust import limits_norms
 from fedcore.arrays import xp
 from fedcore.ir import nodes
-from fedcore.learning.models.statistics import name_of
+from fedcore.learning.models.statistics import name_of, place_of
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.templates import outliers, protection
 from fedcore.runtime.formulas import formula
@@ -112,6 +112,13 @@ def _are_among(measurements: Type) -> bool:
     if not isinstance(kind, StructType) or KEY not in nests.names_of(kind):
         return False
     return getattr(kind[KEY], "python_container", None) is MeanChanges
+
+
+def places_in(measurements: Any) -> list[int]:
+    """Those of the statistics that client work with this type of measurements sends."""
+    if not _are_among(measurements):
+        return []
+    return [place_of(str(name)) for name in nests.names_of(measurements.member[KEY].by_place)]
 
 
 def applied(weights: Value, measured: Value) -> tuple[Value, Value]:

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 class ModelWork(ClientWorkProcess):
     """Client work that knows what its weights' type does not say, such as their constraints."""
 
+    _takes_only_sequences = False
+
     def __init__(self, model: Model, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.model = model

@@ -52,7 +52,7 @@ class Clients:
     ) -> None:
         self.model = model
         self._aggregator = metrics_aggregator or sum_then_finalize
-        self._averaged = statistics.averaged(model, average_batch_statistics)
+        self.averaged = statistics.averaged(model, average_batch_statistics)
 
     def output(
         self,
@@ -67,8 +67,8 @@ class Clients:
         With flat tensors `beside`, which must be finite too, it sends a pair of a result and those.
         """
         report = structure.map_structure(xp.asarray, tally.metrics)
-        if self._averaged:
-            changes = statistics.changes_of(tally, weights, self._averaged)
+        if self.averaged:
+            changes = statistics.changes_of(tally, weights, self.averaged)
             report = statistics.Report(report, changes)
         blank = structure.map_structure(lambda x: xp.zeros([], xp.dtype(x)), report)
         sent, (weight, report, is_dropped) = finite.unless_finite(
@@ -100,7 +100,7 @@ class Clients:
         `batch_statistics.applied` takes the statistics out of them again.
         """
         metrics = reports
-        if self._averaged:
+        if self.averaged:
             more[batch_statistics.KEY] = batch_statistics.mean_of(reports.changes)
             metrics = reports.metrics
         if self._aggregator not in (sum_then_finalize, finalize_then_sample):

@@ -4,7 +4,7 @@ import collections
 from typing import Any, NamedTuple
 
 from fedcore import checks
-from fedcore.learning.templates import batch_statistics
+from fedcore.learning.templates import batch_statistics, traffic
 from fedcore.learning.templates.client_work import ModelWork
 from fedcore.learning.templates.processes import (
     ClientWorkProcess,
@@ -119,7 +119,7 @@ def compose_learning_process(
             finalizer=model_finalizer.set_hparams(state.finalizer, hparams["finalizer"]),
         )
 
-    return LearningProcess(
+    process = LearningProcess(
         initialize,
         next,
         get_model_weights,
@@ -127,6 +127,11 @@ def compose_learning_process(
         get_hparams_fn=get_hparams,
         set_hparams_fn=set_hparams,
     )
+    worked = work.type_signature.result
+    moving = batch_statistics.places_in(worked.measurements)
+    update_type = worked.result.member.update
+    process._traffic = traffic.of_round(state_type.global_model_weights, update_type, moving)
+    return process
 
 
 def _check_parts(

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fedcore.learning.templates.traffic import Traffic
 from fedcore.runtime.formulas import with_result
 from fedcore.templates import IterativeProcess, MeasuredProcess
 from fedcore.templates.measured import check_placed
@@ -115,6 +116,9 @@ class DistributionProcess(MeasuredProcess):
 class ClientWorkProcess(MeasuredProcess, _Tunable):
     """`next(state, weights, client_data)` gives a `ClientResult` at each client."""
 
+    # Only built-in work may take tensors beside a client's data.
+    _takes_only_sequences = True
+
     def __init__(
         self,
         initialize_fn: Computation,
@@ -129,7 +133,8 @@ class ClientWorkProcess(MeasuredProcess, _Tunable):
         _check_placements(initialize_fn, next_fn, parameters, results)
         signature = next_fn.type_signature
         data = signature.parameter[2].member
-        if not all(isinstance(leaf, SequenceType) for leaf in nests.leaf_types(data)):
+        are_sequences = (isinstance(leaf, SequenceType) for leaf in nests.leaf_types(data))
+        if self._takes_only_sequences and not all(are_sequences):
             where = Where("next_fn, parameter client_data")
             raise where.mismatch("a sequence, or a struct of sequences", data)
         where = Where("next_fn, result", ("result",))
@@ -159,6 +164,9 @@ class FinalizerProcess(MeasuredProcess, _Tunable):
 
 class LearningProcess(_Tunable):
     """`next(state, client_data)` gives a `LearningProcessOutput`; the state holds a model."""
+
+    # Known only of a composed process.
+    _traffic: Traffic | None = None
 
     def __init__(
         self,

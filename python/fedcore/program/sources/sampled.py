@@ -34,7 +34,7 @@ class _Sampled:
         """The seed that was given or, without one, drawn. Give it again to repeat a run."""
         return self._sampler.seed
 
-    def _cohort(self, indices: NDArray[np.uint64]) -> list[Any]:
+    def _cohort(self, indices: NDArray[np.uint64], round_number: int = 0) -> list[Any]:
         clients = self._clients
         if isinstance(clients, tuple):
             return _core.take_items(clients, indices)

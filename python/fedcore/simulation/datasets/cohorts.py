@@ -42,12 +42,16 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
     @property
     def client_ids(self) -> list[Any]:
         """The id of each client, in the cohort's order."""
+        return self._population.ids_of(self._among_population()[0])
+
+    def _among_population(self) -> tuple[Array, int]:
+        """Each client's position among all, and the number of those."""
         if self._changed is not None:
             raise ValueError(
                 "A cohort that has been changed in place has no `client_ids`. Choose clients "
                 "with a slice, a mask or a list of positions."
             )
-        return self._population.ids_of(self._selection.clients)
+        return self._selection.clients, len(self._population.ids)
 
     def as_numpy(self) -> list[NumpyDataset]:
         """Returns, for each client, an iterable of its batches as NumPy arrays.

@@ -1,0 +1,1 @@
+"""Training in simulated time, on devices that are slow, away or unreliable."""
