@@ -7,6 +7,8 @@ use std::collections::TryReserveError;
 
 use rustc_hash::FxHashMap;
 
+use crate::shuffling::splitmix;
+
 /// Up to this population one word gives two draws, and at most 1 word in 16 is rejected.
 const PAIRED_POPULATION: u64 = 1 << 30;
 
@@ -118,6 +120,29 @@ impl Generator {
         Ok(chosen)
     }
 
+    /// Fills `out` with the cohort of a round. The population is dealt into `separation` groups,
+    /// which serve the rounds in rotation. A group's members take turns, in an order that is new
+    /// whenever too few are left for a cohort.
+    ///
+    /// # Panics
+    ///
+    /// If `separation` is 0, or so many cohorts are more than `population`.
+    pub fn in_turn(mut self, population: u64, separation: u64, round: u64, out: &mut [u64]) {
+        let k = out.len() as u64;
+        assert!(k <= population / separation);
+        if k == 0 {
+            return;
+        }
+        let (group, visit) = (round % separation, round / separation);
+        let members = (population - group).div_ceil(separation);
+        let (pass, turn) = (visit / (members / k), visit % (members / k));
+        let dealt = Permutation::new(population, self.next_word());
+        let order = Permutation::new(members, splitmix(splitmix(self.next_word(), group), pass));
+        for (slot, place) in out.iter_mut().zip(turn * k..) {
+            *slot = dealt.at(order.at(place) * separation + group);
+        }
+    }
+
     /// `out` is the front of the deck. `exchange` puts a value at a place beyond it, and returns
     /// the value that was there.
     fn shuffle(
@@ -135,6 +160,41 @@ impl Generator {
                 out.swap(place, other as usize);
             } else {
                 out[place] = exchange(other, out[place]);
+            }
+        }
+    }
+}
+
+/// An order of `0..size` that is never stored: a Feistel network, applied until it lands inside.
+struct Permutation {
+    size: u64,
+    low_bits: u32,
+    high_bits: u32,
+    keys: [u64; 8],
+}
+
+impl Permutation {
+    fn new(size: u64, key: u64) -> Self {
+        // A narrower network would favour some orders.
+        let bits = (u64::BITS - (size - 1).leading_zeros()).max(8);
+        Self {
+            size,
+            low_bits: bits / 2,
+            high_bits: bits - bits / 2,
+            keys: std::array::from_fn(|index| splitmix(key, index as u64)),
+        }
+    }
+
+    fn at(&self, place: u64) -> u64 {
+        let (mut high, mut low) = (place >> self.low_bits, place % (1 << self.low_bits));
+        loop {
+            for [first, second] in self.keys.as_chunks().0 {
+                high ^= splitmix(*first, low) >> (u64::BITS - self.high_bits);
+                low ^= splitmix(*second, high) >> (u64::BITS - self.low_bits);
+            }
+            let value = high << self.low_bits | low;
+            if value < self.size {
+                return value;
             }
         }
     }

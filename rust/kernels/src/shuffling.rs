@@ -22,7 +22,7 @@ pub fn shuffle_through_buffer<T>(items: &mut [T], buffer: usize, seeds: [u64; 2]
 }
 
 /// Output number `index` of SplitMix64 from `state`.
-fn splitmix(state: u64, index: u64) -> u64 {
+pub(crate) fn splitmix(state: u64, index: u64) -> u64 {
     let mut word = state.wrapping_add((index + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
     word = (word ^ (word >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     word = (word ^ (word >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);

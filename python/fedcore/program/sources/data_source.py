@@ -63,3 +63,17 @@ class FederatedDataSource(abc.ABC):
             rate: The probability that a client is in a round, whoever else is.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define `poisson_selection_fn`.")
+
+    def min_separation_selection_fn(self, k: int, *, min_separation: int) -> Callable[[int], Any]:
+        """Returns a function from a round's number to `k` distinct clients, who take turns.
+
+        These are cohorts for correlated noise. One takes time in proportion to `k`, and depends
+        only on the source's seed and the round's number. A subclass need not offer this.
+
+        Args:
+            k: The size of a cohort.
+            min_separation: The least difference between the numbers of two rounds that share a
+                client. There must be at least `k * min_separation` clients.
+        """
+        name = type(self).__name__
+        raise NotImplementedError(f"{name} does not define `min_separation_selection_fn`.")

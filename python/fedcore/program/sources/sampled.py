@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcore import _core
+from fedcore import _core, checks
 from fedcore.program.sources.data_source import FederatedDataSource, FederatedDataSourceIterator
 from fedcore.program.sources.sampler import Sampler
 from fedcore.types import FederatedType
@@ -78,6 +78,20 @@ class SampledSource(_Sampled, FederatedDataSource):
         """
         return self._sampler.poisson_by_round(
             rate, lambda indices, _: self._cohort(indices), self._most_copies
+        )
+
+    def min_separation_selection_fn(
+        self, k: int, *, min_separation: int
+    ) -> Callable[[int], list[Any]]:
+        """Returns a function from a round's number to `k` distinct clients, who take turns.
+
+        See `FederatedDataSource.min_separation_selection_fn`.
+        """
+        if self._most_copies > 1:
+            found = f"one that is listed {self._most_copies} times"
+            raise checks.invalid("min_separation_selection_fn", "distinct clients", found)
+        return self._sampler.separated_by_round(
+            k, min_separation, lambda indices, _: self._cohort(indices)
         )
 
     @functools.cached_property

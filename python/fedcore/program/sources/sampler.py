@@ -17,6 +17,7 @@ from fedcore.privacy import observing
 from fedcore.privacy.observing import Draw, DrawWithReplacement, Place
 
 MAX_COHORT = 100_000_000
+_MAX_ROUND = 2**63 - 1
 ALGORITHM = "sha256-xoshiro256++"
 
 _Cohort = TypeVar("_Cohort", bound=Sequence[Any])
@@ -94,6 +95,24 @@ class Sampler:
             cohort = functools.partial(cohort_of, indices, number)
             observing.tell(Draw(chance, Place.of("poisson", self.seed, number), cohort))
             return cohort()
+
+        return draw
+
+    def separated_by_round(
+        self, k: int, min_separation: int, cohort_of: Callable[[NDArray[np.uint64], int], _Cohort]
+    ) -> Callable[[int], _Cohort]:
+        """As `poisson_by_round`, for `k` indices that rest for `min_separation - 1` rounds."""
+        k = checks.integer(k, "k", 0, min(self.population, MAX_COHORT))
+        separation = checks.integer(min_separation, "min_separation", 1, _MAX_ROUND)
+        if k * separation > self.population:
+            wanted = f"at most {self.population // k:,}, with {self.population:,} clients"
+            raise checks.invalid("min_separation", f"{wanted} and {k:,} in a round", separation)
+        key = self._key("turns", 0)
+
+        def draw(round_number: int) -> _Cohort:
+            number = checks.integer(round_number, "round_number", 0, _MAX_ROUND)
+            indices = _core.draw_in_turn(key, self.population, k, separation, number)
+            return cohort_of(indices, number)
 
         return draw
 

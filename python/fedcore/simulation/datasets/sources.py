@@ -122,6 +122,15 @@ class ClientDataSource(_Rounds, FederatedDataSource):
         """
         return self._sampler.poisson_by_round(rate, self._cohort)
 
+    def min_separation_selection_fn(
+        self, k: int, *, min_separation: int
+    ) -> Callable[[int], cohorts.SelectedClients]:
+        """Returns a function from a round's number to `k` distinct clients, who take turns.
+
+        See `FederatedDataSource.min_separation_selection_fn`.
+        """
+        return self._sampler.separated_by_round(k, min_separation, self._cohort)
+
     def cohort(self, client_ids: Any, *, round_number: int = 0) -> cohorts.SelectedClients:
         """Returns the cohort of these clients, in this order, batched as a drawn one is.
 

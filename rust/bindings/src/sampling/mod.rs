@@ -56,6 +56,30 @@ fn draw_each(
     Ok(PyArray1::from_vec(py, chosen))
 }
 
+/// Draws `k` indices below `population`, none of which is in a round less than `separation` away.
+#[pyfunction]
+fn draw_in_turn(
+    py: Python<'_>,
+    key: [u8; 32],
+    population: u64,
+    k: usize,
+    separation: u64,
+    round: u64,
+) -> PyResult<Bound<'_, PyArray1<u64>>> {
+    if separation == 0 || k as u64 > population / separation {
+        let message = format!("Cannot draw {separation} cohorts of {k} from {population} clients.");
+        return Err(PyValueError::new_err(message));
+    }
+    let generator = generator(key)?;
+    let indices = uninitialized(py, k)?;
+    // SAFETY: nothing else refers to the new array, and the kernel only writes to it.
+    let out = unsafe { indices.as_slice_mut() }?;
+    run_bulk(py, size_of_val(out), || {
+        generator.in_turn(population, separation, round, out)
+    });
+    Ok(indices)
+}
+
 fn generator(key: [u8; 32]) -> PyResult<Generator> {
     Generator::new(key)
         .ok_or_else(|| PyValueError::new_err("key: expected some bits set, found all zeros."))
@@ -81,5 +105,6 @@ fn take_items<'py>(
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(draw_indices, module)?)?;
     module.add_function(wrap_pyfunction!(draw_each, module)?)?;
+    module.add_function(wrap_pyfunction!(draw_in_turn, module)?)?;
     module.add_function(wrap_pyfunction!(take_items, module)?)
 }
