@@ -278,8 +278,6 @@ MISSING = (
     Names("backends", "xla", "tff.jax.computation", "Any context runs it."),
     Names("types", "AbstractType TypeRelation UnexpectedTypeError type_mismatch_error_message",
           "type_spec.check_assignable_from(other_type)", "It raises a TypeError."),
-    Names("aggregators.DifferentiallyPrivateFactory", "tree_aggregation tree_adaptive",
-          _PRIVATE_MEAN, "Its privacy rests on sampling, which that of DP-FTRL does not."),
     Names("analytics", "*ierarchical*", "tff.federated_secure_sum", "Sum the clients' histograms."),
     Names("analytics.heavy_hitters.iblt", "Iblt*coder *Hasher create_chunker decode_iblt_* "
           "DEFAULT_REPETITIONS", "tff.analytics.heavy_hitters.iblt.build_iblt_computation",

@@ -51,14 +51,15 @@ def declare_noise(value: object, noise_multiplier: float | Value) -> Value:
 
 
 def declare_sum(
-    factory: UnweightedAggregationFactory, total: Any, noisy: Value, scales: Value, key: Value
+    factory: UnweightedAggregationFactory, total: Any, noisy: Value, scales: Value, *noise: Any
 ) -> None:
     """For noise on the `total` that `factory` made of clipped records.
 
-    `scales` holds the noise's multiplier, and the least clip of any part of a record.
+    `scales` holds the noise's multiplier, and the least clip of any part of a record. `noise` is
+    the rest of the arguments of `federated_private`.
     """
     if type(factory) is SumFactory:
-        federated_private(noisy, scales[0], key)
+        federated_private(noisy, scales[0], *noise)
     elif type(factory) is SecureSumFactory:
         size, measured = (
             value_types.size(member_of(total.result.type_signature)),
@@ -74,7 +75,7 @@ def declare_sum(
 
         bounds = measured.secure_lower_threshold, measured.secure_upper_threshold
         federated_private(
-            noisy, federated_map(after_rounding, (scales[0], scales[1], *bounds)), key
+            noisy, federated_map(after_rounding, (scales[0], scales[1], *bounds)), *noise
         )
     else:
         # One client may move another kind of aggregate by more than the clip. So nothing is

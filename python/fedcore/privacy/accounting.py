@@ -1,4 +1,4 @@
-"""The privacy of rounds that each add Gaussian noise to the sum of a Poisson sample of clients."""
+"""The privacy of a planned run: Gaussian noise on Poisson samples, or correlated noise."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from fedcore import checks
-from fedcore.privacy import bounds, observing
+from fedcore.privacy import bounds, correlations, observing
 from fedcore.privacy.bounds import Accountant
 
 _MAX_ROUNDS = 10**9
@@ -124,6 +124,71 @@ def noise_multiplier(
         expected = f"a budget that a multiplier of {_MAX_MULTIPLIER:,.0f} meets"
         raise checks.invalid("epsilon", expected, budget)
     return math.exp(found)
+
+
+def correlated_epsilon(
+    mechanism: str,
+    *,
+    noise_multiplier: float,
+    rounds: int,
+    min_separation: int,
+    max_participations: int | None = None,
+    delta: float,
+    accountant: Accountant = "rdp",
+) -> float:
+    """Returns the epsilon of a planned run with correlated noise, which needs no sampling.
+
+    Args:
+        mechanism: "buffered_toeplitz", for a factory built with this plan, or "tree", for
+            `tree_aggregation` and `tree_adaptive`.
+        noise_multiplier: The factory's.
+        rounds: The number of rounds, up to 1,000,000.
+        min_separation: The least difference between two rounds of one client.
+        max_participations: The most rounds of one client; by default, as many as fit.
+        delta: The probability with which the bound may fail.
+        accountant: "rdp" or "pld", as for `epsilon`.
+
+    Example:
+        >>> plan = {"rounds": 1000, "min_separation": 1000, "delta": 1e-5}
+        >>> round(tff.privacy.correlated_epsilon("tree", noise_multiplier=10.0, **plan), 1)
+        1.3
+    """
+    multiplier = checks.nonnegative(noise_multiplier, "noise_multiplier")
+    multiplier /= _sensitivity(mechanism, rounds, max_participations, min_separation)
+    return epsilon(
+        noise_multiplier=multiplier, sampling_rate=1, rounds=1, delta=delta, accountant=accountant
+    )
+
+
+def correlated_noise_multiplier(
+    mechanism: str,
+    *,
+    epsilon: float,
+    rounds: int,
+    min_separation: int,
+    max_participations: int | None = None,
+    delta: float,
+    accountant: Accountant = "rdp",
+) -> float:
+    """Returns the least multiplier, to within 0.01%, at which `correlated_epsilon` is `epsilon`.
+
+    The other arguments are those of `correlated_epsilon`.
+    """
+    sensitivity = _sensitivity(mechanism, rounds, max_participations, min_separation)
+    # The margin is for the rounding of this product, and of the division that undoes it.
+    return (sensitivity * (1 + 1e-9)) * noise_multiplier(
+        epsilon=epsilon, sampling_rate=1, rounds=1, delta=delta, accountant=accountant
+    )
+
+
+def _sensitivity(mechanism: str, rounds: int, participations: int | None, separation: int) -> float:
+    if mechanism not in correlations.NAMES:
+        expected = " or ".join(map(repr, correlations.NAMES))
+        raise checks.invalid("mechanism", expected, checks.brief(mechanism))
+    schedule = correlations.Schedule.checked(rounds, participations, separation)
+    is_tree = mechanism == correlations.Tree.name
+    correlation = correlations.Tree() if is_tree else correlations.best_toeplitz(schedule)
+    return math.sqrt(correlation.squared_sensitivity(schedule))
 
 
 def _least_root(excess: Callable[[float], float], start: float) -> float:

@@ -14,6 +14,8 @@ Accountant: TypeAlias = Literal["rdp", "pld"]
 GAUSSIAN, SKELLAM = "gaussian", "skellam"
 # Gaussian noise of a user's factory, whose state need not hold its multiplier.
 DECLARED = "declared"
+# A round with no other noise than that of streams, which are charged as wholes.
+CORRELATED = "correlated"
 
 # PLD's time and memory grow with epsilon, and past this a bound promises nothing anyway.
 _MAX_PLD_EPSILON = 100

@@ -9,6 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from fedcore.privacy import correlations
+
 _listener = contextvars.ContextVar[Callable[[object], None] | None]("listener", default=None)
 
 
@@ -52,6 +54,26 @@ class Thinning:
 
 
 @dataclasses.dataclass(frozen=True)
+class Step:
+    """A round in a stream of correlated noise, with digests of the stream's state around it."""
+
+    correlation: correlations.Correlation
+    position: int
+    before: str
+    after: str
+
+    @classmethod
+    def of(cls, name: str, leaves: Sequence[NDArray[Any]]) -> "Step":
+        """From the parameters, the position and some of the memory, before and then after."""
+        before, after = (
+            hashlib.sha256(b"".join(leaf.tobytes() for leaf in state)).hexdigest()[:32]
+            for state in (leaves[:3], leaves[3:])
+        )
+        correlation = correlations.from_parameters(name, leaves[0].tolist())
+        return cls(correlation, int(leaves[1]), before, after)
+
+
+@dataclasses.dataclass(frozen=True)
 class Noise:
     """Noise on a sum, as a multiple of the most that one client can move that sum."""
 
@@ -59,6 +81,8 @@ class Noise:
     mechanism: str
     # None for noise without a seed.
     place: Place | None
+    # None for noise that is independent of other rounds'.
+    step: Step | None = None
 
 
 @contextlib.contextmanager

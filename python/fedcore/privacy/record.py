@@ -10,8 +10,9 @@ from fedcore import checks
 from fedcore.privacy import bounds
 from fedcore.privacy.bounds import Accountant, Round
 from fedcore.privacy.observing import Place
+from fedcore.privacy.streams import Streams
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclasses.dataclass
@@ -29,6 +30,7 @@ class Record:
     spans: list[Span] = dataclasses.field(default_factory=list)
     # The last position that has been used in each seeded stream.
     positions: dict[str, int] = dataclasses.field(default_factory=dict)
+    streams: Streams = dataclasses.field(default_factory=Streams)
 
     @property
     def rounds(self) -> int:
@@ -58,7 +60,10 @@ class Record:
     def epsilon(self, delta: float, accountant: Accountant) -> float:
         counts = collections.Counter[Round]()
         for span in self.spans:
-            counts[span.kind] += span.rounds
+            if span.kind.mechanism != bounds.CORRELATED or not span.kind.noise_multiplier:
+                counts[span.kind] += span.rounds
+        if precision := self.streams.precision:
+            counts[Round(precision**-0.5, 1.0)] += 1
         return bounds.epsilon_of(counts, delta, accountant)
 
     def stored(self) -> dict[str, Any]:
@@ -66,26 +71,34 @@ class Record:
             {**span.kind._asdict(), "rounds": span.rounds, "is_observed": span.is_observed}
             for span in self.spans
         ]
-        return {"version": VERSION, "spans": spans, "positions": dict(self.positions)}
+        stored = {"version": 1, "spans": spans, "positions": dict(self.positions)}
+        if self.streams.open:
+            stored |= {"version": VERSION, **self.streams.stored()}
+        return stored
 
     @classmethod
     def from_stored(cls, stored: Any) -> "Record":
         subject = "The checkpoint's record of privacy"
         try:
-            if stored["version"] == VERSION:
-                positions = stored["positions"].items()
+            if stored["version"] in (1, VERSION):
+                positions, spans = stored["positions"].items(), list(map(_span, stored["spans"]))
+                streams = Streams() if stored["version"] == 1 else Streams.from_stored(stored)
+                kinds = (span.kind for span in spans if span.kind.noise_multiplier)
+                if not streams.open and any(kind.mechanism == bounds.CORRELATED for kind in kinds):
+                    raise checks.invalid("streams", "those of its correlated rounds", "none")
                 return cls(
-                    list(map(_span, stored["spans"])),
+                    spans,
                     {stream: checks.integer(at, "positions") for stream, at in positions},
+                    streams,
                 )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{subject} is damaged ({error!r}).") from error
         advice = "A newer fedcore wrote it."
-        raise checks.invalid(subject, f"version {VERSION}", stored["version"], advice)
+        raise checks.invalid(subject, f"version 1 or {VERSION}", stored["version"], advice)
 
 
 def _span(stored: Any) -> Span:
-    if stored["mechanism"] not in (bounds.GAUSSIAN, bounds.SKELLAM):
+    if stored["mechanism"] not in (bounds.GAUSSIAN, bounds.SKELLAM, bounds.CORRELATED):
         raise checks.invalid("mechanism", "a known one", checks.brief(stored["mechanism"]))
     kind = Round(
         checks.nonnegative(stored["noise_multiplier"], "noise_multiplier"),

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedcore.privacy.observing import Noise, Place
+from fedcore.privacy.observing import Noise, Place, Step
 from fedcore.runtime import repeats
 from fedcore.runtime.plan.lowering import flat_types
 from fedcore.runtime.plan.plans import Plan
@@ -30,10 +30,19 @@ class Call:
         """The noise that it added, in the order of the program."""
         found = []
         for release in self._plan.releases:
-            multiplier, *key = (host_array(self._values[s]).tolist() for s in release.settings)
-            place = Place.of("noise", *key[0]) if key else None
-            found.append(Noise(float(multiplier), release.mechanism, place))
+            read = {slot: host_array(self._values[slot]) for slot in release.settings}
+            place = None if release.key is None else Place.of("noise", *read[release.key].tolist())
+            stream = [read[slot] for slot in release.stream]
+            step = Step.of(release.mechanism, stream) if stream else None
+            found.append(Noise(float(read[release.multiplier]), release.mechanism, place, step))
         return found
+
+    @functools.cached_property
+    def client_ids(self) -> list[int | str] | None:
+        """None unless each client would be known again in another call."""
+        if self._arguments.clients == 0:
+            return []
+        return repeats.client_ids(self._plan, self._arguments)
 
     @property
     def exposes_clients(self) -> bool:

@@ -72,6 +72,22 @@ def rosters_of(plan: Plan, arguments: Arguments) -> Iterator[Sequence[object]]:
     yield from (found for _, found in _scalars(plan, arguments))
 
 
+def client_ids(plan: Plan, arguments: Arguments) -> list[int | str] | None:
+    """The ids of all whose data a call reads, or None if any has none.
+
+    A dataset's identity will not do: another round may build a new one from the same rows.
+    """
+    found: list[Any] = []
+    for cohort in arguments.cohorts:
+        is_named = isinstance(cohort, Cohort)
+        found += identities(cohort) if is_named else [_mark_of(x, CLIENT_MARK) for x in cohort]
+    if slots := _id_slots(plan) if not found else ():
+        found = [x for slot, ids in _scalars(plan, arguments) if slot in slots for x in ids]
+    found = list(map(_text, found))
+    is_known = found and not arguments.listed and all(isinstance(x, int | str) for x in found)
+    return found if is_known else None
+
+
 def identities(cohort: Sequence[Any]) -> Sequence[object]:
     """For each dataset or id of a cohort, something that is equal only for the same client."""
     if isinstance(cohort, Cohort):

@@ -21,6 +21,10 @@ _NO_CHANCE = (
     "A cohort counts as drawn by chance if it is all of one new draw of `poisson_selection_fn`, "
     "or if `privacy.declare_sampling` vouches for it. "
 )
+_NO_IDS = (
+    "The account of correlated noise cannot tell who this round's clients were, so epsilon counts "
+    "every such round as if all clients had come. Take the clients' datasets from a `ClientData`."
+)
 
 
 class Account:
@@ -37,7 +41,7 @@ class Account:
         self._accountant = accountant
         self.record = Record()
         self._unrecorded = 0
-        self._may_have_leaked = False
+        self._may_have_leaked = self._has_lacked_ids = False
         # Why the latest round had no bound.
         self._reason = ""
 
@@ -50,10 +54,14 @@ class Account:
 
     def add(self, watched: ObservedRound, cohort: object, state: object) -> None:
         kind, self._reason = watched.outcome(cohort, state, self.record)
+        if self.is_reported and watched.lacks_client_ids and not self._has_lacked_ids:
+            self._has_lacked_ids = True
+            warnings.warn(_NO_IDS, stacklevel=3)
         if self._unrecorded:
             # Built-in noise came from the same state. Nothing tells how the cohorts were drawn.
             is_vouched = watched.is_declared(cohort)
             is_unknown = self._may_have_leaked or (watched.has_declared_noise and not is_vouched)
+            is_unknown |= watched.has_correlated_noise
             earlier = kind._replace(
                 noise_multiplier=0.0 if is_unknown else kind.noise_multiplier,
                 sampling_rate=kind.sampling_rate if is_vouched else 1.0,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcore.privacy import bounds
-from fedcore.privacy.observing import Draw, DrawWithReplacement, Noise, Place, Thinning
+from fedcore.privacy.observing import Draw, DrawWithReplacement, Noise, Place, Step, Thinning
 from fedcore.privacy.record import Record
 from fedcore.privacy.sampling import DeclaredDraw
 from fedcore.program import values
@@ -24,6 +24,11 @@ _REPEATED_NOISE = "the same seeded noise was added twice. Give each factory a se
 _REPEATED_CLIENT = (
     "a client was drawn twice, and its data could not be told from another's. Draw with "
     "`poisson_selection_fn`, or with `replace=False`"
+)
+_BROKEN_STREAM = (
+    "correlated noise went on from a state that the run's last round did not leave: one that was "
+    "used before, was changed, or has no record of who took part. Pass each round's state on, and "
+    "resume with a `FileProgramStateManager`, or start from the aggregator's first state"
 )
 _UNCOVERED = (
     "the state's {} was learnt from the clients without noise. A count of them, their weights "
@@ -48,6 +53,8 @@ class ObservedRound:
         self._thinning: Thinning | None = None
         self._most_clients = 0
         self._noises: list[Noise] = []
+        # Each draw of correlated noise, and the ids of the clients that it covers.
+        self._steps: list[tuple[Step, float, list[int | str] | None]] = []
         self._ran_on_draw = True
         self._has_exposed = False
         self._trusted: dict[int, tuple[object, int]] = {}
@@ -75,6 +82,7 @@ class ObservedRound:
             self._trust(call.covered_results())
         if call.noises:
             self._noises += call.noises
+            self._steps += [(x.step, x.multiplier, call.client_ids) for x in call.noises if x.step]
             self._most_clients = max(self._most_clients, call.clients)
             cohorts = [self._thinned(draw.cohort()) for draw in self._draws.values()]
             self._ran_on_draw &= len(cohorts) == 1 and call.ran_on(cohorts[0])
@@ -103,18 +111,30 @@ class ObservedRound:
     def has_declared_noise(self) -> bool:
         return any(noise.mechanism == bounds.DECLARED for noise in self._noises)
 
+    @property
+    def has_correlated_noise(self) -> bool:
+        return bool(self._steps)
+
+    @property
+    def lacks_client_ids(self) -> bool:
+        return any(ids is None for _, _, ids in self._steps)
+
     def is_declared(self, cohort: object) -> bool:
         return self._declared is not None and self._declared.cohort is cohort
 
     def outcome(self, cohort: object, state: object, record: Record) -> tuple[bounds.Round, str]:
         """What the round amounts to and, if nothing bounds its privacy, why."""
         rate = self._sampling_rate(cohort, record)
+        # A stream is charged for who came, so chance hides nobody from any of the round's noise.
+        rate = 1.0 if self._steps else rate
         places = [noise.place for noise in self._noises if noise.place]
         multipliers = [noise.multiplier for noise in self._noises if noise.multiplier != math.inf]
         if not self._noises or not all(multiplier > 0 for multiplier in multipliers):
             return bounds.Round(0.0, rate), _NO_NOISE
         if sum(map(record.use, places)) < len(places):
             return bounds.Round(0.0, rate), _REPEATED_NOISE
+        if not all(record.streams.add(*step) for step in self._steps):
+            return bounds.Round(0.0, rate), _BROKEN_STREAM
         distinct = sum(len(np.unique(draw.indices)) for draw in self._replaced)
         if distinct < min(self._most_clients, sum(len(draw.indices) for draw in self._replaced)):
             return bounds.Round(0.0, rate), _REPEATED_CLIENT
@@ -123,9 +143,10 @@ class ObservedRound:
                 return bounds.Round(0.0, rate), _UNCOVERED.format(values.path_text(path))
         if not multipliers:
             return bounds.Round(0.0, rate), _NO_NOISE
-        # Releases from one cohort are one mechanism, whose vector joins theirs.
-        least = min(multipliers)
-        joint = least / math.hypot(*(least / multiplier for multiplier in multipliers))
+        independent = [x.multiplier for x in self._noises if not x.step and x.multiplier < math.inf]
+        if not independent:
+            return bounds.Round(_joint(multipliers), rate, bounds.CORRELATED), ""
+        joint = _joint(independent)
         is_gaussian = all(noise.mechanism != bounds.SKELLAM for noise in self._noises)
         return bounds.Round(joint, rate, bounds.GAUSSIAN if is_gaussian else bounds.SKELLAM), ""
 
@@ -135,6 +156,12 @@ class ObservedRound:
             return self._declared.rate
         new = [draw for place, draw in self._draws.items() if self._noises and record.use(place)]
         return new[0].rate if self._ran_on_draw and len(new) == len(self._draws) == 1 else 1.0
+
+
+def _joint(multipliers: list[float]) -> float:
+    """Releases from one cohort are one mechanism, whose vector joins theirs."""
+    least = min(multipliers)
+    return least / math.hypot(*(least / multiplier for multiplier in multipliers))
 
 
 def _tensors(value: Any, path: values.Path = ()) -> Iterator[tuple[values.Path, object]]:

@@ -25,18 +25,25 @@ def federated_once(value: object) -> Value:
 
 
 def federated_private(
-    value: object, noise_multiplier: object, key: object = (), mechanism: str = "gaussian"
+    value: object,
+    noise_multiplier: object,
+    key: object = (),
+    mechanism: str = "gaussian",
+    stream: object = (),
 ) -> Value:
     """`value`, which holds nothing of the clients but a sum with this much noise.
 
-    `key` is empty, or the stream and the position of seeded noise. As with `federated_once`, a
-    client counts once.
+    `key` is empty, or the stream and the position of seeded noise. For correlated noise, `stream`
+    is what `observing.Step` is made of. As with `federated_once`, a client counts once.
     """
     call = Operands("federated_private")
     node = call.placed(value, "value", SERVER)
     multiplier = call.placed(noise_multiplier, "noise_multiplier", SERVER)
-    seed = call.placed(key, "key", SERVER) if isinstance(key, Value) else call.unplaced(key, "key")
-    return call.emit(node.type, node, multiplier, seed, call.unplaced(mechanism, "mechanism"))
+    seed, step = (
+        call.placed(given, name, SERVER) if isinstance(given, Value) else call.unplaced(given, name)
+        for name, given in (("key", key), ("stream", stream))
+    )
+    return call.emit(node.type, node, multiplier, seed, call.unplaced(mechanism, "mechanism"), step)
 
 
 def federated_trimmed_mean(value: object, votes: object, fraction: float) -> Value:

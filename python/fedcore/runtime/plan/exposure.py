@@ -16,10 +16,12 @@ class Release:
     # The noise's stream and its position in that, if it has a seed.
     key: Slot | None
     mechanism: str
+    # Empty, unless the noise is correlated with that of other rounds.
+    stream: Sequence[Slot]
 
     @property
     def settings(self) -> list[Slot]:
-        return [self.multiplier] if self.key is None else [self.multiplier, self.key]
+        return [self.multiplier, *([] if self.key is None else [self.key]), *self.stream]
 
 
 class _Source(enum.IntEnum):

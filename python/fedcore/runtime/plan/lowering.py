@@ -356,9 +356,9 @@ def _once(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
 
 @_rule("federated_private")
 def _private(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
-    values, (multiplier,), key, (mechanism,) = _operands(node, leaves)
+    values, (multiplier,), key, (mechanism,), stream = _operands(node, leaves)
     name = lowering.constants[mechanism].item().decode()
-    lowering.releases.append(Release(values, multiplier, key[0] if key else None, name))
+    lowering.releases.append(Release(values, multiplier, key[0] if key else None, name, stream))
     return _once(lowering, node, values)
 
 
