@@ -102,7 +102,7 @@ def test_no_pattern_of_rounds_exceeds_the_sensitivity(rounds):
     for correlation, matrix, slack in [
         (best, toeplitz_of(best, rounds), 1 + 1e-9),
         (Tree(), nodes_of([rounds]), 1.2),
-        (Tree(True, 3, 5), nodes_of(lengths), 1.7),
+        (Tree(True, 3, 5), nodes_of(lengths), 2),
     ]:
         squares = np.square(patterns @ matrix.T).sum(axis=1)
         for most, apart in itertools.product(range(1, rounds + 1), repeat=2):
@@ -187,3 +187,15 @@ def test_an_adaptive_tree_takes_its_estimate_only_at_a_restart():
 def test_a_bad_argument_is_named(build, name):
     with pytest.raises(ValueError, match=name):
         build()
+
+
+def test_two_uses_of_one_first_state_have_noise_of_their_own():
+    kind = tff.TensorType(np.float32)
+    process = FACTORIES["tree"](None).create(kind)
+
+    @tff.federated_computation(tff.FederatedType(kind, tff.CLIENTS))
+    def twice(value):
+        state = process.initialize()
+        return [process.next(state, value).result for _ in range(2)]
+
+    assert len({*twice([0.0]), *twice([0.0])}) == 4

@@ -1,6 +1,7 @@
 """The account of runs with correlated noise, and their cohorts."""
 
 import collections
+import hashlib
 import json
 
 import dp_accounting
@@ -274,3 +275,41 @@ def test_a_model_trains_and_resumes_exactly(tmp_path, model):
     rest = run(process, IN_TURN, 7, tmp_path)
     assert rest[-1]["client_work/train/loss"] == whole[-1]["client_work/train/loss"]
     assert rest[-1]["epsilon"] == whole[-1]["epsilon"] == spent(2 + 2 + 1)
+
+
+def test_a_resume_with_another_plan_is_refused(tmp_path):
+    run(means(toeplitz()), IN_TURN, 2, tmp_path)
+    other = Private.buffered_toeplitz(5.0, 10, 1.0, rounds=100, min_separation=4)
+    with pytest.raises(ValueError, match="noise_stream/parameters"):
+        run(means(other), IN_TURN, 3, tmp_path)
+
+
+def test_cohorts_are_as_the_format_says():
+    def mix(state, index):
+        word = (state + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+        return word ^ word >> 31
+
+    def permuted(size, key, place):
+        bits = max((size - 1).bit_length(), 8)
+        widths, parts = [bits - bits // 2, bits // 2], list(divmod(place, 2 ** (bits // 2)))
+        for j in range(8):
+            parts[j % 2] ^= mix(mix(key, j), parts[1 - j % 2]) >> 64 - widths[j % 2]
+        place = parts[0] << widths[1] | parts[1]
+        return place if place < size else permuted(size, key, place)
+
+    def word(a, d):
+        total = (a + d) % 2**64
+        return ((total << 23 | total >> 41) + a) % 2**64
+
+    a, b, _, d = np.frombuffer(hashlib.sha256(b"fedcore-turns:2a:0").digest(), "<u8").tolist()
+    u, v = word(a, d), word(a ^ d ^ b, ((d ^ b) << 45 | (d ^ b) >> 19) % 2**64)
+    source = tff.program.ClientIdDataSource(range(1031), seed=42)
+    for number in (0, 6, 1000):
+        visit, group = divmod(number, 7)
+        members = len(range(group, 1031, 7))
+        sweep, turn = divmod(visit, members // 20)
+        places = (permuted(members, mix(mix(v, group), sweep), turn * 20 + i) for i in range(20))
+        expected = [permuted(1031, u, 7 * place + group) for place in places]
+        assert source.min_separation_selection_fn(20, min_separation=7)(number) == expected

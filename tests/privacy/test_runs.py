@@ -273,8 +273,8 @@ def test_the_record_outlives_a_resume(plain, tmp_path):
     span = {"noise_multiplier": 2.0, "sampling_rate": 0.5, "mechanism": "gaussian", "rounds": 2}
     stored = {"version": 1, "spans": [span | {"is_observed": True}], "positions": POSITIONS}
     assert states.get_notes()["privacy"] == stored
-    with pytest.raises(ValueError, match="expected version 1, found 2"):
-        Record.from_stored(stored | {"version": 2})
+    with pytest.raises(ValueError, match="expected version 1 or 2, found 3"):
+        Record.from_stored(stored | {"version": 3})
     with pytest.raises(ValueError, match="is damaged"):
         Record.from_stored(stored | {"spans": [span]})
 

@@ -454,10 +454,8 @@ class _AdaptiveClipFactory(DifferentiallyPrivateFactory):
             learning_rate,
             (count_stddev, clients),
         )
-        multiplier, clip = (
-            multiplier_for_values(joint, count_stddev, stacklevel=4),
-            float(initial_clip),
-        )
+        multiplier = multiplier_for_values(joint, count_stddev, stacklevel=4)
+        clip = float(quantile.current_estimate)
         super().__init__(multiplier, clients, clip, record_aggregation_factory=factory, seed=seed)
         self._joint_multiplier = joint
         self._quantile = quantile
