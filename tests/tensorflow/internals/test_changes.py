@@ -105,6 +105,7 @@ def test_plain_tensorflow_needs_few_private_modules_and_leaves_keras_alone():
     ids=lambda check: check._probe.__name__,
 )
 def test_a_round_does_without_an_optimisation(check, monkeypatch):
+    tf.random.set_seed(None)  # With an earlier test's seed, the callbacks are no mere optimisation.
     monkeypatch.setattr(check, "_probe", lambda *_: False)
     dataset = tf.data.Dataset.from_tensor_slices(np.arange(1, 7)).shuffle(6, seed=1).batch(2)
     found = digits_of(dataset, dataset)

@@ -6,6 +6,7 @@ from fedcore._lazy import lazy_attributes
 from fedcore.learning.models.weights import ModelWeights
 
 if TYPE_CHECKING:
+    from fedcore.jax.model import from_jax
     from fedcore.keras.models.functional import FunctionalModel
     from fedcore.keras.models.functional_variables import model_from_functional
     from fedcore.keras.models.saving import load, load_functional_model, save, save_functional_model
@@ -23,6 +24,7 @@ __all__ = [
     "ReconstructionDatasetSplitFn",
     "ReconstructionModel",
     "VariableModel",
+    "from_jax",
     "from_keras_model",
     "from_torch",
     "functional_model_from_keras",
