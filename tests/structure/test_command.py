@@ -163,15 +163,16 @@ def test_any_damage_gives_a_report(suffix, check):
         ([], "COMMAND"),
         (["validate", "good.npy"], "PATH"),
         (["validate", "good.npy", "absent.npy"], "absent.npy"),
-        (["validate", "absent.npy", "good.npy"], "reference absent.npy cannot be read"),
-        (["validate", "good.npy", "empty"], "empty: expected files"),
-        (["validate", "good.npy", "model\x1b.pt"], r"model\x1b.pt: expected files"),
+        (["diff", "absent.npy", "good.npy"], "absent.npy"),
+        (["diff", "good.npy", "good.npy", "--atol", "nan"], "atol: expected"),
+        (["validate", "empty", "good.npy"], "reference empty cannot be read: it has no weights"),
+        (["validate", "model\x1b.txt", "good.npy"], r"model\x1b.txt cannot be read"),
     ],
 )
 def test_misuse(arguments, words, capsys):
     np.save("good.npy", np.ones(1))
     os.mkdir("empty")
-    pathlib.Path("model\x1b.pt").touch()
+    pathlib.Path("model\x1b.txt").touch()
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert words in capsys.readouterr().err

@@ -12,13 +12,20 @@ import sys
 import tracemalloc
 import weakref
 
+import flax.linen
 import jax
 import ml_dtypes
 import numpy as np
+import optax
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import safetensors.numpy
+import scipy.sparse
 import tensorflow as tf
+import torch
+from flax.training.train_state import TrainState
 
 import fedcore as tff
 from fedcore import structure as st
@@ -33,8 +40,9 @@ def findings(reference, candidate, **options):
     first = st.validate(reference, [candidate], **options)
     later = st.validate(reference, [reference, candidate, candidate], **options)
     repeated = {g.difference for g in later.groups if {1, 2} <= set(g.candidates)}
-    assert {group.difference for group in first.groups} == repeated
-    return [(group.difference.path, group.difference.kind) for group in first.groups]
+    groups = [group for group in first.groups if group.candidates]
+    assert {group.difference for group in groups} == repeated
+    return [(group.difference.path, group.difference.kind) for group in groups]
 
 
 def random_nest(rng, depth):
@@ -69,7 +77,10 @@ def plainly(a, b, path=()):
         yield path, "container"
     elif sorts[0] is dict:
         yield from (((*path, key), "missing") for key in a if key not in b)
-        yield from (((*path, key), "extra") for key in b if key not in a)
+        for key in b.keys() - a.keys():
+            yield (*path, key), "extra"
+            if isinstance(b[key], np.ndarray) and not np.isfinite(b[key]).all():
+                yield (*path, key), "non_finite"
         for key in a.keys() & b.keys():
             yield from plainly(a[key], b[key], (*path, key))
     elif sorts[0]:
@@ -80,22 +91,23 @@ def plainly(a, b, path=()):
         yield path, "leaf"
     elif isinstance(a, np.ndarray):
         wrong = [name for name in ("dtype", "shape") if getattr(a, name) != getattr(b, name)]
-        yield from ((path, kind) for kind in wrong or ["non_finite"] * (not np.isfinite(b).all()))
+        yield from ((path, kind) for kind in wrong + ["non_finite"] * (not np.isfinite(b).all()))
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_it_finds_what_a_plain_walk_finds(seed):
     rng = random.Random(seed)
-    reference = random_nest(rng, 3)
-    candidates = [changed(rng, reference) for _ in range(40)]
+    reference = [np.ones(1), random_nest(rng, 3)]
+    candidates = [[np.ones(1), changed(rng, reference[1])] for _ in range(40)]
     expected = {(n, *found) for n, c in enumerate(candidates) for found in plainly(reference, c)}
     for given in (candidates, iter(pickle.loads(pickle.dumps(candidates)))):
         report = st.validate(reference, given, check_finite=True)
         groups = [(g.difference, g.candidates) for g in report.groups]
         assert {(n, d.path, d.kind) for d, names in groups for n in names} == expected
         assert report.failed == tuple(sorted({n for n, *_ in expected}))
-        counts = [len(names) for _, names in groups]
-        assert counts == sorted(counts, reverse=True) and report.total == 40
+        tiers = {"non_finite": 0, "missing": 2, "extra": 2}
+        order = [(tiers.get(d.kind, 1), -len(names)) for d, names in groups]
+        assert order == sorted(order) and report.total == 40
         assert len({d for d, _ in groups}) == len(groups)
         assert all(list(names) == sorted(set(names)) for _, names in groups)
 
@@ -151,7 +163,7 @@ def test_a_type_takes_any_container_that_a_computation_would():
         report = st.validate(reference, candidates * 2)
         assert report.failed == (4, 5, 6, 7, 12, 13, 14, 15)
         kinds = [group.difference.kind for group in report.groups]
-        assert kinds == ["missing", "extra", "name", "name", "container", "length"]
+        assert kinds == ["container", "length", "missing", "extra", "name", "name"]
     with pytest.raises(TypeError, match=r"At \['data'\]: .* found int32\*"):
         st.validate({"data": tff.SequenceType(np.int32)}, [])
 
@@ -165,8 +177,11 @@ def test_what_may_hide_arrays_is_reported():
 
     tagged, boxed = Text("a"), np.empty(1, object)
     tagged.weights, boxed[0] = F4, F4
-    for leaf in (Box(), tagged, boxed, {Box()}, pd.DataFrame({"a": F4})):
+    for leaf in (Box(), tagged, boxed, {Box()}):
         assert findings([leaf], [leaf]) == [((0,), "opaque")]
+        assert [d.kind for d in st.diff([leaf], [leaf], check_leaves=True)] == ["opaque"]
+        assert [d.kind for d in st.compare([leaf], [leaf]).differences] == ["opaque"]
+        assert st.diff([leaf], [leaf]) == []
     assert "register_container" in str(st.validate([Box()], [[Box()]]))
     colour = enum.Enum("Colour", "RED")
     plain = [colour.RED, np.dtype("f4"), tf.float32, np.float32, len, {1, "a"}, Text("a"), 1j]
@@ -201,16 +216,42 @@ def spoilt(dtype, bad, shape=(5, 6)):
         lambda bad: tf.ragged.constant([[1.0], [2.0, bad]]),
         lambda bad: tf.SparseTensor([[1]], [bad], [4]),
         lambda bad: jax.numpy.asarray(spoilt("bfloat16", bad)),
+        lambda bad: pd.Series([1.0, bad], dtype="Float64"),
+        lambda bad: pd.Series([1.0, bad], dtype="double[pyarrow]"),
+        lambda bad: pd.Series([1.0, bad], dtype="category"),
+        lambda bad: pd.Series([0.0, bad], dtype="Sparse[float]"),
+        lambda bad: pd.Series([[1.0], [bad]], dtype=pd.ArrowDtype(pa.list_(pa.float32()))),
+        lambda bad: pd.DataFrame({"name": ["a", "b"], "x": [1.0, bad]}),
+        lambda bad: pa.array([1.0, bad], pa.float32()),
+        lambda bad: pa.chunked_array([[1.0], [bad]]),
+        lambda bad: pa.array([{"x": [1.0, bad], "name": "a"}]),
+        lambda bad: pa.table({"x": [1.0, bad], "name": ["a", None]}),
+        lambda bad: pl.Series([1.0, bad], dtype=pl.Float32),
+        lambda bad: pl.Series([[1.0], [2.0, bad]]),
+        lambda bad: pl.DataFrame({"x": [1.0, bad], "n": [1, None], "name": ["a", "b"]}),
+        lambda bad: scipy.sparse.csr_array(spoilt("f4", bad)),
+        lambda bad: torch.tensor(spoilt("f4", bad)),
+        lambda bad: torch.nn.Parameter(torch.tensor(spoilt("f4", bad)).bfloat16()),
+        lambda bad: torch.tensor(spoilt("f4", bad)).bfloat16().T,
+        lambda bad: torch.tensor(spoilt("f2", bad))[1:, ::5],
+        lambda bad: torch.tensor(spoilt("f4", bad)).to(torch.float8_e5m2),
+        lambda bad: torch.tensor(spoilt("f4", bad)).to_sparse(),
+        lambda bad: torch.tensor(spoilt("f4", bad)).cfloat().conj(),
         np.float32,
         float,
         lambda bad: complex(1, bad),
     ],
 )
 def test_values_that_are_not_finite(make):
-    candidates = [[make(value)] for value in (2.0, np.nan, np.inf, 1.0, -np.inf)]
+    candidates = [[make(value), F4] for value in (2.0, np.nan, np.inf, 1.0, -np.inf)]
     assert st.validate(candidates[0], candidates).ok
     report = st.validate(candidates[0], candidates, check_finite=True)
-    assert [(g.difference.kind, g.candidates) for g in report.groups] == [("non_finite", (1, 2, 4))]
+    found = [(g.difference.kind, g.difference.b, g.candidates) for g in report.groups]
+    assert found == [("non_finite", "infinity", (2, 4)), ("non_finite", "NaN", (1,))]
+    if getattr(candidates[0][0], "size", 0) != 3 * 10**14:
+        assert st.compare(candidates[0], [make(2.0), F4]).ok
+        kinds = [st.compare(candidates[0], other).differences[0].kind for other in candidates[1:4]]
+        assert kinds == ["non_finite", "non_finite", "value"]
 
 
 def test_the_largest_finite_numbers_pass():
@@ -232,19 +273,64 @@ def test_lazy_slices_are_read_only_for_their_values(tmp_path):
         assert findings(reference, slices, check_finite=True)[0] == (("w",), "non_finite")
 
 
-def test_pytorch_tensors():
-    torch = pytest.importorskip("torch")
-    makers = [
-        lambda x: x.requires_grad_(),
-        lambda x: x.bfloat16().T,
-        lambda x: x.to(torch.float8_e5m2),
-        lambda x: x.to_sparse(),
-        lambda x: x.cfloat().conj(),
-    ]
-    good, bad = ([make(torch.tensor(spoilt("f4", v))) for make in makers] for v in (2, np.inf))
-    assert findings(good, bad) == findings([F4], [torch.zeros(2)]) == []
-    assert findings(good, good, check_finite=True) == []
-    assert findings(good, bad, check_finite=True) == [((n,), "non_finite") for n in range(5)]
+def test_pytorch_tensors_that_follow_a_good_one_are_still_looked_at():
+    good = torch.zeros(2, 3)
+    changed = [good.T, good[0], good.double(), good.int(), good.to("meta")[:1], good.to_sparse()[0]]
+    report = st.validate([good], [[good], [good], *([x] for x in changed), [good.to("meta")]])
+    assert report.failed == tuple(range(2, 8))
+    assert findings([good], [good.to("meta")], check_finite=True) == [((0,), "unreadable")]
+
+
+def test_a_module_stands_for_its_state_dict():
+    small, wide = torch.nn.Linear(2, 3), torch.nn.Linear(5, 3)
+    assert findings(small, wide) == findings(small.state_dict(), wide) == [(("weight",), "shape")]
+    assert [d.path for d in st.diff([small], [wide], check_leaves=True)] == [(0, "weight")]
+    assert st.validate(small, [small.state_dict()], check_finite=True).ok
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        dataclasses.make_dataclass("Entry", ["dtype", "shape", ("note", str, "")]),
+        collections.namedtuple("Entry", ["dtype", "shape"]),
+    ],
+)
+def test_a_record_with_a_dtype_and_a_shape_is_a_spec(make):
+    assert findings([make("F32", [2])], [F4]) == findings([F4], [make(np.float32, (2,))]) == []
+    a, b = [make(F4.dtype, (3, 4))], [make(F4.dtype, (5, 6))]
+    assert findings(a, b) == [((0,), "shape")]
+    assert [d.kind for d in st.diff(a, b, check_leaves=True)] == ["shape"]
+
+
+def test_a_record_that_holds_values_too_hides_neither():
+    packed = dataclasses.make_dataclass("Packed", ["dtype", "shape", "scales"])
+    found = findings(packed("int8", (8,), F4), packed("int8", (9,), F4 + np.inf), check_finite=True)
+    assert found == [(("scales",), "non_finite"), (("shape",), "shape")]
+
+
+def test_a_train_state_matches_one_that_was_made_alike():
+    def state(width):
+        model = flax.linen.Dense(width)
+        weights = {"w": np.ones(width, "f4")}
+        return TrainState.create(apply_fn=model.apply, params=weights, tx=optax.sgd(0.1))
+
+    assert findings(state(2), state(2), check_finite=True) == []
+    assert findings(state(2), state(3)) == [(("params", "w"), "shape")]
+    st.assert_same_structure(state(2), state(2), check_leaves=True)
+
+
+def test_checking_nothing_or_against_nan_is_no_pass():
+    for reference, candidates in [([F4], []), ([F4], iter(())), ({}, [{}]), ([1], [[1]])]:
+        report = st.validate(reference, candidates)
+        assert not report.ok and [g.difference.kind for g in report.groups] == ["empty"]
+    report = st.validate({"w": F4 * np.nan}, [{"w": F4}], check_finite=True)
+    assert not report.ok and not report.failed and "NaN, in the reference" in str(report)
+    assert st.validate({"w": tf.TensorSpec([2])}, [{"w": F4}], check_finite=True).ok
+
+
+def test_bytes_of_unknown_type_do_not_pass():
+    raw = [np.zeros(4, "V2")]
+    assert findings(raw, raw, check_finite=True) == [((0,), "unreadable")]
 
 
 def test_a_stream_may_reuse_its_memory_and_is_not_kept():
@@ -313,7 +399,7 @@ def test_a_hostile_candidate_is_a_finding():
     report = st.validate({"w": F4}, [*bad, {"w": F4}])
     assert report.failed == tuple(range(6)) and report.total == 7
     kinds = [group.difference.kind for group in report.groups]
-    assert kinds == ["unreadable", "length", "unreadable", "unreadable", "container", "container"]
+    assert kinds == ["unreadable"] * 3 + ["length", "container", "container"]
     assert "Speechless" in str(report)
 
 
@@ -354,16 +440,16 @@ def test_deep_nests():
 def test_the_report_is_short_and_keeps_names_as_text():
     name = "<script>\x1b[2J\n$x$\u202e"
     candidates = {f"{name}{n}": {f"{name}{n % 50}": 1, "x" * 9999: 1} for n in range(3000)}
-    report = st.validate({}, candidates)
+    report = st.validate({"w": F4}, candidates)
     text, page = str(report), report._repr_html_()
-    assert text.startswith("3,000 of 3,000 candidates differ") and len(text.splitlines()) == 13
-    assert text.replace("\n", "").isprintable() and len(text) < 3500 and repr(report) == text
+    assert text.startswith("3,000 of 3,000 candidates differ") and len(text.splitlines()) == 14
+    assert text.replace("\n", "").isprintable() and len(text) < 4500 and repr(report) == text
     assert "<script>" not in page and "&lt;script&gt;" in page and page.count("<tr>") == 11
     with pytest.raises(st.StructureError) as caught:
         report.raise_if_failed()
     assert str(caught.value) == text and not report
     assert pickle.loads(pickle.dumps(report)) == report
-    assert st.validate({}, [{}]).raise_if_failed() is None
+    assert st.validate([F4], [[F4]]).raise_if_failed() is None
 
 
 def test_records_are_plain():

@@ -11,6 +11,7 @@ from typing import Any
 from fedcore import _core, checks
 from fedcore._core import Struct, update_struct
 from fedcore._lazy import explain_missing_names
+from fedcore.structure.comparison import compare
 from fedcore.structure.differences import (
     Difference,
     StructureError,
@@ -18,18 +19,30 @@ from fedcore.structure.differences import (
     diff,
     require_same,
 )
+from fedcore.structure.files.checkpoint import Checkpoint, open_checkpoint
 from fedcore.structure.pytrees import register_container, register_struct_with_jax
-from fedcore.structure.reports import DifferenceGroup, ValidationReport
+from fedcore.structure.reports import (
+    Comparison,
+    DifferenceGroup,
+    Skipped,
+    ValidationReport,
+    ValueDifference,
+)
 from fedcore.structure.struct_types import also_for_types
 from fedcore.structure.validation import validate
 
 __all__ = [
+    "Checkpoint",
+    "Comparison",
     "Difference",
     "DifferenceGroup",
+    "Skipped",
     "Struct",
     "StructureError",
     "ValidationReport",
+    "ValueDifference",
     "assert_same_structure",
+    "compare",
     "diff",
     "flatten",
     "flatten_with_path",
@@ -41,6 +54,7 @@ __all__ = [
     "name_list",
     "name_list_with_nones",
     "name_to_index_map",
+    "open_checkpoint",
     "pack_sequence_as",
     "register_container",
     "register_struct_with_jax",

@@ -17,8 +17,8 @@ class Difference:
 
     Attributes:
         path: The names, keys and positions that lead there; empty for the nests themselves.
-        kind: "container", "length", "missing", "extra", "name", "order", "static", "leaf", "dtype"
-            or "shape"; from `validate`, also "opaque", "non_finite" or "unreadable".
+        kind: "container", "length", "missing", "extra", "name", "order", "static", "leaf", "dtype",
+            "shape" or "opaque". `validate` and `compare` have more.
         a: What the first nest has there, in words.
         b: What the second nest has there, in words.
     """
@@ -54,7 +54,8 @@ def diff(
         b: Any nest.
         limit: The walk stops after this many differences. `None` finds them all.
         check_leaves: Also compare arrays' dtypes and shapes, other leaves' classes, and the insides
-            of classes that are registered with JAX, PyTorch or optree.
+            of classes that are registered with JAX, PyTorch or optree. A `torch.nn.Module` stands
+            for its `state_dict`, and an object that may hide arrays is reported as "opaque".
     """
     most = sys.maxsize if limit is None else min(operator.index(limit), sys.maxsize)
     if most < 1:

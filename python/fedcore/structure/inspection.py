@@ -1,40 +1,51 @@
-"""What the leaves of NumPy, TensorFlow, PyTorch, JAX and safetensors are. The Rust walks ask this.
+"""What the leaves of other libraries are, and what stands for a nest. The Rust walks ask this.
 
 A library is used only if the caller has already imported it.
 """
 
+import cmath
+import dataclasses
 import datetime
 import enum
-import math
+import functools
+import inspect
 import numbers as number_classes
 import os
+import re
 import sys
 import types
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fedcore.structure import pytrees
+from fedcore.structure import pytrees, values
 
-opener = pytrees.opener
-
-_PIECE_ELEMENTS = 1 << 22
 _MAX_ERROR_TEXT = 300
 _PLAIN = (
     *(types.NoneType, types.EllipsisType, number_classes.Number, str, bytes, bytearray),
     *(datetime.date, datetime.time, datetime.timedelta, os.PathLike, uuid.UUID),
 )
 # These have attributes, but are no place for data.
-_NAMES = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_SAFETENSORS_DTYPES = {
-    "BOOL": "bool",
+_NAMES = (enum.Enum, type, types.ModuleType)
+# As safetensors, Arrow, pandas and Polars spell them.
+DTYPE_NAMES = {
     "BF16": "bfloat16",
+    **{f"F8_{bits}": f"float8_{bits.lower()}" for bits in ("E5M2", "E4M3FNUZ", "E5M2FNUZ")},
     "F8_E4M3": "float8_e4m3fn",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "F8_E8M0": "float8_e8m0fnu",
+    **{code: f"packed_{code.lower()}" for code in ("F4", "F6_E2M3", "F6_E3M2")},
+    **{f"{code}{n}": f"float{n}" for code in ("F", "Float") for n in (16, 32, 64)},
+    **{f"{code}{n}": f"int{n}" for code in ("I", "Int") for n in (8, 16, 32, 64)},
+    **{f"{code}{n}": f"uint{n}" for code in ("U", "UInt") for n in (8, 16, 32, 64)},
+    **dict.fromkeys(("BOOL", "Boolean", "boolean"), "bool"),
+    **dict.fromkeys(("String", "large_string"), "string"),
     "C64": "complex64",
+    "halffloat": "float16",
+    "double": "float64",
 }
+_FLOAT = re.compile(r"b?float|gguf_")
+# Any other dtype may hold NaN, until its values show otherwise.
+_EXACT = re.compile(r"u?int\d*$|bool|string|(large_)?binary|date|time|duration|packed_|key<", re.I)
 
 
 class Signature(NamedTuple):
@@ -46,23 +57,118 @@ class Signature(NamedTuple):
     is_ndarray: bool = False
 
     @property
+    def is_float(self) -> bool:
+        return bool(_FLOAT.match(self.dtype))
+
+    @property
     def is_inexact(self) -> bool:
-        """Whether its values can be NaN or infinite. A record's name lists its fields' dtypes."""
-        return self.dtype.startswith(("float", "bfloat", "complex", "object", "[", "{"))
+        return not _EXACT.match(self.dtype)
+
+
+class Habits(NamedTuple):
+    """How the instances of a class are looked at."""
+
+    # Gives what stands for an instance, and whether to take that for a leaf.
+    viewer: Callable[[Any], tuple[object, bool]] | None
+    opener: object
+    # DLPack's table of C functions.
+    exchange: object
+
+
+class Failure:
+    """Stands for what could not be loaded, and raises its error when it is looked at."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def reraise(self) -> tuple[object, bool]:
+        raise self.error
+
+
+class _Spec:
+    def __init__(self, dtype: object, shape: object) -> None:
+        self.dtype, self.shape = dtype, shape
+
+
+class _Summary(_Spec):
+    """The dtype and shape that a record gives for values which lie in its other fields."""
+
+    def _fedcore_pieces(self) -> tuple[()]:
+        return ()
+
+
+def habits(value: object) -> Habits:
+    opener, torch = pytrees.opener(value), sys.modules.get("torch")
+    # A subclass may keep its values elsewhere.
+    is_tensor = torch and type(value) in (torch.Tensor, torch.nn.Parameter)
+    exchange = getattr(value, "__dlpack_c_exchange_api__", None) if is_tensor else None
+    return Habits(_viewer(value, opener is not None), opener, exchange)
+
+
+def _viewer(value: object, is_registered: bool) -> Callable[[Any], tuple[object, bool]] | None:
+    if isinstance(value, Failure):
+        return Failure.reraise
+    if values.is_instance(value, "torch.nn", "Module"):
+        return lambda module: (module.state_dict(), False)
+    if any(values.is_instance(value, name, "DataFrame") for name in ("pandas", "polars")):
+        return lambda frame: (_columns(frame, list(frame.columns)), False)
+    if values.is_instance(value, "pyarrow", "Table", "RecordBatch"):
+        return lambda table: (_columns(table, table.column_names), False)
+    if isinstance(value, tuple) or hasattr(value, "__attrs_attrs__"):
+        return _view_record if _is_array(value) else None
+    if dataclasses.is_dataclass(type(value)):
+        # JAX knows which fields are code, such as a `TrainState`'s optimizer.
+        as_pytree = (lambda record: (record, True)) if is_registered else None
+        return _view_record if _is_array(value) else as_pytree
+    return None
+
+
+def _columns(table: Any, names: list[Any]) -> dict[Any, Any]:
+    if len(set(names)) < len(names):
+        raise ValueError("it has two columns of one name")
+    return {name: table[name] for name in names}
+
+
+def _view_record(record: Any) -> tuple[object, bool]:
+    """One with a dtype and a shape is a spec. Arrays among its fields are compared too."""
+    shape = record.shape
+    is_sized = isinstance(shape, tuple | list) and not any(isinstance(n, str) for n in shape)
+    if not (is_sized or shape is None or hasattr(shape, "rank")):
+        return record, False
+    if dataclasses.is_dataclass(record):
+        names = [field.name for field in dataclasses.fields(record)]
+    else:
+        names = getattr(record, "_fields", None) or [
+            field.name for field in getattr(record, "__attrs_attrs__", ())
+        ]
+    fields = {name: getattr(record, name) for name in names if name not in ("dtype", "shape")}
+    if not any(map(_holds_values, fields.values())):
+        return _Spec(record.dtype, shape), True
+    if "shape" not in names:
+        return record, False
+    return {**fields, "shape": _Summary(record.dtype, shape)}, False
+
+
+def _holds_values(field: object) -> bool:
+    if isinstance(field, dict | list | tuple):
+        return any(map(_holds_values, field.values() if isinstance(field, dict) else field))
+    return _is_array(field)
 
 
 def signature(leaf: Any) -> Signature | bool:
     """An array's dtype and shape; for any other leaf, whether it is sure to hide no array."""
-    if _is_lazy_slice(leaf):
-        code = leaf.get_dtype()
-        name = _SAFETENSORS_DTYPES.get(code) or code.lower().replace("f", "float", 1)
-        return Signature(name, leaf.get_shape())
+    if values.is_lazy_slice(leaf):
+        return Signature(_dtype_name(leaf.get_dtype()), leaf.get_shape())
+    if _is_arrow(leaf):
+        return Signature(_dtype_name(leaf.type), [len(leaf)])
     if not _is_array(leaf):
         return _is_plain(leaf)
     dtype, shape, np = leaf.dtype, _sizes(leaf.shape), sys.modules.get("numpy")
     is_ndarray, kind = np is not None and type(leaf) is np.ndarray, getattr(dtype, "kind", None)
+    if hasattr(dtype, "pyarrow_dtype"):
+        return Signature(_dtype_name(dtype.pyarrow_dtype), shape)
     if np is not None and getattr(dtype, "hasobject", kind == "O") and kind != "T":
-        items = _distinct(np.asarray(leaf)).flat if hasattr(leaf, "__array__") else ()
+        items = values.distinct(np.asarray(leaf)).flat if hasattr(leaf, "__array__") else ()
         is_text = is_plain = True
         for item in items:
             if not isinstance(item, str | bytes):
@@ -79,8 +185,8 @@ def _is_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type)
 
 
-def _is_lazy_slice(leaf: object) -> bool:
-    return hasattr(type(leaf), "get_dtype") and hasattr(type(leaf), "get_shape")
+def _is_arrow(leaf: object) -> bool:
+    return values.is_instance(leaf, "pyarrow", "Array", "ChunkedArray")
 
 
 def _is_raw(dtype: Any) -> bool:
@@ -94,8 +200,15 @@ def _is_plain(leaf: object) -> bool:
         return isinstance(leaf, _NAMES) or all(
             map(_is_plain, getattr(leaf, "__dict__", {}).values())
         )
-    is_dtype = type(leaf).__name__.lower().endswith("dtype")
-    return isinstance(leaf, _NAMES) or type(leaf) is object or is_dtype
+    if isinstance(leaf, functools.partial):
+        return all(map(_is_plain, (leaf.func, *leaf.args, *leaf.keywords.values())))
+    return (
+        isinstance(leaf, _NAMES)
+        or inspect.isroutine(leaf)
+        or type(leaf) is object
+        or type(leaf).__name__.lower().endswith("dtype")
+        or values.is_instance(leaf, "torch", "device")
+    )
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -103,9 +216,16 @@ def _dtype_name(dtype: Any) -> str:
     if getattr(dtype, "kind", None) in ("S", "U", "T"):
         # The width of a NumPy string is a property of the values.
         return "string"
+    if isinstance(dtype, type) and (np := sys.modules.get("numpy")):
+        is_scalar = issubclass(dtype, np.generic) or isinstance(
+            getattr(dtype, "dtype", 0), np.dtype
+        )
+        dtype = np.dtype(dtype) if is_scalar else dtype
     # All of NumPy's record dtypes of one size share a `name`.
-    name = dtype if _is_raw(dtype) else getattr(dtype, "name", dtype)
-    return str(name).removeprefix("torch.")
+    name = str(dtype if _is_raw(dtype) else getattr(dtype, "name", dtype))
+    if name == "float" and values.is_instance(dtype, "pyarrow", "DataType"):
+        return "float32"
+    return DTYPE_NAMES.get(name) or name.removeprefix("torch.")
 
 
 def _sizes(shape: Any) -> list[int | None] | None:
@@ -118,76 +238,17 @@ def _sizes(shape: Any) -> list[int | None] | None:
     return [size if size >= 0 else None for size in known]
 
 
-def _distinct(array: Any) -> Any:
-    """A view without the repeats of a broadcast, which may be more than could ever be read."""
-    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-
-
-def numbers(leaf: Any) -> Iterator[Any]:
-    """A leaf's values in pieces: each an array for the kernel, or whether they are finite."""
-    if (in_pieces := getattr(type(leaf), "_fedcore_pieces", None)) or _is_lazy_slice(leaf):
-        for piece in (in_pieces or _slice_pieces)(leaf):
-            yield from numbers(piece)
-    elif not _is_array(leaf):
-        if isinstance(leaf, float | complex):
-            yield math.isfinite(leaf.real) and math.isfinite(leaf.imag)
-    elif (torch := sys.modules.get("torch")) and isinstance(leaf, torch.Tensor):
-        yield from _torch_numbers(torch, leaf.detach())
-    elif hasattr(leaf, "flat_values") or hasattr(leaf, "dense_shape"):
-        # TensorFlow's ragged and sparse tensors.
-        yield from numbers(leaf.values)
-    elif hasattr(leaf, "tocoo"):
-        yield from numbers(leaf.tocoo().data)
-    elif hasattr(leaf, "__array__"):
-        yield from _numpy_numbers(sys.modules["numpy"], leaf)
-    else:
-        raise TypeError(f"A {type(leaf).__name__} has no values for `check_finite` to read.")
-
-
-def _slice_pieces(leaf: Any) -> Iterator[Any]:
-    shape = leaf.get_shape()
-    if leaf.get_dtype() == "BF16":
-        # NumPy has no such dtype until this is imported.
-        import ml_dtypes  # noqa: F401
-    if not shape:
-        yield leaf[...]
-    elif math.prod(shape):
-        rows = max(_PIECE_ELEMENTS // math.prod(shape[1:]), 1)
-        for start in range(0, shape[0], rows):
-            yield leaf[start : min(start + rows, shape[0])]
-
-
-def _torch_numbers(torch: Any, tensor: Any) -> Iterator[Any]:
-    if tensor.layout != torch.strided:
-        yield from _torch_numbers(
-            torch, (tensor.coalesce() if tensor.is_sparse else tensor).values()
-        )
-    elif tensor.device.type != "cpu" or tensor.element_size() == 1:
-        yield bool((tensor.float() if tensor.element_size() == 1 else tensor).isfinite().all())
-    elif tensor.dtype == torch.bfloat16:
-        np = sys.modules["numpy"]
-        yield np.ascontiguousarray(_distinct(tensor.view(torch.int16).numpy())).view(np.uint16)
-    else:
-        yield from numbers(tensor.resolve_conj().resolve_neg().numpy())
-
-
-def _numpy_numbers(np: Any, leaf: Any) -> Iterator[Any]:
-    array = np.asarray(leaf)
-    if array.dtype.names:
-        for name in array.dtype.names:
-            yield from _numpy_numbers(np, array[name])
-        return
-    name, array = array.dtype.name, _distinct(array)
-    is_readable = array.flags.forc and array.dtype.isnative
-    if is_readable and name == "bfloat16":
-        yield array.view(np.uint16)
-    elif is_readable and array.dtype.char in "efdFD" and array.dtype.isbuiltin != 2:
-        yield array
-    elif name == "object":
-        for item in array.flat:
-            yield from numbers(item)
-    elif "float" in name or "complex" in name:
-        yield bool(np.isfinite(array).all())
+def numbers(leaf: Any, with_repeats: bool, with_exact: bool) -> Iterator[values.Piece | bool]:
+    """What `validate` reads. For a Python number that is not finite, whether it is NaN."""
+    if _is_array(leaf) or _is_arrow(leaf) or values.is_lazy_slice(leaf):
+        for name, data in values.pieces(leaf, in_order=with_repeats or with_exact):
+            if name != "exact":
+                yield name, data
+            elif with_exact:
+                np, is_text = sys.modules["numpy"], data.dtype.kind in "OSUT"
+                yield name, np.frombuffer(ascii(data.tolist()).encode(), "u1") if is_text else data
+    elif isinstance(leaf, float | complex) and not cmath.isfinite(leaf):
+        yield cmath.isnan(leaf)
 
 
 def error_text(error: Exception) -> str:

@@ -1,7 +1,10 @@
 """Containers that other libraries know of, and containers that users register."""
 
 import collections
+import dataclasses
+import enum
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -79,7 +82,19 @@ def _open_with_jax(tree_util: Any, value: object) -> _Opened:
     # Only the first value that it asks about, which is `value`, is no leaf.
     answers = iter([False])
     pairs, tree = tree_util.tree_flatten_with_path(value, is_leaf=lambda _: next(answers, True))
-    return _opened([(path[0], child) for path, child in pairs], tree.node_data()[1])
+    static = tree.node_data()[1]
+    static = _without_code(static) if dataclasses.is_dataclass(value) else static
+    return _opened([(path[0], child) for path, child in pairs], static)
+
+
+def _without_code(static: object) -> object:
+    """Two optimizers that were made alike are never equal, so their class has to do."""
+    if isinstance(static, tuple):
+        return tuple(map(_without_code, static))
+    if isinstance(static, type | enum.Enum | None):
+        return static
+    is_code = inspect.isroutine(static) or type(static).__eq__ is object.__eq__
+    return type(static).__name__ if is_code else static
 
 
 def _open_with_torch(rules: Any, value: object) -> _Opened:

@@ -1,8 +1,7 @@
-//! Exact integer sums, client sampling, rows, finite values and sketches of words, free of Python.
+//! Exact integer sums, client sampling, rows, the values of tensors and sketches of words, free of Python.
 
 pub mod by_key;
 mod fingerprint;
-pub mod finite;
 pub mod iblt;
 pub mod machine;
 pub mod philox;
@@ -11,4 +10,5 @@ pub mod sampling;
 pub mod shuffling;
 pub mod sums;
 pub mod turns;
+pub mod values;
 pub mod words;

@@ -52,10 +52,8 @@ class _Key:
         return self.text
 
 
-def as_nest(
-    node: Entry, leaf_of: Callable[[Entry, Path], object], in_lists: bool = False, path: Path = ()
-) -> object:
-    """A tree as dicts, for `structure`. With `in_lists`, fields without names are in lists."""
+def as_nest(node: Entry, leaf_of: Callable[[Entry, Path], object], path: Path = ()) -> object:
+    """A tree as dicts, for `structure`."""
     if len(path) > values.MAX_DEPTH:
         raise ValueError(f"its state has more than {values.MAX_DEPTH} levels")
     if "fields" not in node:
@@ -65,9 +63,8 @@ def as_nest(
         key = _Key(str(label[0])) if isinstance(label, list) else label
         if key in fields:
             raise ValueError("its state has two fields of one name")
-        fields[key] = as_nest(child, leaf_of, in_lists, (*path, key))
-    is_list = in_lists and fields and list(fields) == list(range(len(fields)))
-    return list(fields.values()) if is_list else fields
+        fields[key] = as_nest(child, leaf_of, (*path, key))
+    return fields
 
 
 def _differences(expected: Entry, found: Entry) -> list[structure.Difference]:

@@ -7,6 +7,7 @@ use pyo3::{IntoPyObjectExt, intern};
 use super::Object;
 use super::describe::{describe, describe_name, nothing};
 use super::fault::repr;
+use super::inspect::{Inspector, Leaf};
 use super::kind::{Kind, claimed_class};
 use super::layout::same_name;
 use super::node::Node;
@@ -38,6 +39,33 @@ pub trait Align<'py> {
         step: Option<&Object<'py>>,
         sides: impl FnOnce() -> PyResult<(String, String)>,
     ) -> PyResult<()>;
+
+    /// Absent when leaves are not compared.
+    fn inspector(&mut self) -> Option<&mut Inspector<'py>>;
+
+    /// Called for each child that only the second container has.
+    fn surplus(&mut self, _key: &Object<'py>, _value: &Object<'py>) -> PyResult<()> {
+        Ok(())
+    }
+
+    /// Reports a child that only one side has, with its dtype and shape if those count.
+    fn report_lone(&mut self, kind: &str, key: &Object<'py>, value: &Object<'py>) -> PyResult<()> {
+        let mut array = None;
+        if let Some(inspector) = self.inspector()
+            && let (value, Kind::Leaf) = inspector.view(value)?
+            && let leaf @ Leaf::Array(_) = inspector.inspect(&value)?
+        {
+            array = Some(leaf.describe(&value));
+        }
+        self.report(kind, Some(key), || {
+            let words = array.map_or_else(|| describe(value), Ok)?;
+            Ok(if kind == "missing" {
+                (words, nothing())
+            } else {
+                (nothing(), words)
+            })
+        })
+    }
 
     fn align(&mut self, a: &Node<'py>, b: &Node<'py>) -> PyResult<()> {
         let aligned = a.keys.len() == b.keys.len()
@@ -89,12 +117,12 @@ pub trait Align<'py> {
                     common.push(other);
                     self.pair(a, index, &b.values[other]);
                 }
-                None => self.report("missing", Some(key), || Ok((describe(value)?, nothing())))?,
+                None => self.report_lone("missing", key, value)?,
             }
         }
         for index in (0..b.keys.len()).filter(|&index| unmatched[index]) {
-            let sides = || Ok((nothing(), describe(&b.values[index])?));
-            self.report("extra", Some(&b.keys[index]), sides)?;
+            self.report_lone("extra", &b.keys[index], &b.values[index])?;
+            self.surplus(&b.keys[index], &b.values[index])?;
         }
         if order_counts && let Some(swap) = common.windows(2).find(|two| two[0] > two[1]) {
             self.report("order", None, || {

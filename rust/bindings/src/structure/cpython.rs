@@ -70,6 +70,23 @@ pub fn prefetch_entries(value: &Object<'_>) {
     }
 }
 
+/// The word after an object's header, or null. A PyTorch tensor has its `TensorImpl` there.
+#[inline(always)]
+pub fn first_field(value: &Object<'_>) -> *const *const u8 {
+    let header = size_of::<ffi::PyObject>();
+    // SAFETY: the object is live, and its class's size says that it has a word after its header.
+    unsafe {
+        if ((*value.get_type_ptr()).tp_basicsize as usize) < header + size_of::<usize>() {
+            return std::ptr::null();
+        }
+        value
+            .as_ptr()
+            .byte_add(header)
+            .cast::<*const *const u8>()
+            .read()
+    }
+}
+
 /// Starts loading a string, whose text starts after its header, often in the next cache line.
 #[inline(always)]
 pub fn prefetch_text(text: *const ffi::PyObject) {

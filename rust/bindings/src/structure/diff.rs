@@ -9,8 +9,8 @@ use super::Object;
 use super::align::{Align, is_same_class};
 use super::class::Struct;
 use super::describe::describe_both;
-use super::fault::Outcome;
-use super::inspect::{Inspector, Leaf, describe_leaves};
+use super::fault::{Outcome, class_name};
+use super::inspect::{Inspector, Leaf, describe_leaves, describe_opaque};
 use super::kind::{Kind, kind_of};
 use super::lockstep;
 use super::node::Node;
@@ -112,14 +112,18 @@ struct Visit<'a, 'py> {
 impl<'py> Visit<'_, 'py> {
     #[inline(never)]
     fn compare(&mut self) -> Outcome<Verdict> {
-        let Pair { a, b, .. } = self.pair;
-        let kind = kind_of(a)?;
-        if kind != kind_of(b)? || !is_same_class(kind, a, b)? {
+        let mut view = |value: &Object<'py>| match &mut self.comparison.inspector {
+            Some(inspector) => inspector.view(value),
+            None => Ok((value.clone(), kind_of(value)?)),
+        };
+        let ((a, kind), (b, other_kind)) = (view(&self.pair.a)?, view(&self.pair.b)?);
+        let (a, b) = (&a, &b);
+        if kind != other_kind || !is_same_class(kind, a, b)? {
             self.report("container", None, || describe_both(a, b))?;
             return Ok(Verdict::Settled);
         }
         if kind == Kind::Leaf {
-            return Ok(self.compare_leaves()?);
+            return Ok(self.compare_leaves(a, b)?);
         }
         let (a, b) = (
             self.walk.reader.read(a, kind)?,
@@ -129,8 +133,7 @@ impl<'py> Visit<'_, 'py> {
         Ok(Verdict::Opened)
     }
 
-    fn compare_leaves(&mut self) -> PyResult<Verdict> {
-        let Pair { a, b, .. } = self.pair;
+    fn compare_leaves(&mut self, a: &Object<'py>, b: &Object<'py>) -> PyResult<Verdict> {
         let Some(inspector) = &mut self.comparison.inspector else {
             return Ok(Verdict::Settled);
         };
@@ -146,13 +149,21 @@ impl<'py> Visit<'_, 'py> {
                 if a.shape != b.shape {
                     self.report("shape", None, || Ok((a.shape_text(), b.shape_text())))?;
                 }
+                if a.is_opaque || b.is_opaque {
+                    self.report("opaque", None, || {
+                        Ok(describe_opaque("an array of objects"))
+                    })?;
+                }
             }
             (Leaf::Foreign(a, left), Leaf::Foreign(b, right)) if is_same_class => {
                 self.align(&a, &b)?;
                 self.match_static(&left, &right)?;
                 return Ok(Verdict::Opened);
             }
-            (Leaf::Plain | Leaf::Opaque, Leaf::Plain | Leaf::Opaque) if is_same_class => {}
+            (Leaf::Plain, Leaf::Plain) if is_same_class => {}
+            (Leaf::Plain | Leaf::Opaque, Leaf::Plain | Leaf::Opaque) if is_same_class => {
+                self.report("opaque", None, || Ok(describe_opaque(&class_name(a))))?;
+            }
             (Leaf::Foreign(..), _) | (_, Leaf::Foreign(..)) => {
                 self.report("container", None, || describe_both(a, b))?;
             }
@@ -175,6 +186,10 @@ impl<'py> Align<'py> for Visit<'_, 'py> {
                 b: b.clone(),
             });
         }
+    }
+
+    fn inspector(&mut self) -> Option<&mut Inspector<'py>> {
+        self.comparison.inspector.as_mut()
     }
 
     fn report(

@@ -15,8 +15,9 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Object;
+use super::dlpack::Exchange;
 use super::fault::{class_name, text};
-use super::kind::Kind;
+use super::kind::{Kind, kind_of};
 use super::node::Node;
 use super::trail::Address;
 
@@ -31,6 +32,8 @@ pub type Sizes = SmallVec<[Option<i64>; 4]>;
 #[derive(Clone)]
 pub struct Dtype {
     pub name: Rc<str>,
+    pub is_float: bool,
+    /// Whether its values may be NaN or infinite.
     pub is_inexact: bool,
 }
 
@@ -85,6 +88,11 @@ pub fn describe_leaves(
     }
 }
 
+pub fn describe_opaque(found: &str) -> (String, String) {
+    let expected = "an array, a plain value or a registered container";
+    (expected.into(), format!("{found}, which may hide arrays"))
+}
+
 /// Runs no Python code.
 pub fn is_built_in_scalar(value: &Object<'_>) -> bool {
     value.is_none()
@@ -112,11 +120,20 @@ pub fn inspection(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
 #[derive(FromPyObject)]
 struct Signature<'py> {
     dtype: Bound<'py, PyString>,
+    is_float: bool,
     is_inexact: bool,
     shape: Option<Vec<Option<i64>>>,
     decisive: Option<Object<'py>>,
     is_opaque: bool,
     is_ndarray: bool,
+}
+
+/// The class of that name in `inspection`.
+#[derive(Clone, FromPyObject)]
+struct Habits<'py> {
+    viewer: Option<Object<'py>>,
+    opener: Option<Object<'py>>,
+    exchange: Option<Object<'py>>,
 }
 
 #[derive(Default)]
@@ -126,7 +143,8 @@ pub struct Inspector<'py> {
     numbered: FxHashMap<c_int, Dtype>,
     /// Each entry of these holds the object whose address it is under.
     dtypes: FxHashMap<Address, (Object<'py>, Dtype)>,
-    openers: FxHashMap<Address, (Bound<'py, PyType>, Option<Object<'py>>)>,
+    classes: FxHashMap<Address, (Bound<'py, PyType>, Habits<'py>)>,
+    exchanges: Vec<(Bound<'py, PyType>, Exchange)>,
 }
 
 impl<'py> Inspector<'py> {
@@ -138,9 +156,38 @@ impl<'py> Inspector<'py> {
         is_exact.then(|| unsafe { value.cast_unchecked() })
     }
 
-    /// The dtype of every `ndarray` that has this number, if one has been met.
-    pub fn numbered(&self, number: c_int) -> Option<&Dtype> {
-        self.numbered.get(&number)
+    /// The exchange of `value`'s class, if that has been met and has one. Runs no Python code.
+    #[inline(always)]
+    pub fn exchange(&self, value: &Object<'py>) -> Option<Exchange> {
+        let mut known = self.exchanges.iter();
+        let found = known.find(|(class, _)| class.as_type_ptr() == value.get_type_ptr());
+        found.map(|(_, exchange)| *exchange)
+    }
+
+    /// The number of an array's dtype, if all arrays with that number have the same dtype.
+    pub fn number(&self, value: &Object<'py>) -> Option<c_int> {
+        match self.as_ndarray(value) {
+            Some(array) => Some(dtype_number(array)).filter(|n| self.numbered.contains_key(n)),
+            // SAFETY: the exchange is that of the value's class, and is done with at once.
+            None => Some(unsafe { self.exchange(value)?.describe(value) }?.dtype_number()),
+        }
+    }
+
+    /// What `value` stands for where leaves are compared, such as a module's `state_dict`.
+    pub fn view(&mut self, value: &Object<'py>) -> PyResult<(Object<'py>, Kind)> {
+        let kind = kind_of(value)?;
+        if matches!(
+            kind,
+            Kind::Leaf | Kind::Dataclass | Kind::Attrs | Kind::NamedTuple
+        ) && !is_built_in_scalar(value)
+            && self.as_ndarray(value).is_none()
+            && let Some(viewer) = self.habits(value)?.viewer
+        {
+            let (seen, is_leaf): (Object<'py>, bool) = viewer.call1((value,))?.extract()?;
+            let kind = if is_leaf { Kind::Leaf } else { kind_of(&seen)? };
+            return Ok((seen, kind));
+        }
+        Ok((value.clone(), kind))
     }
 
     pub fn inspect(&mut self, value: &Object<'py>) -> PyResult<Leaf<'py>> {
@@ -148,7 +195,7 @@ impl<'py> Inspector<'py> {
             return Ok(Leaf::Plain);
         }
         if self.as_ndarray(value).is_none()
-            && let Some(open) = self.opener(value)?
+            && let Some(open) = self.habits(value)?.opener
         {
             let (keys, values, fixed): (Vec<_>, Vec<_>, _) = open.call1((value,))?.extract()?;
             let mut node = Node::unread(value.clone(), Kind::Registered);
@@ -165,17 +212,21 @@ impl<'py> Inspector<'py> {
         }
     }
 
-    fn opener(&mut self, value: &Object<'py>) -> PyResult<Option<Object<'py>>> {
+    fn habits(&mut self, value: &Object<'py>) -> PyResult<Habits<'py>> {
         let (py, class) = (value.py(), value.get_type());
-        if let Some((_, opener)) = self.openers.get(&class.as_ptr()) {
-            return Ok(opener.clone());
+        if let Some((_, habits)) = self.classes.get(&class.as_ptr()) {
+            return Ok(habits.clone());
         }
-        let found = inspection(py)?.call_method1(intern!(py, "opener"), (value,))?;
-        let opener = (!found.is_none()).then_some(found);
-        if self.openers.len() < MAX_KEPT {
-            self.openers.insert(class.as_ptr(), (class, opener.clone()));
+        let found = inspection(py)?.call_method1(intern!(py, "habits"), (value,))?;
+        let habits: Habits<'py> = found.extract()?;
+        if self.classes.len() < MAX_KEPT {
+            let exchange =
+                (habits.exchange.as_ref()).and_then(|api| Exchange::from_capsule(api, value));
+            self.exchanges
+                .extend(exchange.map(|exchange| (class.clone(), exchange)));
+            self.classes.insert(class.as_ptr(), (class, habits.clone()));
         }
-        Ok(opener)
+        Ok(habits)
     }
 
     /// An array of a dtype that has been met, whose sizes are all known.
@@ -189,7 +240,7 @@ impl<'py> Inspector<'py> {
                     .map(|&size| Some(size as i64))
                     .collect()
             };
-            let dtype = self.numbered(dtype_number(array));
+            let dtype = self.numbered.get(&dtype_number(array));
             return Ok(dtype.map(|dtype| (dtype.clone(), sizes())));
         }
         let dtype = value.getattr_opt(intern!(py, "dtype"))?;
@@ -219,6 +270,7 @@ impl<'py> Inspector<'py> {
         }
         let Signature {
             dtype,
+            is_float,
             is_inexact,
             shape,
             decisive,
@@ -226,7 +278,11 @@ impl<'py> Inspector<'py> {
             is_ndarray,
         } = answer.extract()?;
         let name = text(&dtype).into();
-        let dtype = Dtype { name, is_inexact };
+        let dtype = Dtype {
+            name,
+            is_float,
+            is_inexact,
+        };
         if is_ndarray && let Ok(array) = value.cast_exact::<PyUntypedArray>() {
             self.ndarray = Some(value.get_type());
             if decisive.is_some() {

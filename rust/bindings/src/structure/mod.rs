@@ -11,6 +11,7 @@ mod convert;
 mod cpython;
 mod describe;
 mod diff;
+mod dlpack;
 mod equality;
 mod fault;
 mod fields;
@@ -24,6 +25,7 @@ mod lockstep;
 mod node;
 mod pairs;
 mod pickling;
+mod pieces;
 mod rebuild;
 mod registry;
 mod release;
@@ -56,8 +58,10 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(leaves::map_leaves, module),
         wrap_pyfunction!(leaves::pack_sequence_as, module),
         wrap_pyfunction!(pickling::restore_struct, module),
+        wrap_pyfunction!(pieces::measure_distance, module),
         wrap_pyfunction!(registry::register_container, module),
         wrap_pyfunction!(registry::registered, module),
+        wrap_pyfunction!(validation::find_leaves, module),
         wrap_pyfunction!(validation::validate, module),
     ] {
         module.add_function(function?)?;

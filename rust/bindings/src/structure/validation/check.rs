@@ -1,27 +1,32 @@
 //! The close look at a part of a candidate, which may run Python code and says what is wrong.
 
-use numpy::PyUntypedArray;
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyBool;
 
-use super::findings::{Candidate, Findings};
+use super::findings::{Findings, Spot};
 use super::plan::{Container, Expected, Plan, Rule};
 use super::quick::Quick;
-use super::values::Values;
+use super::values::{Values, Wishes};
 use super::{Place, Placed};
 use crate::structure::Object;
 use crate::structure::align::{Align, is_same_class};
 use crate::structure::describe::{describe, describe_both};
 use crate::structure::fault::{Outcome, class_name};
 use crate::structure::inspect::{
-    Array, Inspector, Leaf, describe_leaves, dtype_number, inspection,
+    Array, Inspector, Leaf, describe_leaves, describe_opaque, inspection,
 };
-use crate::structure::kind::{Kind, kind_of};
+use crate::structure::kind::Kind;
 use crate::structure::node::{Node, Reader};
+use crate::structure::pieces::{Piece, out_of_reach};
 
 /// A container with more children than this beyond the reference's is only measured, not read.
 const MAX_SURPLUS: usize = 10_000;
+
+/// How many places before its turn a tensor's storage is asked for. The tensor is asked for twice
+/// as early.
+const AHEAD: usize = 4;
 
 /// Whether `found` has a shape that `expected` takes.
 fn fits(expected: &Array, found: &Array) -> bool {
@@ -35,12 +40,14 @@ fn fits(expected: &Array, found: &Array) -> bool {
 
 pub struct Check<'a, 'py> {
     plan: &'a Plan<'py>,
+    any_float: bool,
     check_finite: bool,
     inspector: Inspector<'py>,
     reader: Reader<'py>,
-    values: Values<'py>,
+    pub values: Values<'py>,
     pub findings: Findings<'py>,
-    batch: Vec<Candidate<'py>>,
+    /// The positions of the candidates that are walked together.
+    batch: std::ops::Range<usize>,
     /// What is being compared.
     place: Place,
     /// The parts of the batch that have not been looked at.
@@ -48,15 +55,21 @@ pub struct Check<'a, 'py> {
 }
 
 impl<'a, 'py> Check<'a, 'py> {
-    pub fn new(plan: &'a Plan<'py>, inspector: Inspector<'py>, check_finite: bool) -> Self {
+    pub fn new(
+        plan: &'a Plan<'py>,
+        inspector: Inspector<'py>,
+        any_float: bool,
+        wishes: Option<Wishes>,
+    ) -> Self {
         Self {
             plan,
-            check_finite,
+            any_float,
+            check_finite: wishes.is_some(),
             inspector,
             reader: Reader::default(),
-            values: Values::default(),
+            values: Values::new(wishes.unwrap_or_default()),
             findings: Findings::default(),
-            batch: Vec::new(),
+            batch: 0..0,
             place: Place::default(),
             parts: Vec::new(),
         }
@@ -66,21 +79,14 @@ impl<'a, 'py> Check<'a, 'py> {
         self.plan.entries[0].value.py()
     }
 
-    pub fn add(
-        &mut self,
-        candidate: Candidate<'py>,
-        load: impl FnOnce() -> PyResult<Object<'py>>,
-    ) -> PyResult<()> {
+    pub fn add(&mut self, candidate: Object<'py>) -> PyResult<()> {
         let place = Place {
             entry: 0,
             candidate: self.batch.len() as u32,
         };
-        self.batch.push(candidate);
-        self.reader.pace.advance(self.py(), 1)?;
-        self.guarded(place, |check| {
-            check.parts.push((place, load()?));
-            Ok(())
-        })
+        self.batch.end += 1;
+        self.parts.push((place, candidate));
+        self.reader.pace.advance(self.py(), 1)
     }
 
     /// Checks all that was added, but for values that are left to `read_values`.
@@ -89,15 +95,49 @@ impl<'a, 'py> Check<'a, 'py> {
             let steps = quick.sift(&self.inspector, &self.parts);
             self.parts.clear();
             self.reader.pace.advance(self.py(), steps)?;
-            for (place, array) in quick.inexact.drain(..) {
-                self.guarded(place, |check| Ok(check.queue_values(&array)?))?;
+            for (next, (place, part)) in quick.doubtful.iter().enumerate() {
+                for (ahead, storage) in [(2 * AHEAD, false), (AHEAD, true)] {
+                    if let Some((_, later)) = quick.doubtful.get(next + ahead)
+                        && let Some(exchange) = self.inspector.exchange(later)
+                    {
+                        // SAFETY: the exchange is that of the part's class.
+                        unsafe { exchange.prefetch(later, storage) };
+                    }
+                }
+                if !self.is_matching_tensor(*place, part) {
+                    self.guarded(*place, |check| check.compare(part))?;
+                } else if self.plan.marks[place.index()].is_read.get() {
+                    quick.unread.push((*place, part.clone()));
+                }
             }
-            for (place, part) in quick.doubtful.drain(..) {
-                self.guarded(place, |check| check.compare(&part))?;
+            quick.doubtful.clear();
+            for (place, array) in quick.unread.drain(..) {
+                self.guarded(place, |check| Ok(check.queue_values(&array, None)?))?;
             }
         }
-        self.batch.clear();
+        self.batch.start = self.batch.end;
         Ok(())
+    }
+
+    /// The quick walk leaves tensors, since a library's failure to describe one runs Python code.
+    #[inline(always)]
+    fn is_matching_tensor(&self, place: Place, part: &Object<'py>) -> bool {
+        let has_matched = self.plan.marks[place.index()].number.get().is_some();
+        // SAFETY: the exchange is that of the part's class, and no Python code runs here.
+        let tensor = || unsafe { self.inspector.exchange(part)?.describe(part) };
+        has_matched
+            && tensor().is_some_and(|tensor| {
+                let shape = tensor.shape().iter().map(|&size| size as usize);
+                self.plan.takes(place.index(), tensor.dtype_number(), shape)
+            })
+    }
+
+    fn spot(&self, step: Option<&Object<'py>>) -> Spot<'py> {
+        Spot {
+            candidate: self.batch.start + self.place.candidate as usize,
+            entry: self.place.index(),
+            step: step.cloned(),
+        }
     }
 
     /// Makes a finding of whatever a candidate raises. Ctrl-C comes through.
@@ -131,21 +171,16 @@ impl<'a, 'py> Check<'a, 'py> {
     }
 
     fn compare(&mut self, part: &Object<'py>) -> Outcome<()> {
-        let (entry, kind) = (&self.plan.entries[self.place.index()], kind_of(part)?);
+        let entry = &self.plan.entries[self.place.index()];
+        let (part, kind) = &self.inspector.view(part)?;
+        let kind = *kind;
         match &entry.expected {
             Expected::Container(container) => self.compare_container(container, part, kind),
             Expected::Leaf(..) if kind != Kind::Leaf => Ok(self.report_container(part)?),
             Expected::Leaf(expected) => {
                 let found = self.inspector.inspect(part)?;
                 if let (Leaf::Array(expected), Leaf::Array(found)) = (expected, &found) {
-                    if self.compare_arrays(expected, found, part)?
-                        && let Some(array) = self.inspector.as_ndarray(part)
-                        && self.inspector.numbered(dtype_number(array)).is_some()
-                    {
-                        let mark = &self.plan.marks[self.place.index()];
-                        mark.number.set(Some(dtype_number(array)));
-                    }
-                    return Ok(());
+                    return Ok(self.compare_arrays(expected, found, part)?);
                 }
                 let is_array = |leaf: &Leaf<'_>| matches!(leaf, Leaf::Array(_));
                 if is_array(expected)
@@ -155,25 +190,26 @@ impl<'a, 'py> Check<'a, 'py> {
                     let sides = describe_leaves((&entry.value, expected), (part, &found));
                     self.report("leaf", None, || Ok(sides))?;
                 } else if !matches!(found, Leaf::Plain) {
-                    self.report_opaque(class_name(part))?;
+                    self.report("opaque", None, || Ok(describe_opaque(&class_name(part))))?;
                 } else if self.check_finite {
-                    self.queue_values(part)?;
+                    self.queue_values(part, None)?;
                 }
                 Ok(())
             }
         }
     }
 
-    /// Returns whether they match.
     fn compare_arrays(
         &mut self,
         expected: &Array,
         found: &Array,
         part: &Object<'py>,
-    ) -> PyResult<bool> {
+    ) -> PyResult<()> {
         let names = (&expected.dtype.name, &found.dtype.name);
         let shape_fits = fits(expected, found);
-        if names.0 != names.1 {
+        let are_floats = expected.dtype.is_float && found.dtype.is_float;
+        let dtype_fits = names.0 == names.1 || self.any_float && are_floats;
+        if !dtype_fits {
             self.report("dtype", None, || {
                 Ok((names.0.to_string(), names.1.to_string()))
             })?;
@@ -184,13 +220,27 @@ impl<'a, 'py> Check<'a, 'py> {
             })?;
         }
         if found.is_opaque {
-            self.report_opaque("an array of objects".into())?;
+            return self.report("opaque", None, || {
+                Ok(describe_opaque("an array of objects"))
+            });
         }
-        let matches = names.0 == names.1 && shape_fits && !found.is_opaque;
-        if matches && self.check_finite && found.dtype.is_inexact {
-            self.queue_values(part)?;
+        let is_read = self.is_read(found);
+        if dtype_fits
+            && shape_fits
+            && let Some(number) = self.inspector.number(part)
+        {
+            let mark = &self.plan.marks[self.place.index()];
+            mark.number.set(Some(number));
+            mark.is_read.set(is_read);
         }
-        Ok(matches)
+        if is_read {
+            self.queue_values(part, None)?;
+        }
+        Ok(())
+    }
+
+    fn is_read(&self, array: &Array) -> bool {
+        self.check_finite && (array.dtype.is_inexact || self.values.wishes.hashes)
     }
 
     fn compare_container(
@@ -253,33 +303,25 @@ impl<'a, 'py> Check<'a, 'py> {
         self.report("container", None, || Ok(sides))
     }
 
-    fn report_opaque(&mut self, found: String) -> PyResult<()> {
-        let expected = "an array, a plain value or a registered container".into();
-        self.report("opaque", None, || {
-            Ok((expected, format!("{found}, which may hide arrays")))
-        })
-    }
-
-    fn queue_values(&mut self, part: &Object<'py>) -> PyResult<()> {
-        let (py, entry) = (self.py(), self.place.index());
-        let candidate = self.batch[self.place.candidate as usize].clone();
-        let array = self.inspector.as_ndarray(part);
-        if array.is_some_and(|array| self.values.add(&candidate, entry, array)) {
+    fn queue_values(&mut self, part: &Object<'py>, step: Option<&Object<'py>>) -> PyResult<()> {
+        let py = self.py();
+        let whole = match self.inspector.as_ndarray(part) {
+            Some(array) => Piece::of_floats(array),
+            None => (self.inspector.exchange(part)).map(|of| Piece::Tensor(part.clone(), of)),
+        };
+        if whole.is_some_and(|whole| self.values.add(self.spot(step), whole, 0).is_some()) {
             return self.read_values_if_full();
         }
-        let pieces = inspection(py)?.call_method1(intern!(py, "numbers"), (part,))?;
+        let Wishes { norms, hashes, .. } = self.values.wishes;
+        let pieces = inspection(py)?.call_method1(intern!(py, "numbers"), (part, norms, hashes))?;
+        let mut start = 0;
         for piece in pieces.try_iter()? {
-            // Each is an array for the kernel, or whether some other numbers are finite.
-            let piece = piece?;
-            let is_fine = match piece.extract::<bool>() {
-                Ok(is_finite) => is_finite,
-                Err(_) => self
-                    .values
-                    .add(&candidate, entry, piece.cast::<PyUntypedArray>()?),
-            };
-            if !is_fine {
-                return self.report("non_finite", None, || Ok(not_finite()));
+            let (piece, spot) = (piece?, self.spot(step));
+            if let Ok(is_nan) = piece.cast::<PyBool>() {
+                return self.findings.add_non_finite(&spot, is_nan.is_true());
             }
+            let added = self.values.add(spot, Piece::from_python(&piece)?, start);
+            start += added.ok_or_else(out_of_reach)?;
             self.read_values_if_full()?;
         }
         Ok(())
@@ -293,19 +335,8 @@ impl<'a, 'py> Check<'a, 'py> {
     }
 
     pub fn read_values(&mut self) -> PyResult<()> {
-        if self.values.is_empty() {
-            return Ok(());
-        }
-        for (candidate, entry) in self.values.read(self.py()) {
-            self.findings
-                .add(&candidate, (entry, None), "non_finite", not_finite())?;
-        }
-        self.py().check_signals()
+        self.values.read(self.py(), &mut self.findings)
     }
-}
-
-fn not_finite() -> (String, String) {
-    ("finite values".into(), "NaN or infinity".into())
 }
 
 impl<'py> Align<'py> for Check<'_, 'py> {
@@ -322,8 +353,26 @@ impl<'py> Align<'py> for Check<'_, 'py> {
         step: Option<&Object<'py>>,
         sides: impl FnOnce() -> PyResult<(String, String)>,
     ) -> PyResult<()> {
-        let candidate = &self.batch[self.place.candidate as usize];
-        self.findings
-            .add(candidate, (self.place.index(), step), kind, sides()?)
+        self.findings.add(&self.spot(step), kind, sides()?)
+    }
+
+    fn inspector(&mut self) -> Option<&mut Inspector<'py>> {
+        Some(&mut self.inspector)
+    }
+
+    /// A wrong name must not hide a NaN.
+    fn surplus(&mut self, key: &Object<'py>, value: &Object<'py>) -> PyResult<()> {
+        if self.check_finite
+            && let (value, Kind::Leaf) = self.inspector.view(value)?
+            && let Leaf::Array(array) = self.inspector.inspect(&value)?
+            && self.is_read(&array)
+        {
+            // The key is a finding already, and its siblings are still to be compared.
+            match self.queue_values(&value, Some(key)) {
+                Err(error) if error.is_instance_of::<PyException>(self.py()) => {}
+                outcome => outcome?,
+            }
+        }
+        Ok(())
     }
 }

@@ -4,13 +4,12 @@ use std::cmp::Reverse;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use rustc_hash::FxHashMap;
 
 use super::plan::Plan;
 use crate::structure::Object;
 use crate::structure::fault::repr;
 
-/// A path, a kind, what the reference and the candidates have there, and the candidates' names.
+/// A path, a kind, what the reference and the candidates have there, and the candidates' positions.
 pub type Group<'py> = (
     Bound<'py, PyTuple>,
     String,
@@ -35,61 +34,46 @@ struct Holders<'py> {
     numbers: Vec<usize>,
 }
 
-/// A candidate's position, and its name if the candidates have names.
+/// A place in a candidate: an entry of the plan, or a child that only the candidate has there.
 #[derive(Clone)]
-pub struct Candidate<'py> {
-    pub number: usize,
-    pub name: Option<Object<'py>>,
+pub struct Spot<'py> {
+    pub candidate: usize,
+    pub entry: usize,
+    pub step: Option<Object<'py>>,
 }
 
 #[derive(Default)]
 pub struct Findings<'py> {
     groups: std::collections::HashMap<Key, Holders<'py>>,
-    failed: FxHashMap<usize, Option<Object<'py>>>,
 }
 
 impl<'py> Findings<'py> {
-    pub fn add(
-        &mut self,
-        candidate: &Candidate<'py>,
-        (entry, step): (usize, Option<&Object<'py>>),
-        kind: &str,
-        sides: (String, String),
-    ) -> PyResult<()> {
+    pub fn add(&mut self, spot: &Spot<'py>, kind: &str, sides: (String, String)) -> PyResult<()> {
         let key = Key {
-            entry,
-            step: step.map(repr).transpose()?,
+            entry: spot.entry,
+            step: spot.step.as_ref().map(repr).transpose()?,
             kind: kind.into(),
             sides,
         };
         let rank = self.groups.len();
         let holders = self.groups.entry(key).or_insert_with(|| Holders {
-            step: step.cloned(),
+            step: spot.step.clone(),
             rank,
             numbers: Vec::new(),
         });
-        if holders.numbers.last() != Some(&candidate.number) {
-            holders.numbers.push(candidate.number);
+        if holders.numbers.last() != Some(&spot.candidate) {
+            holders.numbers.push(spot.candidate);
         }
-        (self.failed.entry(candidate.number)).or_insert_with(|| candidate.name.clone());
         Ok(())
     }
 
-    /// The names of all that failed, in their order, and the groups, commonest first.
-    pub fn finish(
-        self,
-        py: Python<'py>,
-        plan: &Plan<'py>,
-    ) -> PyResult<(Bound<'py, PyTuple>, Vec<Group<'py>>)> {
-        let mut names = FxHashMap::default();
-        for (number, name) in self.failed {
-            let position = || number.into_pyobject(py).map(Bound::into_any);
-            names.insert(number, name.map_or_else(position, Ok)?);
-        }
-        let named = |numbers: &[usize]| PyTuple::new(py, numbers.iter().map(|n| &names[n]));
-        let mut failed: Vec<_> = names.keys().copied().collect();
-        failed.sort_unstable();
+    pub fn add_non_finite(&mut self, spot: &Spot<'py>, has_nan: bool) -> PyResult<()> {
+        let found = if has_nan { "NaN" } else { "infinity" };
+        self.add(spot, "non_finite", ("finite values".into(), found.into()))
+    }
 
+    /// The groups, commonest first.
+    pub fn finish(self, py: Python<'py>, plan: &Plan<'py>) -> PyResult<Vec<Group<'py>>> {
         let mut groups: Vec<_> = self.groups.into_iter().collect();
         for (_, holders) in &mut groups {
             // Values are read in batches, and so later than the rest.
@@ -103,8 +87,8 @@ impl<'py> Findings<'py> {
             let mut path = plan.path(key.entry);
             path.extend(holders.step);
             let (path, (a, b)) = (PyTuple::new(py, path)?, key.sides);
-            Ok((path, key.kind, a, b, named(&holders.numbers)?))
+            Ok((path, key.kind, a, b, PyTuple::new(py, holders.numbers)?))
         });
-        Ok((named(&failed)?, records.collect::<PyResult<_>>()?))
+        records.collect()
     }
 }

@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyString};
 use crate::structure::Object;
 use crate::structure::fault::{Fault, Outcome};
 use crate::structure::inspect::{Inspector, Leaf};
-use crate::structure::kind::{Kind, kind_of};
+use crate::structure::kind::Kind;
 use crate::structure::node::{Node, Reader};
 use crate::structure::trail::Trail;
 
@@ -54,20 +54,21 @@ pub struct Entry<'py> {
 #[derive(Default)]
 pub struct Mark {
     pub is_container: bool,
-    pub is_inexact: bool,
-    /// That of the last NumPy dtype that was found to match.
+    /// Whether the values of an array with that `number` are to be read.
+    pub is_read: Cell<bool>,
+    /// That of the last dtype of NumPy's or DLPack's that was found to match.
     pub number: Cell<Option<c_int>>,
     /// Where its sizes stand in `Plan::sizes`; `None` for any rank.
     pub sizes: Option<(u32, u32)>,
 }
 
-pub const ANY_SIZE: usize = usize::MAX;
+const ANY_SIZE: usize = usize::MAX;
 
 #[derive(Default)]
 pub struct Plan<'py> {
     pub entries: Vec<Entry<'py>>,
     pub marks: Vec<Mark>,
-    pub sizes: Vec<usize>,
+    sizes: Vec<usize>,
 }
 
 impl<'py> Plan<'py> {
@@ -100,7 +101,6 @@ impl<'py> Plan<'py> {
             match &entry.expected {
                 Expected::Container(_) => mark.is_container = true,
                 Expected::Leaf(Leaf::Array(array)) => {
-                    mark.is_inexact = array.dtype.is_inexact;
                     mark.sizes = array.shape.as_ref().map(|shape| {
                         let start = self.sizes.len() as u32;
                         let size = |size: &Option<i64>| size.map_or(ANY_SIZE, |size| size as usize);
@@ -134,7 +134,9 @@ impl<'py> Plan<'py> {
             }
             (entry.value, rule) = (found, Rule::Loose);
         }
-        let node = match kind_of(&entry.value)? {
+        let kind;
+        (entry.value, kind) = inspector.view(&entry.value)?;
+        let node = match kind {
             Kind::Leaf => match inspector.inspect(&entry.value)? {
                 Leaf::Foreign(node, fixed) => {
                     rule = Rule::Foreign(fixed);
@@ -166,6 +168,23 @@ impl<'py> Plan<'py> {
         }));
         self.entries.extend(children);
         Ok(Some(first..self.entries.len()))
+    }
+
+    /// Whether an array is like one that has matched this entry.
+    #[inline(always)]
+    pub fn takes(
+        &self,
+        entry: usize,
+        number: c_int,
+        shape: impl ExactSizeIterator<Item = usize>,
+    ) -> bool {
+        let mark = &self.marks[entry];
+        mark.number.get() == Some(number)
+            && mark.sizes.is_none_or(|(start, end)| {
+                let wanted = &self.sizes[start as usize..end as usize];
+                let takes = |(&wanted, size)| wanted == size || wanted == ANY_SIZE;
+                wanted.len() == shape.len() && wanted.iter().zip(shape).all(takes)
+            })
     }
 
     pub fn path(&self, mut index: usize) -> Vec<Object<'py>> {

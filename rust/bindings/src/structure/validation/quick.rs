@@ -10,7 +10,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyList, PyString, PyTuple, PyType};
 
-use super::plan::{ANY_SIZE, Container, Expected, Plan, Rule};
+use super::plan::{Container, Expected, Plan, Rule};
 use super::{Place, Placed};
 use crate::structure::Object;
 use crate::structure::class::Struct;
@@ -34,7 +34,7 @@ pub struct Quick<'a, 'py> {
     /// What is left for a closer look.
     pub doubtful: Vec<Placed<'py>>,
     /// The arrays that match, and whose values are still to be read.
-    pub inexact: Vec<Placed<'py>>,
+    pub unread: Vec<Placed<'py>>,
 }
 
 impl<'a, 'py> Quick<'a, 'py> {
@@ -46,7 +46,7 @@ impl<'a, 'py> Quick<'a, 'py> {
             containers: Vec::new(),
             leaves: Vec::new(),
             doubtful: Vec::new(),
-            inexact: Vec::new(),
+            unread: Vec::new(),
         }
     }
 
@@ -111,19 +111,15 @@ impl<'a, 'py> Quick<'a, 'py> {
     fn leaf_matches(&mut self, seen: &Inspector<'py>, place: Place, value: &Object<'py>) -> bool {
         let Some(array) = seen.as_ndarray(value) else {
             let is_bad = |number: &Bound<'_, PyFloat>| !number.value().is_finite();
-            return value.get_type_ptr() == self.plan.entries[place.index()].value.get_type_ptr()
+            return self.plan.marks[place.index()].sizes.is_none()
+                && value.get_type_ptr() == self.plan.entries[place.index()].value.get_type_ptr()
                 && is_built_in_scalar(value)
                 && !(self.check_finite && value.cast_exact().is_ok_and(is_bad));
         };
-        let (mark, shape) = (&self.plan.marks[place.index()], array.shape());
-        let matches = mark.number.get() == Some(dtype_number(array))
-            && mark.sizes.is_none_or(|(start, end)| {
-                let wanted = &self.plan.sizes[start as usize..end as usize];
-                let takes = |(&wanted, &size)| wanted == size || wanted == ANY_SIZE;
-                wanted.len() == shape.len() && wanted.iter().zip(shape).all(takes)
-            });
-        if matches && self.check_finite && mark.is_inexact {
-            self.inexact.push((place, value.clone()));
+        let shape = array.shape().iter().copied();
+        let matches = self.plan.takes(place.index(), dtype_number(array), shape);
+        if matches && self.plan.marks[place.index()].is_read.get() {
+            self.unread.push((place, value.clone()));
         }
         matches
     }

@@ -1,93 +1,143 @@
-//! Arrays that wait to be searched for NaN and infinity, many at a time and without the GIL.
+//! Values that wait to be read, many at a time and without the GIL.
 
-use fedcore_kernels::finite::{Format, all_finite};
+use std::io;
+
 use fedcore_kernels::machine::Machine;
-use numpy::npyffi::NPY_TYPES;
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use fedcore_kernels::values::{Depth, Format, Run, Source, Summary, summarize};
 use pyo3::prelude::*;
 
-use super::findings::Candidate;
+use super::findings::{Findings, Spot};
 use crate::bulk::run_bulk;
-use crate::structure::inspect::dtype_number;
+use crate::structure::pieces::{Piece, out_of_reach};
 
 /// Enough work for all threads. What waits may be a copy, so it is bounded.
 const BATCH_BYTES: usize = 64 << 20;
-const BATCH_ARRAYS: usize = 1 << 14;
+const BATCH_PIECES: usize = 1 << 14;
 
-type Array<'py> = Bound<'py, PyUntypedArray>;
+/// What is wanted of the values, besides that they are finite.
+#[derive(Clone, Copy, Default, FromPyObject)]
+pub struct Wishes {
+    pub norms: bool,
+    pub zeros: bool,
+    pub hashes: bool,
+    /// These are about the entries up to this one, which hold the weights.
+    pub last_weight: usize,
+}
+
+struct Waiting<'py> {
+    spot: Spot<'py>,
+    piece: Piece<'py>,
+    /// How many bytes of its leaf come before it.
+    start: usize,
+}
 
 #[derive(Default)]
 pub struct Values<'py> {
-    waiting: Vec<(Candidate<'py>, usize, Array<'py>)>,
+    pub wishes: Wishes,
+    waiting: Vec<Waiting<'py>>,
     bytes: usize,
+    /// The last leaf that was read, while it has shown only zeros.
+    zeros: Option<Spot<'py>>,
+    /// If any is wished for: each candidate's sum of squares and hash.
+    pub totals: Vec<Summary>,
 }
 
 impl<'py> Values<'py> {
-    /// Returns false for an array that the kernel cannot read. One of uint16 holds bfloat16s.
-    pub fn add(&mut self, candidate: &Candidate<'py>, entry: usize, array: &Array<'py>) -> bool {
-        let Some((bytes, _)) = memory(array) else {
-            return false;
-        };
-        self.bytes += bytes.len();
-        self.waiting.push((candidate.clone(), entry, array.clone()));
-        true
+    pub fn new(wishes: Wishes) -> Self {
+        Self {
+            wishes,
+            ..Self::default()
+        }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty()
+    /// Returns the piece's size in bytes, or `None` if the kernel cannot read it.
+    pub fn add(&mut self, spot: Spot<'py>, piece: Piece<'py>, start: usize) -> Option<usize> {
+        let bytes = piece.run()?.bytes();
+        if bytes > 0 {
+            self.bytes += bytes;
+            self.waiting.push(Waiting { spot, piece, start });
+        }
+        Some(bytes)
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes >= BATCH_BYTES || self.waiting.len() >= BATCH_ARRAYS
+        self.bytes >= BATCH_BYTES || self.waiting.len() >= BATCH_PIECES
     }
 
-    /// Reads all that waits, and gives the candidates and entries that are not finite.
-    pub fn read(&mut self, py: Python<'py>) -> Vec<(Candidate<'py>, usize)> {
+    /// Reads all that waits.
+    pub fn read(&mut self, py: Python<'py>, findings: &mut Findings<'py>) -> PyResult<()> {
+        if self.waiting.is_empty() {
+            return Ok(());
+        }
         let (waiting, bytes) = (
             std::mem::take(&mut self.waiting),
             std::mem::take(&mut self.bytes),
         );
-        // An array that was given another dtype meanwhile is not known to be finite.
-        let changed = (&[u8::MAX; 2][..], Format::Float16);
+        let nothing = Run {
+            source: Source::Memory(&[]),
+            format: Format::Exact,
+        };
         let runs: Vec<_> = (waiting.iter())
-            .map(|(_, _, array)| memory(array).unwrap_or(changed))
+            .map(|Waiting { spot, piece, start }| {
+                let place = ((spot.entry as u64) << 40) + *start as u64 / 8;
+                (piece.run().unwrap_or(nothing), place)
+            })
             .collect();
-        let verdicts = run_bulk(py, bytes, || {
-            all_finite(&runs, Machine::for_input(2 * bytes))
+        let depth = Depth {
+            sizes: self.wishes.norms || self.wishes.zeros,
+            hash: self.wishes.hashes,
+        };
+        let found = run_bulk(py, bytes, || {
+            summarize(&runs, depth, Machine::for_input(2 * bytes))
         });
-        let judged = waiting.iter().zip(verdicts);
-        let failed = judged.filter(|(_, is_finite)| !is_finite);
-        failed
-            .map(|((candidate, entry, _), _)| (candidate.clone(), *entry))
-            .collect()
+        for ((waiting, (run, _)), found) in waiting.iter().zip(&runs).zip(found) {
+            let found = if run.bytes() > 0 {
+                found
+            } else {
+                Err(out_of_reach())
+            };
+            self.note(waiting, run.format, found, findings)?;
+        }
+        py.check_signals()
     }
-}
 
-fn memory<'a>(array: &'a Array<'_>) -> Option<(&'a [u8], Format)> {
-    use NPY_TYPES::*;
-    let formats = [
-        (NPY_FLOAT, Format::Float32),
-        (NPY_DOUBLE, Format::Float64),
-        (NPY_HALF, Format::Float16),
-        (NPY_USHORT, Format::BFloat16),
-        (NPY_CFLOAT, Format::Float32),
-        (NPY_CDOUBLE, Format::Float64),
-    ];
-    let number = dtype_number(array);
-    let (_, format) = formats
-        .into_iter()
-        .find(|(known, _)| *known as i32 == number)?;
-    let dtype = array.dtype();
-    if !array.is_contiguous() || dtype.is_native_byteorder() == Some(false) {
-        return None;
+    fn note(
+        &mut self,
+        Waiting { spot, start, .. }: &Waiting<'py>,
+        format: Format,
+        found: io::Result<Summary>,
+        findings: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        let found = match found {
+            Ok(found) => found,
+            Err(error) => {
+                return findings.add(spot, "unreadable", ("values".into(), error.to_string()));
+            }
+        };
+        if found.has_nan || found.has_infinity {
+            findings.add_non_finite(spot, found.has_nan)?;
+        }
+        if spot.entry > self.wishes.last_weight {
+            return Ok(());
+        }
+        if self.wishes.norms || self.wishes.hashes {
+            let length = self.totals.len().max(spot.candidate + 1);
+            self.totals.resize(length, Summary::default());
+            self.totals[spot.candidate].add(found);
+        }
+        if self.wishes.zeros {
+            if *start == 0 {
+                self.finish_leaf(findings)?;
+                self.zeros = (format != Format::Exact).then(|| spot.clone());
+            }
+            self.zeros.take_if(|_| found.has_nonzero);
+        }
+        Ok(())
     }
-    let bytes = match array.len() * dtype.itemsize() {
-        0 => &[],
-        // SAFETY: a contiguous array owns so many bytes from its first, and is alive for `'a`. As
-        // with NumPy's own functions, no other thread may write to it meanwhile.
-        length => unsafe {
-            std::slice::from_raw_parts((*array.as_array_ptr()).fields.data.cast(), length)
-        },
-    };
-    Some((bytes, format))
+
+    /// To be called when no more pieces of the last leaf will come.
+    pub fn finish_leaf(&mut self, findings: &mut Findings<'py>) -> PyResult<()> {
+        let sides = ("a value that is not 0".into(), "only zeros".into());
+        (self.zeros.take()).map_or(Ok(()), |spot| findings.add(&spot, "zero", sides))
+    }
 }

@@ -1,0 +1,1 @@
+"""Checkpoints on disk. Each format has a reader, which is imported when it is first needed."""
