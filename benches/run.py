@@ -7,6 +7,7 @@ import sys
 BENCHMARKS = [
     "structure",
     "validation",
+    "checkpoints",
     "kernels",
     "sampling",
     "real_rounds",
