@@ -22,7 +22,7 @@ def update(rng: np.random.Generator) -> dict[str, Any]:
 def spoil(sent: dict[str, Any], rng: np.random.Generator) -> None:
     """Does one of the things that go wrong in the field."""
     layer = sent["layers"][1]
-    match rng.choice(["diverged", "half", "turned", "older", "count"], p=[0.4, 0.3, 0.1, 0.1, 0.1]):
+    match rng.choice(["diverged", "half", "turned", "older", "count", "boosted"]):
         case "diverged":
             layer["kernel"][3, 7] = np.nan
         case "half":
@@ -31,6 +31,8 @@ def spoil(sent: dict[str, Any], rng: np.random.Generator) -> None:
             sent["layers"][0]["kernel"] = sent["layers"][0]["kernel"].T
         case "older":
             layer["b"] = layer.pop("bias")
+        case "boosted":
+            layer["kernel"] *= 100
         case "count":
             sent["examples"] = None
 
@@ -45,7 +47,7 @@ def main() -> None:
         spoil(updates[name], rng)
 
     start = time.perf_counter()
-    report = structure.validate(update(rng), updates, check_finite=True)
+    report = structure.validate(update(rng), updates, check_finite=True, outlier_factor=3)
     print(report)
     print(f"Checked in {(time.perf_counter() - start) * 1000:.0f} ms; {len(spoilt)} were spoilt.")
 
