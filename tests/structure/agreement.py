@@ -26,7 +26,7 @@ def comparison(a, b):
     assert st.diff(a, b, limit=2) == found[:2]
     with_leaves = st.diff(a, b, limit=None, check_leaves=True)
     assert [d for d in with_leaves if d.kind != "leaf"] == found
-    validated = [group.difference for group in st.validate(a, [b, b]).groups]
+    validated = [x.difference for x in st.validate(a, [b, b]).groups if x.candidates]
     assert {(d.path, d.kind) for d in validated} == {(d.path, d.kind) for d in with_leaves}
     return same
 
