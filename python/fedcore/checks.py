@@ -19,12 +19,8 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 120
 
 
-class TypeAndValueError(TypeError, ValueError):
-    """For a mistake that TFF and fedcore's first release gave one each of these classes."""
-
-
 class TypeAndRuntimeError(TypeError, NotImplementedError):
-    """As `TypeAndValueError`. A NotImplementedError is a RuntimeError."""
+    """For a wrong type, where programs for TFF catch a NotImplementedError or a RuntimeError."""
 
 
 def message(subject: object, expected: object, found: object, advice: str = "") -> str:

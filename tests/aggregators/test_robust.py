@@ -119,7 +119,7 @@ def unplaced_report():
         (lambda: agg.clipping_factory(math.nan, SUM), ValueError, "clipping_norm"),
         (lambda: agg.clipping_factory(unplaced_report(), SUM), TypeError, "float32@SERVER"),
         (lambda: agg.clipping_factory(1.0, agg.SumFactory), TypeError, "inner_agg_factory"),
-        (lambda: agg.zeroing_factory(1.0, SUM, 3), ValueError, "norm_order"),
+        (lambda: agg.zeroing_factory(1.0, SUM, 3), TypeError, "norm_order"),
         (lambda: create(agg.zeroing_factory(1.0, SUM), np.int32), TypeError, "floating-point"),
         (lambda: quantile(0.0, 0.5, 1.0), ValueError, "initial_estimate"),
         (lambda: quantile(1.0, 1.5, 1.0), ValueError, "target_quantile"),

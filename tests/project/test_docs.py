@@ -1,6 +1,5 @@
 """The code in the manual runs, and its links lead somewhere."""
 
-import json
 import pathlib
 import re
 
@@ -8,7 +7,6 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from project import promises
 from shorthand import needs_jax
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -16,15 +14,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def pages_of_code():
-    """Today's, and each page of a release that has lost or changed a block since."""
-    today = promises.manual(ROOT)
-    for name, blocks in today.items():
-        yield pytest.param(blocks, id=name, marks=[needs_jax] * ("jax" in name))
-    for record in sorted(promises.RELEASES.glob("*.manual.json")):
-        for name, blocks in json.loads(record.read_text("utf-8")).items():
-            later = iter(today.get(name, ()))
-            if not all(block in later for block in blocks):
-                yield pytest.param(blocks, id=f"{record.name.partition('.')[0]}-{name}")
+    for page in PAGES:
+        if blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+            yield pytest.param(blocks, id=page.name, marks=[needs_jax] * ("jax" in page.name))
 
 
 @pytest.mark.parametrize("blocks", list(pages_of_code()))

@@ -111,7 +111,7 @@ def test_what_pytorch_cannot_hold_or_call_is_refused():
     with pytest.raises(TypeError, match="PyTorch has no strings"):
         tff.torch.computation(lambda x: x, np.str_)
     federated = tff.federated_computation(lambda x: x, np.float32)
-    with pytest.raises(TypeError, match=r"cannot be called inside a torch\.computation"):
+    with pytest.raises(ValueError, match=r"cannot be called inside a torch\.computation"):
         tff.torch.computation(lambda x: federated(x), np.float32)
 
 

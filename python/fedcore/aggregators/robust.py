@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import numbers
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,14 +89,12 @@ def zeroing_factory(
     Returns:
         A factory.
     """
-    try:
-        order = checks.number(norm_order, "norm_order", _ORDERS.__contains__, "1, 2 or inf")
-    except (TypeError, ValueError) as error:
-        raise checks.TypeAndValueError(*error.args) from None
+    if not isinstance(norm_order, numbers.Real) or norm_order not in _ORDERS:
+        raise checks.mismatch("norm_order", "1, 2 or inf", checks.brief(norm_order))
     limiter = _Limiter(
         "zeroing",
         "zeroed_count",
-        functools.partial(norms.zero, order=order),
+        functools.partial(norms.zero, order=float(norm_order)),
         _estimator(zeroing_norm, "zeroing_norm"),
         sum_or_default(zeroed_count_sum_factory, "zeroed_count_sum_factory"),
     )

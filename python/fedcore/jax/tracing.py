@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedcore import checks
 from fedcore.ir import nodes
 from fedcore.jax.language import JAX, JaxFunction, check_version, is_wide, wide_numbers
 from fedcore.runtime.values import layouts
@@ -89,7 +88,7 @@ class _JaxContext(SyncContext):
         function = node.traced().moved_to(JAX) if isinstance(node, nodes.Local) else None
         if not isinstance(function, JaxFunction):
             sort = "federated" if function is None else function.language.name
-            raise checks.TypeAndValueError(
+            raise ValueError(
                 f"The {sort} computation {signature.name} cannot be called inside a "
                 "jax.computation; only other local computations in JAX can."
             )

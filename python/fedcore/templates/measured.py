@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from fedcore import checks
 from fedcore.templates.iterative import IterativeProcess
 from fedcore.tracing import reordering
 from fedcore.tracing.computation import Computation
@@ -101,9 +100,7 @@ def _joint_initialize(processes: Mapping[str, MeasuredProcess]) -> Computation:
     if not isinstance(processes, Mapping):
         raise Where("measured_processes").mismatch("a mapping of names", type(processes).__name__)
     if not processes:
-        raise checks.TypeAndValueError(
-            "measured_processes: expected at least one process, found none."
-        )
+        raise TypeError("measured_processes: expected at least one process, found none.")
     for name, process in processes.items():
         where = Where(f"measured_processes[{name!r}]")
         if not isinstance(process, MeasuredProcess):

@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore import checks
 from fedcore.arrays import using
 from fedcore.ir import nodes
 from fedcore.tensorflow import keras_hooks, namespace, specs, unrolling
@@ -140,7 +139,7 @@ class _TensorFlowContext(SyncContext):
         function = node.traced().moved_to(TENSORFLOW) if isinstance(node, nodes.Local) else None
         if function is None or function.language is not TENSORFLOW:
             sort = "federated" if function is None else function.language.name
-            raise checks.TypeAndValueError(
+            raise ValueError(
                 f"The {sort} computation {signature.name} cannot be called inside a "
                 "tensorflow.computation; only other local computations in TensorFlow can."
             )

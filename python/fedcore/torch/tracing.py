@@ -168,7 +168,7 @@ class _TorchContext(SyncContext):
     def invoke(self, comp: computations.Computation, arg: Any) -> Any:
         node, signature = computations.node_of(comp), computations.signature_of(comp)
         if not isinstance(node, nodes.Local):
-            raise checks.TypeAndValueError(
+            raise ValueError(
                 f"The federated computation {signature.name} cannot be called inside a "
                 "torch.computation; only local computations can."
             )

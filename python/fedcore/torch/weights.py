@@ -69,9 +69,7 @@ def assign_weights(weights: Any, module: torch.nn.Module) -> None:
     own = {name: tensor for part in weights_of(module) for name, tensor in part.items()}
     if odd := sorted(own.keys() ^ given.keys(), key=str):
         found = "no " if odd[0] in own else "also "
-        raise checks.TypeAndValueError(
-            checks.message(where, "the module's weights", found + checks.brief(odd[0]))
-        )
+        raise checks.invalid(where, "the module's weights", found + checks.brief(odd[0]))
     converted = [_like(tensor, given[name], where.field(name)) for name, tensor in own.items()]
     with torch.no_grad():
         for tensor, value in zip(own.values(), converted, strict=True):

@@ -168,7 +168,7 @@ def test_the_compiled_cnn_takes_its_output_for_logits():
 
 def test_a_spec_takes_whole_numbers_in_any_form_and_rounds_none():
     assert ClientSpec(2.0, "3", np.int64(4)) == ClientSpec(2, 3, 4)
-    with pytest.raises(TypeError, match=r"num_epochs: expected a positive integer, found 1\.5"):
+    with pytest.raises(ValueError, match=r"num_epochs: expected a positive integer, found 1\.5"):
         ClientSpec(1.5, 3)
 
 

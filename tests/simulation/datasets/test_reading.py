@@ -181,7 +181,7 @@ def test_records_become_ordered_dicts():
         ({"a": [[1], [None], [3]]}, ValueError, "arrays.a, row 1: .* a missing value"),
         ({"a": [[[1], [2]], [[1], [2, 3]], [[1], [2]]]}, ValueError, "arrays.a, row 1: "),
         ({"a": [[[1], [2, 3]]] * 3}, TypeError, "arrays.a, row 0: .* the list"),
-        ({"a": [1, "2", 3]}, TypeError, "arrays.a, row 1: expected a number, .* stored as text"),
+        ({"a": [1, "2", 3]}, ValueError, "arrays.a, row 1: expected a number, .* stored as text"),
         ({"a": [1, 2, 2**70]}, ValueError, "arrays.a, row 2: .* 64 bits"),
         ({"a": ["a", "\ud800", "b"]}, ValueError, "arrays.a, row 1: expected valid Unicode"),
         ({"a": np.ma.masked_equal([[1], [0], [1]], 0)}, ValueError, "arrays.a, row 1: .* missing"),

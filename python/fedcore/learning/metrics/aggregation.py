@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fedcore import checks
 from fedcore.aggregators import UnweightedAggregationFactory, nested
 from fedcore.aggregators.means import sum_or_default
 from fedcore.arrays import xp
@@ -63,7 +62,7 @@ def finalizer(finalizers: Finalizers, kind: Type) -> Computation:
             return run(finalizers, totals)
         values = by_name(totals)
         if functions.keys() != values.keys():
-            raise checks.TypeAndValueError(
+            raise ValueError(
                 f"metric_finalizers: expected one for each of the metrics {kind}, "
                 f"found {list(functions)}."
             )

@@ -165,7 +165,7 @@ def _checked_range(given: Any, leaf: TensorType, where: Where) -> _Range:
         and all(isinstance(x, numbers.Integral) == is_integer for x in given)
     ):
         expected = f"a tuple of two {'integers' if is_integer else 'floats'}"
-        raise checks.TypeAndValueError(checks.message(where, expected, checks.brief(given)))
+        raise checks.mismatch(where, expected, checks.brief(given))
     if not -math.inf < given[0] < given[1] < math.inf:
         raise checks.invalid(where, "finite bounds, the lower first", given)
     return given

@@ -41,7 +41,7 @@ NO_STATE = FederatedType((), SERVER)
 def build_broadcast_process(value_type: Any) -> DistributionProcess:
     """The distributor that sends every client the same value."""
     if contains(kind := to_type(value_type), lambda part: isinstance(part, FederatedType)):
-        raise checks.TypeAndValueError(checks.message("value_type", "an unplaced type", kind))
+        raise checks.mismatch("value_type", "an unplaced type", kind)
 
     @federated_computation(NO_STATE, FederatedType(value_type, SERVER))
     def broadcast(state: Value, value: Value) -> MeasuredProcessOutput:

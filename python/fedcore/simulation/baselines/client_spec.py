@@ -32,8 +32,7 @@ class ClientSpec:
             if not is_optional and isinstance(value, float | str):
                 whole = str(value).removesuffix(".0")
                 if not whole.isdecimal():
-                    text = checks.message(field.name, "a positive integer", checks.brief(value))
-                    raise checks.TypeAndValueError(text)
+                    raise checks.invalid(field.name, "a positive integer", checks.brief(value))
                 value = int(whole)
             object.__setattr__(self, field.name, checks.integer(value, field.name, minimum=1))
 

@@ -45,7 +45,7 @@ class BaselineTaskDatasets:
         for kind, function in ("train", train_preprocess_fn), ("eval", eval_preprocess_fn):
             if function is not None and not callable(function):
                 subject, found = f"{kind}_preprocess_fn", checks.brief(function)
-                raise checks.TypeAndValueError(checks.message(subject, "a function or None", found))
+                raise checks.invalid(subject, "a function or None", found)
         self._train, self._test, self._validation = train_data, test_data, validation_data
         self._train_preprocess_fn = train_preprocess_fn
         self._eval_preprocess_fn = eval_preprocess_fn

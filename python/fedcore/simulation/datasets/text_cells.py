@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from fedcore import checks
 from fedcore.program.sources import spellings
 from fedcore.simulation.datasets import cells
 from fedcore.simulation.datasets.cells import Origin
@@ -51,7 +50,7 @@ def error(items: Cells, origin: Origin, otherwise: str = "", width: int = 1) -> 
         cause = _cause(_text(items[index]), origin, are_mostly_numbers(items[:_SAMPLE]))
     row, column = divmod(index, width)
     found = cells.describe(_text(items[index])) + (f" at position {column}" if width > 1 else "")
-    return checks.TypeAndValueError(origin.mismatch(row, "a number", found, cause + otherwise))
+    return ValueError(origin.mismatch(row, "a number", found, cause + otherwise))
 
 
 def are_mostly_numbers(items: Cells) -> bool:
