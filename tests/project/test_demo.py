@@ -51,6 +51,16 @@ def test_robust_aggregators_withstand_the_poisoned_clients(capsys, monkeypatch):
     assert mean < 40 and len(robust) == 3 and min(robust) > 70
 
 
+def test_fed_buff_is_ahead_of_synchronous_rounds_in_simulated_time(capsys, tmp_path):
+    pytest.importorskip("torch")
+    import million_devices as example
+
+    example.main(["--devices", "5000", "--minutes", "4", "--out", str(tmp_path)])
+    *synchronous, fed_buff = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert len(synchronous) == 3 and fed_buff > max(*synchronous, 75)
+    assert (tmp_path / "fleets.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_comparison_of_algorithms_learns_and_plots(capsys, monkeypatch, tmp_path):
     import compare_algorithms as example
 

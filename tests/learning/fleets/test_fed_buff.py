@@ -1,8 +1,6 @@
 """FedBuff against the paper's loop, in which each client trains as soon as it starts."""
 
 import collections
-import heapq
-import types
 
 import numpy as np
 import pytest
@@ -11,13 +9,16 @@ import fedcore as tff
 from fedcore.learning.fleets import arrivals
 from fedcore.simulation import Devices
 from learning import eager
-from learning.fleets.small_fleet import SGD, fall, kernel_of, population, run
+from learning.fleets.small_fleet import RATE, SGD, fall, kernel_of, population, run
 from shorthand import needs_jax, using
 
 build = tff.learning.algorithms.build_fed_buff
 ROWS, SOURCE = population(12)
 UNEQUAL = np.random.default_rng(1).lognormal(0, 1, 12)
 TIED = 1.0 + np.arange(12) % 3
+CORRELATED = tff.aggregators.DifferentiallyPrivateFactory.buffered_toeplitz(
+    1.0, clients_per_round=3, clip=1.0, rounds=4, min_separation=2
+)
 
 
 def fed_buff(model=eager.Linear, devices=None, source=SOURCE, **options):
@@ -28,16 +29,13 @@ def fed_buff(model=eager.Linear, devices=None, source=SOURCE, **options):
 @pytest.fixture
 def starts(monkeypatch):
     """Each client that starts, with its end: chance decides those, so the oracle is told them."""
-    noted = collections.deque()
+    noted, sorted_out = collections.deque(), arrivals.Arrivals._sorted_out
 
-    def push(heap, item):
-        if len(item) == 4:
-            noted.append((item[2], item[0]))
-        heapq.heappush(heap, item)
+    def note(self, running, started, *rest):
+        noted.extend(started[["client", "end"]].tolist())
+        return sorted_out(self, running, started, *rest)
 
-    monkeypatch.setattr(
-        arrivals, "heapq", types.SimpleNamespace(**vars(heapq) | {"heappush": push})
-    )
+    monkeypatch.setattr(arrivals.Arrivals, "_sorted_out", note)
     return noted
 
 
@@ -90,6 +88,13 @@ def test_the_papers_rule(starts, seconds, size, concurrency):
 @pytest.mark.parametrize("limit", [0, 2])
 def test_stale_clients_are_stopped(starts, limit):
     assert_follows(fed_buff(max_staleness=limit), by_the_paper(starts, UNEQUAL, limit=limit))
+
+
+def test_a_schedule_sets_the_clients_rate(starts):
+    options = {"buffer_size": 3, "concurrency": 7, "client_learning_rate_fn": lambda number: RATE}
+    other = tff.learning.optimizers.build_sgdm(9.0)
+    process = build(eager.Linear, other, devices=Devices(UNEQUAL), data_source=SOURCE, **options)
+    assert_follows(process, by_the_paper(starts, UNEQUAL), 4)
 
 
 def clipped_mean(updates, examples):
@@ -231,6 +236,24 @@ def test_a_resumed_run_is_the_same_and_a_state_can_be_used_twice(tmp_path):
         fed_buff(devices=Devices(1), source=population(13)[1]).next(state)
 
 
+def test_new_weights_reach_only_the_clients_that_start_later():
+    process = fed_buff(
+        devices=Devices([2, 3]),
+        source=population(2)[1],
+        buffer_size=1,
+        concurrency=2,
+        staleness_weight=lambda staleness: 0.25 if staleness else 1,
+    )
+    rows, ones = population(2)[0], np.ones((3, 1), np.float32)
+    state = process.next(process.initialize()).state
+    state = process.set_model_weights(state, eager.ModelWeights([ones], [0]))
+    state, metrics = process.next(process.set_hparams(state, process.get_hparams(state)))
+    expected = ones - 0.25 * fall(0 * ones, rows[1])
+    assert metrics["devices"]["staleness"] == 1
+    found = kernel_of(process, process.next(state).state)
+    np.testing.assert_allclose(found, expected - 0.25 * fall(ones, rows[0]), rtol=1e-5)
+
+
 def test_only_the_versions_that_are_awaited_are_held():
     process = fed_buff(
         devices=Devices(lambda rng, n: rng.uniform(1, 2, n), population=2000),
@@ -253,6 +276,8 @@ def test_only_the_versions_that_are_awaited_are_held():
         ({"devices": 3}, "devices: expected an instance of Devices"),
         ({"source": ROWS}, "data_source: expected one from"),
         ({"model_aggregator": tff.learning.dp_aggregator(0.1, 100)}, "one that is not private"),
+        ({"model_aggregator": CORRELATED}, "one that is not private"),
+        ({"client_learning_rate_fn": 0.1}, "client_learning_rate_fn: expected a function"),
         ({"staleness_weight": lambda staleness: -1}, r"staleness_weight\(0\): expected a number"),
     ],
 )

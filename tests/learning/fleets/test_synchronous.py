@@ -92,8 +92,11 @@ def test_every_algorithm_resumes(name, tmp_path):
     assert late[0]["devices/bytes_up"] == sent * late[0]["devices/reported"]
 
 
-def private(**options):
-    noisy = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.0, 4, 1.0)
+FACTORIES = tff.aggregators.DifferentiallyPrivateFactory
+
+
+def private(noisy=None, **options):
+    noisy = noisy or FACTORIES.gaussian_fixed(1.0, 4, 1.0)
     inner = algorithms.build_unweighted_fed_avg(
         eager.Linear, SGD, model_aggregator=noisy, average_batch_statistics=False
     )
@@ -109,6 +112,18 @@ def test_thinning_keeps_a_private_runs_sampling_rate_and_tells_its_state_nothing
     assert seen[-1]["epsilon"] == pytest.approx(expected)
     assert state.clock == (5, 5 * 6.5, 0) and "simulated_bytes" not in seen[-1]
     assert sum(metrics["devices/late"] for metrics in seen)
+
+
+def test_correlated_noise_is_charged_for_the_clients_that_reported():
+    plan = {"rounds": 4, "min_separation": 4}
+    noisy = FACTORIES.buffered_toeplitz(1.0, clients_per_round=2, clip=1.0, **plan)
+    # Client 7 is asked in every round, and is always late.
+    process = SynchronousRounds(private(noisy)._process, Devices(np.arange(1, 9)), deadline=6.5)
+    _, seen = run(process, lambda number: SOURCE.cohort([number, 7]), 4, delta=1e-5)
+    expected = tff.privacy.correlated_epsilon(
+        "buffered_toeplitz", noise_multiplier=1.0, delta=1e-5, **plan
+    )
+    assert seen[-1]["epsilon"] == pytest.approx(expected, rel=1e-3)
 
 
 def test_thinning_does_not_vouch_for_a_cohort_that_was_cut_before():

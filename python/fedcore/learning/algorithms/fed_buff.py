@@ -149,7 +149,7 @@ class _StaleClients(Clients):
 
 
 class FedBuffProcess(TimedProcess):
-    """What `build_fed_buff` gives. A buffer's clients train in one pass, whatever their versions."""
+    """What `build_fed_buff` gives. A buffer is one pass, whatever its clients started from."""
 
     def __init__(
         self,

@@ -3,8 +3,8 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,10 @@ from fedcore.types.arrays import Array
 # or else drops out.
 JOB = np.dtype([("client", np.int64), ("version", np.int64), ("end", np.float64), ("reports", "?")])
 
-# Until the running clients can have this share of all availability, a draw that hits one is redrawn.
+# A client, its seconds and its chance of dropping out.
+_Asked: TypeAlias = tuple[int, float, float]
+
+# If the busy clients could have more of all availability, too many draws would hit one of them.
 _MOST_BUSY = 0.8
 
 
@@ -64,26 +67,29 @@ class Arrivals:
         All that end at one instant do so before another starts, even if they fill several buffers.
         """
         busy, freed = set(running["client"].tolist()), list[int]()
-        block = self._size + max(self._concurrency - len(running), 0)
-        chances = _stream(lambda: rng.random(block))
+        vacant, missing = self._concurrency - len(running), self._size
+        # Mostly enough for all that start.
+        block = missing + missing // 8 + max(vacant, 0)
+        chances = _stream(lambda: rng.random(block).tolist())
         if self._is_crowded:
-            idle = self._by_turns(running["client"], freed, rng, block)
+            asked = self._by_turns(running["client"], freed, rng, block)
         else:
-            idle = itertools.filterfalse(busy.__contains__, _stream(lambda: self._draw(rng, block)))
-        events, vacant = self._soonest(running), self._concurrency - len(running)
-        started, ended = list[tuple[float, int, int, bool]](), list[int]()
-        seconds_of, dropout_of = self._seconds.item, self._dropout.item
-        numbers, missing = itertools.count(len(running)), self._size
+            asked = _stream(lambda: self._draw(rng, block))
+        events, latest = self._soonest(running)
+        started, ended, following = list[tuple[int, int, float, bool]](), list[int](), len(running)
         while missing:
             if not events or events[0][0] > now:
                 while vacant > 0:
-                    client, chance = next(idle), next(chances)
-                    dropout = dropout_of(client)
-                    reports = chance >= dropout
-                    seconds = seconds_of(client) * (1.0 if reports else chance / dropout)
-                    started.append(event := (now + seconds, next(numbers), client, reports))
-                    heapq.heappush(events, event)
+                    client, seconds, dropout = next(asked)
+                    if client in busy:
+                        continue
+                    reports = (chance := next(chances)) >= dropout
+                    end = now + (seconds if reports else seconds * chance / dropout)
+                    started.append((client, version, end, reports))
+                    if end <= latest:
+                        heapq.heappush(events, (end, following, client, reports))
                     busy.add(client)
+                    following += 1
                     vacant -= 1
             now, number, client, reports = heapq.heappop(events)
             ended.append(number)
@@ -91,44 +97,49 @@ class Arrivals:
             freed.append(client)
             vacant += 1
             missing -= reports
+        return self._sorted_out(running, np.array(started, JOB), ended, now, version)
 
-        new = np.empty(len(started), JOB)
-        new["version"] = version
-        if started:
-            new["end"], _, new["client"], new["reports"] = zip(*started, strict=True)
-        jobs = np.concatenate([running, new])
+    def _sorted_out(
+        self, running: Array, started: Array, ended: list[int], now: float, version: int
+    ) -> Buffer:
+        jobs = np.concatenate([running, started])
         has_ended = np.zeros(len(jobs), bool)
         has_ended[ended] = True
         is_late = ~has_ended & (version + 1 - jobs["version"] > self._max_staleness)
-        turnout = Turnout(len(new), self._size, len(ended) - self._size, int(is_late.sum()))
-        return Buffer(jobs[has_ended & jobs["reports"]], jobs[~has_ended & ~is_late], now, turnout)
+        turnout = Turnout(len(started), self._size, len(ended) - self._size, int(is_late.sum()))
+        reported, left = has_ended & jobs["reports"], ~has_ended & ~is_late
+        return Buffer(jobs.compress(reported), jobs.compress(left), now, turnout)
 
-    def _soonest(self, running: Array) -> list[tuple[float, int, int, bool]]:
-        """A heap of the jobs that could end before the buffer is full."""
-        ends, last = running["end"][running["reports"]], math.inf
+    def _soonest(self, running: Array) -> tuple[list[tuple[float, int, int, bool]], float]:
+        """A time by which the buffer is surely full, after a heap of the jobs that end by then."""
+        ends, latest = running["end"].compress(running["reports"]), math.inf
         if len(ends) >= self._size:
-            last = np.partition(ends, self._size - 1)[self._size - 1]
-        numbers = np.flatnonzero(running["end"] <= last)
-        numbers = numbers[np.argsort(running["end"][numbers], kind="stable")]
-        soon = running[numbers]
-        fields = soon["end"], numbers, soon["client"], soon["reports"]
-        return list(zip(*(field.tolist() for field in fields), strict=True))
+            latest = float(np.partition(ends, self._size - 1)[self._size - 1])
+        numbers = np.flatnonzero(running["end"] <= latest)
+        soon = running.take(numbers)
+        events = list(_rows(soon["end"], numbers, soon["client"], soon["reports"]))
+        heapq.heapify(events)
+        return events, latest
 
-    def _draw(self, rng: np.random.Generator, count: int) -> Array:
+    def _draw(self, rng: np.random.Generator, count: int) -> Iterator[_Asked]:
+        """Any clients, even busy ones."""
+        shares = rng.random(count)
         if self._cumulative is None:
-            return (rng.random(count) * len(self._availability)).astype(np.int64)
-        return np.searchsorted(self._cumulative, rng.random(count) * self._cumulative[-1], "right")
+            clients = (shares * len(self._availability)).astype(np.int64)
+        else:
+            clients = np.searchsorted(self._cumulative, shares * self._cumulative[-1], "right")
+        return _rows(clients, self._seconds[clients], self._dropout[clients])
 
     def _by_turns(
         self, busy: Array, freed: list[int], rng: np.random.Generator, block: int
-    ) -> Iterator[int]:
+    ) -> Iterator[_Asked]:
         """Each idle client waits an exponential time, so the first is drawn by its availability."""
         rates = self._availability
         idle = np.setdiff1d(np.flatnonzero(rates), busy, assume_unique=True)
         turns = rng.standard_exponential(len(idle)) / rates[idle]
-        queue, turn = list(zip(turns.tolist(), idle.tolist(), strict=True)), 0.0
+        queue, turn = list(_rows(turns, idle)), 0.0
         heapq.heapify(queue)
-        waits = _stream(lambda: rng.standard_exponential(block))
+        waits = _stream(lambda: rng.standard_exponential(block).tolist())
         while True:
             for client in freed:
                 # A resumed run may have other devices.
@@ -136,8 +147,12 @@ class Arrivals:
                     heapq.heappush(queue, (turn + next(waits) / rate, client))
             freed.clear()
             turn, client = heapq.heappop(queue)
-            yield client
+            yield client, self._seconds.item(client), self._dropout.item(client)
 
 
-def _stream(draw_some: Callable[[], Array]) -> Iterator[Any]:
-    return itertools.chain.from_iterable(draw_some().tolist() for _ in itertools.count())
+def _rows(*columns: Array) -> Iterator[Any]:
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _stream(draw_some: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(draw_some() for _ in itertools.count())
