@@ -14,7 +14,7 @@ from torch import nn
 import fedcore as tff
 from fedcore.learning import algorithms
 from fedcore.runtime.values.columns import ListedSequences
-from fedcore.torch import jobs, lockstep, looping, optimizers
+from fedcore.torch import jobs, lockstep, looping, namespace, optimizers
 from fedcore.torch.metrics import Metrics
 from fedcore.torch.replicas import Blueprint
 from torch_language import by_hand
@@ -184,7 +184,11 @@ def test_a_constant_buffer_does_not_stand_in_a_private_aggregators_way():
     module = network(nn.BatchNorm1d(5).eval())
     private = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(0.1, len(DATA), 9.0)
     build = functools.partial(algorithms.build_unweighted_fed_avg, model_aggregator=private)
-    assert by_hand.trained(build(model_of(module, DATA), sgd), module, DATA)["1.running_var"].eq(1).all()
+    assert (
+        by_hand.trained(build(model_of(module, DATA), sgd), module, DATA)["1.running_var"]
+        .eq(1)
+        .all()
+    )
     with pytest.raises(ValueError, match="without moving statistics"):
         build(model_of(module.train(), DATA), sgd)
 
@@ -243,6 +247,14 @@ def test_all_of_a_chunks_work_stays_on_the_modules_device(run):
     assert len(made) == 12 and all(x.is_meta and len(x) == len(DATA) for x in made)
 
 
+def test_a_frozen_weight_goes_to_a_device_once():
+    module = network(nn.Linear(5, 900).requires_grad_(False), nn.Linear(900, 5))
+    process, library = fed_avg(module, DATA), namespace.on_device(torch.device("meta"))
+    first, later = process.initialize(), process.next(process.initialize(), DATA).state
+    one, other = (state.global_model_weights.non_trainable["1.weight"] for state in (first, later))
+    assert library.from_host(one) is library.from_host(other)
+
+
 def test_a_hugging_face_model_with_lora_and_its_own_loss():
     transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
     torch.manual_seed(0)
@@ -254,7 +266,10 @@ def test_a_hugging_face_model_with_lora_and_its_own_loss():
 
     def columns(x):
         tokens = np.clip(x * 2 + 3, 0, 6).astype(np.int64)
-        return {"input_ids": tokens, "attention_mask": (tokens + np.arange(3) != 5).astype(np.int64)}
+        return {
+            "input_ids": tokens,
+            "attention_mask": (tokens + np.arange(3) != 5).astype(np.int64),
+        }
 
     data = [[{**columns(x), "label": y} for x, y in client] for client in DATA]
     process = fed_avg(module, data, loss=lambda outputs, labels: outputs.loss)
@@ -279,4 +294,6 @@ assert tff.tensorflow.computation(tensorflow.square)(weights.trainable["weight"]
 @pytest.mark.parametrize("order", [("torch", "tensorflow"), ("tensorflow", "torch")])
 def test_it_shares_a_process_with_tensorflow(order):
     pytest.importorskip("tensorflow")
-    subprocess.run([sys.executable, "-c", BESIDE_TENSORFLOW.format(*order)], check=True, timeout=300)
+    subprocess.run(
+        [sys.executable, "-c", BESIDE_TENSORFLOW.format(*order)], check=True, timeout=300
+    )

@@ -4,10 +4,12 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from fedcore.arrays.namespace import NUMPY, Namespace
+from fedcore.arrays.stacked import Stacked
 
 # From the package that defines a class to fedcore's package for it, which is loaded on first use.
 _PACKAGES = {
@@ -31,8 +33,8 @@ def using(namespace: Namespace) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1024)
 def _finder(kind: type) -> Callable[[Any], Namespace] | None:
-    if hasattr(kind, "namespace_for_formulas"):
-        return kind.namespace_for_formulas
+    if kind is Stacked:
+        return operator.attrgetter("space")
     for base in kind.__mro__:
         if package := _PACKAGES.get(base.__module__.partition(".")[0]):
             return importlib.import_module(f"fedcore.{package}.namespace").namespace_of
@@ -42,6 +44,8 @@ def _finder(kind: type) -> Callable[[Any], Namespace] | None:
 def namespace_of(*values: Any) -> Namespace:
     """That of the first tensor that is not NumPy's, also in a list, or else the running one."""
     for value in values:
+        if type(value) is Stacked:
+            return value.space
         for item in value if type(value) in (list, tuple) else (value,):
             if find := _finder(type(item)):  # type: ignore[arg-type]
                 return find(item)

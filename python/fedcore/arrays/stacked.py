@@ -50,9 +50,6 @@ class Stacked:
     def __init__(self, space: StackedNamespace, data: Tensor) -> None:
         self.space, self.data = space, data
 
-    def namespace_for_formulas(self) -> Namespace:
-        return self.space
-
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.data.shape[1:])
@@ -63,7 +60,7 @@ class Stacked:
 
     def for_all(self) -> Tensor:
         """`data`, with a row for each client even where they share it."""
-        if len(self.data) == self.space.count:
+        if self.data.shape[0] == self.space.count:
             return self.data
         return self.space.library.broadcast_to(self.data, (self.space.count, *self.shape))
 
@@ -129,10 +126,11 @@ class StackedNamespace(Namespace):
         self, function: Any, x: Any, axis: Any = None, keepdims: bool = False, **options: Any
     ) -> Stacked:
         x = self.asarray(x)
-        if not x.shape:
+        if x.data.ndim == 1:
             return self._reduce(function, x[None], 0, **options)
-        given = range(len(x.shape)) if axis is None else np.atleast_1d(axis).tolist()
-        axes = tuple(_axis(x, each) for each in given)
+        axes = tuple(range(1, x.data.ndim))
+        if axis is not None:
+            axes = tuple(_axis(x, each) for each in np.atleast_1d(axis).tolist())
         return Stacked(self, function(x.data, axis=axes, keepdims=keepdims, **options))
 
     def sum(self, x: Tensor, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
@@ -158,7 +156,8 @@ class StackedNamespace(Namespace):
         return value if dtype is None else self.astype(value, dtype)
 
     def astype(self, x: Tensor, dtype: Any) -> Stacked:
-        return Stacked(self, self.library.astype(self.asarray(x).data, dtype))
+        x = self.asarray(x)
+        return x if x.dtype == dtype else Stacked(self, self.library.astype(x.data, dtype))
 
     def bitcast(self, x: Tensor, dtype: Any) -> Stacked:
         return Stacked(self, self.library.bitcast(x.data, dtype))
@@ -233,15 +232,18 @@ class StackedNamespace(Namespace):
         return Stacked(self, self.library.permute_dims(x.data, (0, *(_axis(x, a) for a in axes))))
 
     def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Stacked:
+        return self._joined(self.library.concat, parts, axis, 0)
+
+    def _joined(self, join: Any, parts: Sequence[Tensor], axis: int, new_axes: int) -> Stacked:
         found = list(map(self.asarray, parts))
         for part in found:
             self.matched(found[0], part)
-        are_shared = all(len(part.data) == 1 for part in found)
+        are_shared = all(part.data.shape[0] == 1 for part in found)
         joined = [part.data if are_shared else part.for_all() for part in found]
-        return Stacked(self, self.library.concat(joined, axis=_axis(found[0], axis)))
+        return Stacked(self, join(joined, axis=axis % (joined[0].ndim - 1 + new_axes) + 1))
 
     def stack(self, parts: Sequence[Tensor], axis: int = 0) -> Stacked:
-        return self.concat([self.expand_dims(part, axis) for part in parts], axis)
+        return self._joined(self.library.stack, parts, axis, 1)
 
     def unstack(self, x: Tensor, axis: int = 0) -> list[Stacked]:
         return [Stacked(self, part) for part in self.library.unstack(x.data, axis=_axis(x, axis))]
@@ -257,7 +259,7 @@ class StackedNamespace(Namespace):
 
 
 def _axis(x: Stacked, axis: int) -> int:
-    return axis % len(x.shape) + 1
+    return axis % (x.data.ndim - 1) + 1
 
 
 def _new_axes(count: int) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from fedcore.arrays.dispatch import xp
+from fedcore.arrays.dispatch import namespace_of, xp
 from fedcore.types import tensors
 
 Group: TypeAlias = list[int]
@@ -19,21 +19,29 @@ _MIN_TENSORS = 8
 
 def groups(*columns: Sequence[Any]) -> list[Group]:
     """All positions in equally long lists: those worth stacking together, and the others alone."""
+    if columns and len(columns[0]) < _MIN_TENSORS:
+        return [[index] for index, _ in enumerate(zip(*columns, strict=True))]
     alike = collections.defaultdict(list)
     for index, row in enumerate(zip(*columns, strict=True)):
-        is_small = all(map(_is_small, row))
-        alike[tuple((x.dtype, *xp.shape(x)) for x in row) if is_small else index].append(index)
+        forms = tuple(map(_small_form, row))
+        alike[index if None in forms else forms].append(index)
     grouped: list[Group] = []
     for group in alike.values():
         grouped += [group] if len(group) >= _MIN_TENSORS else ([index] for index in group)
     return sorted(grouped)
 
 
-def _is_small(tensor: Any) -> bool:
-    if not xp.is_tensor(tensor) or not tensors.is_shape_fully_defined(shape := xp.shape(tensor)):
-        return False
+def _small_form(tensor: Any) -> tuple[Any, ...] | None:
+    """The dtype and the sizes of a small floating-point tensor."""
+    space = namespace_of(tensor)
+    if not (
+        space.is_tensor(tensor) and tensors.is_shape_fully_defined(shape := space.shape(tensor))
+    ):
+        return None
     # Scalars are left alone: there are a few, such as metrics' totals, in any model.
-    return 1 < math.prod(shape) <= _MAX_ELEMENTS and tensors.is_floating(xp.dtype(tensor))
+    if 1 < math.prod(shape) <= _MAX_ELEMENTS and tensors.is_floating(dtype := space.dtype(tensor)):
+        return dtype, *shape
+    return None
 
 
 def join(given: Sequence[Any], grouped: Sequence[Group]) -> list[Any]:

@@ -159,7 +159,9 @@ class EagerPass(CompiledPass):
         budget = max((x.pace.chunk_bytes for x in self._functions), default=_UNMAPPED_CHUNK_BYTES)
         if not self._functions:
             return passes.chunks(rows, sizes, count, budget)
-        least = threads * (_LOOPED_CHUNKS_PER_THREAD if self.is_looped else 1)
+        # Each thread gets as many chunks, so that none is left to finish alone.
+        each = -(-int(np.broadcast_to(sizes, count).sum()) // (budget * threads))
+        least = threads * max(each, _LOOPED_CHUNKS_PER_THREAD if self.is_looped else 1)
         most = 1 if self._is_ragged else -(-count // least)
         return passes.chunks(rows, sizes, most, budget, least)
 

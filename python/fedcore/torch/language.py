@@ -46,7 +46,9 @@ def on_device(device: torch.device) -> EagerLanguage:
 class _TorchPass(EagerPass):
     def run(self, values: Values, clients: range, threads: int) -> list[Any]:
         takes_turns = any(isinstance(function.pace, InTurn) for function in self._functions)
-        inputs = (slot for slot in self.step.block.parameters if isinstance(slot.type, SequenceType))
+        inputs = (
+            slot for slot in self.step.block.parameters if isinstance(slot.type, SequenceType)
+        )
         twins = Twins([values[slot] for slot in inputs], len(clients))
         return super().run({**values, _TWINS: twins}, clients, 1 if takes_turns else threads)
 

@@ -114,7 +114,7 @@ class _Chunk:
         batch = [self._blueprint.library.from_host(leaf) for leaf in leaves]
         writes = list(map(internals.writes_to, flat))
         keys = functools.partial(job.step_keys, clients, self._batches[clients], leaves)
-        of_one = functools.partial(_evaluate, replica, job, self._moving, rows, keys)
+        of_one = functools.partial(_evaluate, self._blueprint, replica, job, rows, keys)
         gradients, statistics, parts, compared = vectorising.over_clients(
             of_one, (flat, batch), len(clients)
         )
@@ -155,17 +155,13 @@ class _Chunk:
         if not all(are_equal(self._weights[i], job.weights[i]) for i in self._constants):
             raise RefusedError("writes to its weights")
         if job.stepper:
-            changes = list(map(_fall, job.weights, self._trainable.get(None)))
+            changes = list(map(torch.sub, job.weights, self._trainable.get(None)))
         elif job.training:
             divisors = self._blueprint.library.from_host(np.maximum(self._examples, 1))
             for total in changes:
                 total.div_(divisors.reshape(-1, *[1] * (total.ndim - 1)))
         statistics = dict(zip(self._moving, self._statistics.get(None), strict=True))
         return Outcome(changes, self._examples, self._batches, self._totals, statistics)
-
-
-def _fall(start: Tensor, end: Tensor) -> Tensor:
-    return torch.sub(vectorising.laid_out_like(start, end), end)
 
 
 def _add(total: Tensor, members: Tensor | None, part: Tensor, factor: int = 1) -> None:
@@ -176,25 +172,25 @@ def _add(total: Tensor, members: Tensor | None, part: Tensor, factor: int = 1) -
 
 
 def _evaluate(
+    blueprint: Blueprint,
     replica: Replica,
     job: Job,
-    moving: Sequence[int],
     rows: int,
     keys: randomness.Keys,
     weights: list[Tensor],
     batch: list[Tensor],
 ) -> Any:
     """Under `vmap`: gradients, statistics, totals, and what torchmetrics compares."""
-    stream = randomness.Stream(keys, under_vmap=True)
+    stream, moving = randomness.Stream(keys, under_vmap=True), blueprint.moving
 
     def evaluate(trainable: list[Tensor]) -> Any:
         given = [*trainable, *weights[len(trainable) :]]
         # A transform lets a function write only to the tensors that were made inside it.
         for place in moving:
             given[place] = given[place].clone()
-        held = list(given)
+        held, leaves = list(given), [x.clone() for x in batch] if blueprint.writes_inputs else batch
         with replica.holding(held), randomness.drawing(stream):
-            loss, outputs, labels = replica.forward([leaf.clone() for leaf in batch])
+            loss, outputs, labels = replica.forward(leaves)
             with stream.going_backward():
                 # Unlike `torch.func.grad`, this tells of the weights that have no gradient.
                 found = job.training and torch.autograd.grad(loss, trainable, allow_unused=True)

@@ -30,7 +30,8 @@ from fedcore.torch.weights import weights_of as weights_of
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.types import SequenceType, to_type
 
-_LOCKSTEP_CHUNK_BYTES = 16 << 20
+# A call under `vmap` costs about as much as a pass over 10 MiB.
+_LOCKSTEP_CHUNK_BYTES = 32 << 20
 _DEVICE_CHUNK_BYTES = 1 << 30
 
 # While a client's function is tried out: why each of its passes must be looped, or None.

@@ -72,7 +72,7 @@ class Descent(Stepper):
                 return weight
             if len(weight) == count:
                 return weight.add_(gradient, alpha=-self.rate)
-            return torch.add(vectorising.laid_out_like(weight, gradient), gradient, alpha=-self.rate)
+            return torch.add(weight, gradient, alpha=-self.rate)
 
         return (), lambda state, flat, gradients, count: (
             state,

@@ -64,7 +64,7 @@ def probe(blueprint: Blueprint, originals: Sequence[Tensor]) -> Findings:
                 "Clients train copies of the module. Pass a method of it as the loss, or have "
                 "`forward` return the term.",
             )
-        blueprint.moving = trial.moving
+        blueprint.moving, blueprint.writes_inputs = trial.moving, trial.writes_inputs
         blueprint.metrics.learn_shapes(trial.states)
         is_host = blueprint.device.type == "cpu"
         calls = (_HOST_CALL_BYTES if is_host else _DEVICE_CALL_BYTES) / max(trial.size, 1)
@@ -152,6 +152,7 @@ class _Trial:
         with randomness.drawing(stream):
             with _Measuring() as measured:
                 loss, outputs, labels = replica.forward(batch)
+            self.writes_inputs = any(map(internals.writes_to, batch))
             self.size = measured.size + sum(tensor.nbytes for tensor in replica.trainable)
             with torch.no_grad():
                 self.states = replica.metrics.of_stateful(outputs, labels)

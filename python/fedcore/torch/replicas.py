@@ -51,6 +51,7 @@ class Blueprint:
         }
         # The places of the non-trainable weights that training moves.
         self.moving: Sequence[int] = ()
+        self.writes_inputs = False
         self._module, self._loss, self._weights = module, loss, flat
         try:
             self._module, self._loss, self._weights, _ = self.copied()

@@ -43,7 +43,9 @@ class Twins:
             if self._ranks is None:
                 marks = np.zeros(self._count, np.uint64)
                 for column in self._data:
-                    for rows in passes.chunks(range(self._count), column.sizes(), 4096, _CHUNK_BYTES):
+                    for rows in passes.chunks(
+                        range(self._count), column.sizes(), 4096, _CHUNK_BYTES
+                    ):
                         _mark(marks[rows.start : rows.stop], column.chunk(rows.start, rows.stop))
                 order = np.argsort(marks, kind="stable")
                 self._ranks = np.empty(self._count, np.uint64)
@@ -56,6 +58,9 @@ def _mark(marks: Array, column: Column) -> None:
     for members, leaves in ClientBatches(column).turns():
         if not is_marked[members[0]]:
             numbers = [leaf for leaf in leaves if not leaf.dtype.hasobject]
-            marks[members], is_marked[members] = randomness.keys_after(marks[members], numbers), True
+            marks[members], is_marked[members] = (
+                randomness.keys_after(marks[members], numbers),
+                True,
+            )
         if is_marked.all():
             return

@@ -53,13 +53,6 @@ def with_autograd(function: Callable[[list[Tensor]], Any], tensors: list[Tensor]
     return result.with_tensors(torch.func.vjp(watched, *tensors, has_aux=True)[2])
 
 
-def laid_out_like(rows: Tensor, others: Tensor) -> Tensor:
-    """A gradient is often transposed in memory, and arithmetic on unlike layouts is slow."""
-    if len(rows) > 1 or len(others) == 1 or rows.stride()[1:] == others.stride()[1:]:
-        return rows
-    return torch.empty_like(others[:1]).copy_(rows)
-
-
 def for_each(nest: Any, count: int) -> Any:
     """With contiguous tensors that have a row for each client."""
 
