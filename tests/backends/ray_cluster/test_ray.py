@@ -19,7 +19,14 @@ create = tff.backends.ray.create_ray_execution_context
 
 
 @pytest.mark.parametrize(
-    "file", ["on_cluster.py", "jax_models.py", "on_uneven_workers.py", "without_tensorflow.py"]
+    "file",
+    [
+        "on_cluster.py",
+        "jax_models.py",
+        "torch_models.py",
+        "on_uneven_workers.py",
+        "without_tensorflow.py",
+    ],
 )
 def test_on_a_cluster_of_two_nodes(file):
     if not shutil.which("unshare") or subprocess.run(loopback.in_new_namespace("true")).returncode:

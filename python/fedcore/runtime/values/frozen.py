@@ -31,6 +31,9 @@ def freeze(array: Array) -> Array:
     """A frozen copy, unless the array is frozen, small or text."""
     if is_frozen(array) or array.nbytes < _MIN_BYTES or array.dtype.hasobject:
         return array
+    whole: Any = array.base
+    if is_frozen(whole) and whole.__array_interface__ == array.__array_interface__:
+        return whole
     memory = _Memory(array.nbytes + _ALIGNMENT, np.uint8)
     frozen: Array = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
     frozen[...] = array
