@@ -1,4 +1,7 @@
-"""A training task on pfl (PyTorch backend, one process): pfl_fedavg.py fedavg|cnn|unequal."""
+"""A training task on pfl (PyTorch backend, one process): pfl_fedavg.py TASK.
+
+It is `fedavg`, `cnn`, `unequal`, or one of `torch_workloads`.
+"""
 
 import json
 import sys
@@ -8,6 +11,7 @@ from importlib.metadata import version
 import numpy as np
 import tasks
 import torch
+import torch_workloads
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
@@ -18,17 +22,21 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 
-CLIENTS, ROUNDS = tasks.CLIENTS, 11
 TASK = sys.argv[1]
-X, Y = zip(
-    *((torch.from_numpy(x), torch.from_numpy(y).long()) for x, y in tasks.make_clients(TASK)),
-    strict=True,
-)
+if TASK in torch_workloads.WORKLOADS:
+    module, X, Y = torch_workloads.WORKLOADS[TASK]()
+    BATCH, RATE, ROUNDS = X.shape[2], torch_workloads.RATE, 4
+    X, Y = list(X.flatten(1, 2)), list(Y.flatten(1, 2))
+else:
+    pairs = ((torch.from_numpy(x), torch.from_numpy(y).long()) for x, y in tasks.make_clients(TASK))
+    X, Y = zip(*pairs, strict=True)
+    module, BATCH, RATE, ROUNDS = None, tasks.BATCH, tasks.LEARNING_RATE, 11
+CLIENTS = len(X)
 
 
 class Net(torch.nn.Sequential):
     def loss(self, x, y):
-        return torch.nn.functional.cross_entropy(self(x), y)
+        return torch_workloads.loss(self(x), y)
 
     @torch.no_grad()
     def metrics(self, x, y):
@@ -42,7 +50,7 @@ class Clock(TrainingProcessCallback):
 
 
 nn = torch.nn
-net = Net(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
+net = Net(module) if module else Net(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
 if TASK == "cnn":
     net = Net(
         nn.Unflatten(1, (1, 28, 28)),
@@ -70,9 +78,7 @@ FederatedAveraging().run(
     ),
     SimulatedBackend(users, None, postprocessors=[WeightByDatapoints()]),
     PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), lr=1.0)),
-    NNTrainHyperParams(
-        local_num_epochs=1, local_learning_rate=tasks.LEARNING_RATE, local_batch_size=tasks.BATCH
-    ),
+    NNTrainHyperParams(local_num_epochs=1, local_learning_rate=RATE, local_batch_size=BATCH),
     NNEvalHyperParams(local_batch_size=None),
     callbacks=[Clock()],
     send_metrics_to_platform=False,
