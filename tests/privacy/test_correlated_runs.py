@@ -101,6 +101,23 @@ def test_clients_without_ids_may_all_be_the_same():
     assert seen[-1]["epsilon"] == spent(4 + 8 + 16)
 
 
+def test_a_dataset_that_is_known_only_by_its_address_has_no_id():
+    tf = pytest.importorskip("tensorflow")
+    datasets = [tf.data.Dataset.from_tensor_slices((ROWS, ROWS)).batch(1) for _ in range(4)]
+    in_turn = tff.program.DatasetDataSource(datasets).min_separation_selection_fn(
+        1, min_separation=4
+    )
+    with pytest.warns(UserWarning, match="cannot tell who"):
+        assert run(means(tree()), in_turn, 4)[-1]["epsilon"] == spent(4 + 8 + 16)
+
+
+def test_a_tree_resumes_in_a_process_that_has_no_types(tmp_path):
+    process = means(tree())
+    untyped = with_next(process, process.next)
+    run(untyped, IN_TURN, 3, tmp_path)
+    assert run(untyped, IN_TURN, 4, tmp_path)[-1]["epsilon"] == spent(1 + 1 + 1)
+
+
 def test_chance_hides_nobody_from_any_noise_of_a_correlated_round():
     process = means(tree(), Private.gaussian_fixed(5.0, 10, 1.0), toeplitz())
     assert run(process, SOURCE.poisson_selection_fn(0.5), 1)[-1]["epsilon"] == spent(3)

@@ -1,7 +1,7 @@
 """Correlated noise at the server: what a state remembers of it, and each round's draw."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from fedcore.aggregators.noise import Noise
 from fedcore.arrays import xp
 from fedcore.privacy import correlations
 from fedcore.privacy.correlations import Correlation
+from fedcore.program.checkpoints.growing import GrowingState
 from fedcore.runtime.formulas import formula, with_result
 from fedcore.tracing.intrinsics import federated_eval, federated_map
 from fedcore.types import SERVER, TensorType, Type, nests, to_type
@@ -20,12 +21,23 @@ from fedcore.types.arrays import Array
 _SAMPLED_COLUMNS = 64
 
 
+@GrowingState.register
 class StreamState(NamedTuple):
     """`memory` has a column for each element. It is of past noise only, and unscaled."""
 
     parameters: Any
     position: Any
     memory: Any
+
+    def _stored_fields(self) -> Mapping[str, object]:
+        return self._asdict()
+
+    def _expected_fields(self) -> Mapping[str, object]:
+        rows = TensorType(self.memory.dtype, [None, self.memory.shape[1]])
+        return self._replace(memory=rows)._asdict()
+
+    def _restored(self, fields: Mapping[str, object]) -> "StreamState":
+        return StreamState(**fields)
 
 
 class Drawn(NamedTuple):

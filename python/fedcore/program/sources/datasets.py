@@ -160,8 +160,9 @@ def _checked(datasets: Any) -> tuple[Any, ...]:
                 f"datasets[{index}], client {index}: expected the element type of "
                 f"`datasets[0]`, {expected}, found {dataset.element_spec}."
             )
-        # So that a private round knows the client again behind a `map` or a `batch`.
-        vars(dataset).setdefault(CLIENT_MARK, id(dataset))
+        # So that a private round knows the client again behind a `map` or a `batch`. It must not
+        # pass for a client's id, which would be the same in another process.
+        vars(dataset).setdefault(CLIENT_MARK, ("address", id(dataset)))
     records.gather(clients)
     return clients
 
