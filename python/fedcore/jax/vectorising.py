@@ -14,17 +14,21 @@ _DEVICE_STEP_BYTES = 2 << 30
 _LEAST_HOST_LANES = 16
 # Those that run until their operands tell them to stop.
 _OPEN_ENDED = {"while", "random_gamma"}
+_GUARDED_LOOP = "it has a loop that only some clients may enter"
 
 
-def lanes_for(program: Any, factor: int = 1) -> tuple[int, str]:
+def lanes_for(program: Any, factor: int = 1, is_guarded: bool = False) -> tuple[int, str]:
     """The most clients that should go through one `vmap` of `program`, and words for `explain`.
 
-    If they are small enough for one, `factor` times the usual number do.
+    If they are small enough for one, `factor` times the usual number do. If it
+    `is_guarded`, it also runs for clients whose results are dropped.
     """
     budget = _HOST_STEP_BYTES if windows.is_on_host() else _DEVICE_STEP_BYTES
     lanes = budget // max(programs.bytes_made(program.jaxpr), 1)
     is_large = lanes < (_LEAST_HOST_LANES if windows.is_on_host() else 2)
-    reason = hazard(program) or ("clients are large" if is_large else _refusal(program))
+    reason = _hazard(program, is_guarded) or (
+        "clients are large" if is_large else _refusal(program)
+    )
     return (1, f"looped, because {reason}") if reason else (factor * lanes, "vectorised")
 
 
@@ -36,10 +40,12 @@ def outside_reach(program: Any) -> str | None:
     return "calls of code outside JAX" if has_calls else None
 
 
-def hazard(program: Any) -> str | None:
+def _hazard(program: Any, is_guarded: bool) -> str | None:
     """Why `vmap` might change a result, or never end."""
     if found := outside_reach(program):
         return f"it has {found}"
+    if is_guarded and _may_not_end(program.jaxpr):
+        return _GUARDED_LOOP
     for equation in programs.equations(program.jaxpr):
         name = equation.primitive.name
         if name == "custom_vmap_call":
@@ -49,7 +55,7 @@ def hazard(program: Any) -> str | None:
         # Under `vmap` all clients run every branch, and a loop's body until the last one is done.
         is_guard = name in ("cond", "while") and "branches_platforms" not in equation.params
         if is_guard and any(map(_may_not_end, core.jaxprs_in_params(equation.params))):
-            return "it has a loop that only some clients may enter"
+            return _GUARDED_LOOP
     return None
 
 

@@ -39,10 +39,13 @@ class Part(NamedTuple):
         found = (map(tuple, item.at(examples).shapes().tolist()) for item in self.tensors)
         return list(zip(*found, strict=True)), numbers
 
+    def totals(self, numbers: Array) -> Array:
+        """Each client's sum of these, of which there is one for each batch."""
+        return np.diff(np.append(0, numbers.cumsum())[self.counts.cumsum()], prepend=0)
+
     def only(self, is_kept: Array) -> "Part":
-        counts = np.diff(np.append(0, is_kept.cumsum())[self.counts.cumsum()], prepend=0)
         kept = [item.at(np.flatnonzero(is_kept)) for item in self.tensors]
-        return Part(self.start, counts, kept, self.may_go_on)
+        return Part(self.start, self.totals(is_kept), kept, self.may_go_on)
 
     def gathered(
         self,

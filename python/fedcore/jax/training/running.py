@@ -1,7 +1,7 @@
 """Takes a chunk's clients through their batches."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -105,9 +105,7 @@ class Run:
         for part in Parts(column).parts():
             self._take(part)
         if len(idle := np.flatnonzero(self._batches == 0)):
-            for own, first in zip(
-                *map(jax.tree.leaves, (self._state[:3], self._first[:3])), strict=True
-            ):
+            for own, first in _pairs(self._state[:3], self._first[:3]):
                 own[idle] = first if len(first) == 1 else first[idle]
         return Outcome(*self._state[:3], self._examples, self._batches)
 
@@ -149,9 +147,7 @@ class Run:
             self._keep(*started.popleft())
         clients = slice(part.start, part.start + len(part.counts))
         self._batches[clients] += part.counts
-        self._examples[clients] += np.diff(
-            np.append(0, sizes.cumsum())[part.counts.cumsum()], prepend=0
-        )
+        self._examples[clients] += part.totals(sizes)
 
     def _steps(
         self, stepper: Stepper, lanes: int, runs: schedule.Runs, part: Part, sizes: Array
@@ -162,25 +158,20 @@ class Run:
         given = self._given_to(clients)
         program, forward = stepper.program(lanes, self._axes), stepper.forward
         state = program.blank if runs.are_first else jax.tree.map(lambda x: x[clients], self._state)
-        constants, longest, earlier = forward.constants, int(counts[0]), None
+        constants, dtypes = forward.constants, forward.objective.dtypes
+        longest, earlier = int(counts[0]), state.totals
         for start in range(0, longest, program.depth):
             workers.check_stopped()
             steps = np.arange(start, min(start + program.depth, longest))[:, None]
             chosen = firsts + np.minimum(steps, counts - 1)
             rows, taken = sizes[chosen], np.zeros((program.depth, lanes), np.int32)
-            taken[: len(steps), : len(runs.counts)] = rows[:, : len(runs.counts)] * (
-                steps < runs.counts
-            )
+            taken[: len(steps)] = rows * ((steps < counts) & (own == np.arange(lanes)))
             short = rows.ravel() if rows.min() < forward.width else None
-            batch = part.gathered(
-                chosen, short, program.depth, forward.shapes, forward.objective.dtypes
-            )
-            if earlier is not None:
+            batch = part.gathered(chosen, short, program.depth, forward.shapes, dtypes)
+            # One call is under way while the next is put together, and no more.
+            if start > program.depth:
                 earlier.block_until_ready()
-            earlier, is_first = (
-                state.totals if start else None,
-                np.bool_(runs.are_first and not start),
-            )
+            earlier, is_first = state.totals, np.bool_(runs.are_first and not start)
             state = program.run(given, constants, state, is_first, taken, batch)
         return state
 
@@ -201,10 +192,12 @@ class Run:
             )
             self._state = self._state._replace(slots=slots, words=words)
         fields = len(state) if runs.go_on else 3
-        for kept, new in zip(
-            *map(jax.tree.leaves, (self._state[:fields], state[:fields])), strict=True
-        ):
+        for kept, new in _pairs(self._state[:fields], state[:fields]):
             kept[runs.clients] = np.asarray(new)[: len(runs.clients)]
+
+
+def _pairs(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
+    return zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
 
 
 def _on_device(shared: Array) -> Any:

@@ -73,7 +73,7 @@ class Stepper:
         trace = jax.make_jaxpr(self._step, return_shape=True)
         # An optimizer's state may take its dtypes from the first step.
         program, self._state = trace(given, forward.constants, first, size, self._batch)
-        together, self.path = vectorising.lanes_for(program, _LANES_FACTOR)
+        together, self.path = vectorising.lanes_for(program, _LANES_FACTOR, is_guarded=True)
         self.is_looped = together == 1
         # The numbers of clients that a call may take.
         if self.is_looped:
