@@ -220,6 +220,7 @@ def test_draws_differ_by_client_step_and_round_and_not_by_company(params, apply_
     first, second, long = [(X[:1], Y[:1])], [(X[1:2], Y[:1])], [(X[:6], Y[:6])] * 2
     assert set(kept([first])) == {0, 1} and (kept([first]) != kept([second])).any()
     assert set(kept([first * 2])) == set(kept([first], [first])) == {0, 1, 2}
+    assert 0.5 in kept([first, first])
     short = [(X[:3], Y[:3])]
     assert_close(kept([short, long, first]), (kept([short]) + kept([long]) + kept([first])) / 3)
 

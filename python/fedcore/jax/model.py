@@ -12,6 +12,7 @@ import numpy as np
 
 from fedcore import checks, structure
 from fedcore.arrays import namespace_of
+from fedcore.arrays.namespace import NUMPY
 from fedcore.arrays.stacked import Stacked, StackedNamespace
 from fedcore.jax import windows
 from fedcore.jax.language import check_version
@@ -34,7 +35,10 @@ from fedcore.learning.model import (
     pure,
 )
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.runtime.eager import NUMPY, Pace
+from fedcore.runtime import twins
+from fedcore.runtime.eager import EagerLanguage, Pace
+from fedcore.runtime.language import CompiledPass
+from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.values import frozen
 from fedcore.tracing.computation import Computation
 from fedcore.types import SequenceType, TensorType, nests, tensors, to_type
@@ -141,6 +145,19 @@ def _made_up(programs: Programs) -> Forward:
     raise errors[0]
 
 
+class _AroundJax(EagerLanguage):
+    """An algorithm's own arithmetic at the clients is NumPy's."""
+
+    def __reduce__(self) -> str:
+        return "_LANGUAGE"
+
+    def compile_pass(self, step: Pass) -> CompiledPass:
+        return twins.PassWithTwins(step, self.library)
+
+
+_LANGUAGE = _AroundJax("NumPy", NUMPY)
+
+
 class JaxModel(Model):
     """What `from_jax` gives."""
 
@@ -160,11 +177,12 @@ class JaxModel(Model):
         self._first = ModelWeights(
             first.trainable, structure.pack_sequence_as(first.non_trainable, others)
         )
+        self._draws = forward.draws
         self._pace = self._pace_of(forward)
 
     def _pace_of(self, forward: Forward) -> Pace:
         trainable, others = map(structure.flatten, self._first)
-        given = jax.tree.map(lambda x: x[None], Given(trainable, others, [], []))
+        given = jax.tree.map(lambda x: x[None], Given(trainable, others, [], [], []))
         stepper = self._programs.stepper(Gradient(), forward, self._moved, given)
         path = f"{stepper.path}, in JAX on the {jax.default_backend()}"
         if forward.obstacle:
@@ -183,7 +201,7 @@ class JaxModel(Model):
         return self._first
 
     def computation(self, client_fn: Callable[..., Any], *types: Any) -> Computation:
-        return NUMPY.formula(client_fn, *types, pace=self._pace)
+        return _LANGUAGE.formula(client_fn, *types, pace=self._pace)
 
     def client_optimizer(self, given: object, argument: str) -> ClientOptimizer:
         return PureOptimizer.of(self.server_optimizer(given, argument), argument)
@@ -238,6 +256,8 @@ class JaxModel(Model):
         totals = np.zeros((1, 1 + len(self._metrics)), np.float64 if self._is_wide else np.float32)
         zeros = np.zeros(len(data), np.int64)
         first = Outcome(result, [given.others[place] for place in moved], totals, zeros, zeros)
+        if self._draws:
+            given = given._replace(rank=[twins.ranks_in_chunk().astype(np.uint32)])
         with jax.enable_x64(self._is_wide):
             return Run(self._programs, task, given, moved, first).over(data)
 
@@ -254,7 +274,9 @@ def _given(
     weights: ModelWeights, hparams: Hparams = (), correction: Sequence[Tensor] = ()
 ) -> Given:
     space, nested = namespace_of(), (*weights, hparams, list(correction))
-    return Given(*([space.asarray(x).data for x in structure.flatten(nest)] for nest in nested))
+    return Given._make(
+        [*([space.asarray(x).data for x in structure.flatten(nest)] for nest in nested), []]
+    )
 
 
 def _stacked(array: Any) -> Stacked:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcore.jax.training.objective import Shapes
+from fedcore.runtime.sequences.batches import Batch, Epochs
+from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.sequences.reading import ClientBatches
 from fedcore.runtime.sequences.tensors import Tensors, starts_of
 from fedcore.runtime.values import layouts
@@ -88,6 +90,18 @@ def _renumbered(numbers: Array) -> Array:
 
 
 class Parts(ClientBatches):
+    def batch_size(self) -> int:
+        """That of the data's last `batch`; 0 if there is none, or it cannot be seen."""
+        if not isinstance(self._column, DatasetColumn) or (alike := self._column.alike) is None:
+            return 0
+        steps = zip(alike.sequences.steps, alike.sequences.numbers_of_steps(), strict=True)
+        sizes = [
+            x[-1]
+            for step, x in steps
+            if isinstance(step.batch if isinstance(step, Epochs) else step, Batch)
+        ]
+        return int(sizes[-1].max()) if sizes else 0
+
     def parts(self) -> Iterator[Part]:
         """One more pass over the data."""
         for clients, found in self._parts(range(len(self)), next(self._passes)):

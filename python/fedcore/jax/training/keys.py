@@ -1,6 +1,7 @@
 """Random keys, as a pure function of the round's weights and a client's batches so far.
 
-They differ for each round, client and step, and depend on no other client and on no state.
+They differ for each round, client and step, and depend on no state. Clients with the same data
+are told apart by `runtime.twins`.
 """
 
 from collections.abc import Sequence

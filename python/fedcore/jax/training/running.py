@@ -62,7 +62,7 @@ class Programs:
         return self._zeros[kind]
 
     def stepper(self, task: Task, forward: Forward, moved: Sequence[int], given: Given) -> Stepper:
-        if (key := (task, forward, len(given.correction))) not in self._steppers:
+        if (key := (task, forward, len(given.correction), len(given.rank))) not in self._steppers:
             specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), given)
             with workers.compiling:
                 if key not in self._steppers:
@@ -91,9 +91,11 @@ class Run:
     ) -> None:
         self._programs, self._task, self._moved, self._first = programs, task, moved, first
         self._given = given
-        # 0 for the arrays that are a client's own. A correction is, even in a chunk of one.
+        # 0 for a client's own arrays. A correction and a rank are, even in a chunk of one.
         axes = jax.tree.map(lambda x: None if len(x) == 1 else 0, given)
-        self._axes = axes._replace(correction=[0] * len(given.correction))
+        self._axes = axes._replace(
+            correction=[0] * len(given.correction), rank=[0] * len(given.rank)
+        )
         self._count = len(first.examples)
         self._shared: Any = None
         # The clients' states. The slots and words are kept only of those that go on.
@@ -102,29 +104,27 @@ class Run:
         self._examples, self._batches = first.examples.copy(), first.batches.copy()
 
     def over(self, column: Column) -> Outcome:
-        for part in Parts(column).parts():
-            self._take(part)
+        parts = Parts(column)
+        for part in parts.parts():
+            self._take(part, parts.batch_size())
         if len(idle := np.flatnonzero(self._batches == 0)):
             for own, first in _pairs(self._state[:3], self._first[:3]):
                 own[idle] = first if len(first) == 1 else first[idle]
         return Outcome(*self._state[:3], self._examples, self._batches)
 
-    def _take(self, part: Part) -> None:
+    def _take(self, part: Part, batch_size: int) -> None:
         if not part.counts.any():
             return
         distinct, numbers = part.shapes()
         rows = [shapes[self._programs.objective.counted][0] for shapes in distinct]
         sizes = np.array(rows, np.int32)[numbers]
         if 0 in rows:
-            part = part.only(sizes > 0)
-            self._take(part)
+            self._take(part.only(sizes > 0), batch_size)
             return
-        largest, is_batch_size = max(rows), bool(part.counts.max() > 1)
+        full = schedule.full_width(batch_size, max(rows), bool(part.counts.max() > 1))
         training = self._task.is_training
         forwards = [
-            self._programs.forward_for(
-                shapes, schedule.width_for(size, largest, is_batch_size), training
-            )
+            self._programs.forward_for(shapes, schedule.width_for(size, full), training)
             for shapes, size in zip(distinct, rows, strict=True)
         ]
         forms = np.array(list(map(forwards.index, forwards)))[numbers]

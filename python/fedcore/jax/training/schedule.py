@@ -15,10 +15,19 @@ _SHARED_WIDTH = 32
 _OVERHEAD = 1 / 16
 
 
-def width_for(size: int, largest: int, is_batch_size: bool) -> int:
-    """The rows that a batch is padded to. There are few such numbers, whatever the cohort."""
+def full_width(batch_size: int, largest: int, has_several: bool) -> int:
+    """That of a chunk's `largest` batch. There are few such numbers, whatever the cohorts.
+
+    `batch_size` is 0 if it is not known. If a client `has_several` batches, one is likely full.
+    """
+    if largest <= batch_size:
+        return min(batch_size, _LEAST_WIDTH) if largest <= _LEAST_WIDTH else batch_size
     unit = 1 << max(largest.bit_length() - 3, 0)
-    full = -(-largest // unit) * unit if is_batch_size else max(_power(largest), _LEAST_WIDTH)
+    return -(-largest // unit) * unit if has_several else max(_power(largest), _LEAST_WIDTH)
+
+
+def width_for(size: int, full: int) -> int:
+    """The rows that a batch is padded to."""
     return min(full, max(_power(size), _SHARED_WIDTH))
 
 

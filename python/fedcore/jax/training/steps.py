@@ -27,6 +27,7 @@ _LOOPED_STATES_BYTES = 2 << 20
 _MOST_LOOPED = 8
 # Between the numbers of clients that programs are compiled for.
 _LANES_RATIO = 16
+_LANES_CHOICES = 3
 
 
 class State(NamedTuple):
@@ -81,12 +82,12 @@ class Stepper:
             self.lanes = [min(max(_LOOPED_STATES_BYTES // state_bytes, 1), _MOST_LOOPED)]
         else:
             most = min(1 << (together.bit_length() - 1), _MOST_LANES)
-            self.lanes = [x for n in range(most.bit_length()) if (x := most // _LANES_RATIO**n)]
+            self.lanes = [x for n in range(_LANES_CHOICES) if (x := most // _LANES_RATIO**n)]
 
     def _begin(self, given: Given) -> State:
         result, slots = self._task.begin(given)
         totals = jnp.zeros(len(self.forward.objective.measures), float)
-        words = keys.after(keys.first(), given.trainable) if self.forward.draws else keys.first()
+        words = keys.after(keys.first(), given.trainable + given.rank if self.forward.draws else [])
         return State(result, [given.others[x] for x in self._moved], totals, slots, words)
 
     def _step(self, given: Given, constants: Any, state: State, size: Any, batch: Any) -> State:

@@ -28,6 +28,8 @@ class Given(NamedTuple):
     others: list[Any]
     hparams: list[Any]
     correction: list[Any]
+    # For a model that draws: the number of clients before it whose data begins alike.
+    rank: list[Any]
 
 
 @dataclasses.dataclass(frozen=True)
