@@ -175,8 +175,8 @@ def best_toeplitz(schedule: Schedule) -> BufferedToeplitz:
                 point, least = tried, loss
         stride /= 2 if least == before else 1
     decays, inverse_decays = _poles(point)
-    rounded = (np.float32(x).tolist() for x in (decays, _residues(decays, inverse_decays)))
-    return BufferedToeplitz(*map(tuple, rounded))
+    rounded = np.array([decays, _residues(decays, inverse_decays)], np.float32)
+    return BufferedToeplitz(*map(tuple, rounded.tolist()))
 
 
 def _loss(point: NDArray[Any], schedule: Schedule) -> float:
