@@ -24,6 +24,7 @@ __all__ = [
     "draw_in_turn",
     "draw_indices",
     "draw_keyed",
+    "draw_poisson",
     "find_differences",
     "flatten",
     "flatten_with_path",
@@ -189,6 +190,7 @@ def add_by_key(
     keys: NDArray[Any], rows: NDArray[Any], width: int, totals: NDArray[Any]
 ) -> int | None: ...
 def draw_keyed(distribution: str, streams: NDArray[np.uint64], out: NDArray[np.uint32]) -> None: ...
+def draw_poisson(stream: Sequence[int], rate: float, out: NDArray[np.int64]) -> None: ...
 
 # Words and their tables
 

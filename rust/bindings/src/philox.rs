@@ -32,6 +32,22 @@ fn draw_keyed(
     Ok(())
 }
 
+/// Fills `out` with Poisson numbers from one such stream.
+#[pyfunction]
+fn draw_poisson(stream: [u64; 3], rate: f64, mut out: PyReadwriteArray1<i64>) -> PyResult<()> {
+    if !(0.0..1e18).contains(&rate) {
+        let message = format!("rate: expected a number from 0 up to 1e18, found {rate}.");
+        return Err(PyValueError::new_err(message));
+    }
+    let (py, out, [key, low, high]) = (out.py(), out.as_slice_mut()?, stream);
+    let counter = u128::from(high) << 64 | u128::from(low);
+    run_bulk(py, size_of_val(out), || {
+        philox::poisson(key, counter, rate, out)
+    });
+    Ok(())
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(draw_poisson, module)?)?;
     module.add_function(wrap_pyfunction!(draw_keyed, module)?)
 }

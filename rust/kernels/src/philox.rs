@@ -78,3 +78,67 @@ pub fn normal(block: [u32; 4]) -> [u32; 4] {
     let ([a, b], [c, d]) = (pair(block[0], block[1]), pair(block[2], block[3]));
     [a, b, c, d]
 }
+
+/// Each Poisson number has so many of the stream's blocks to itself.
+const BLOCKS_FOR_EACH: u128 = 256;
+
+/// Fills `out` with numbers of the Poisson distribution. `rate` must be finite and not negative.
+pub fn poisson(key: u64, counter: u128, rate: f64, out: &mut [i64]) {
+    let sample = if rate < 10.0 {
+        by_products
+    } else {
+        by_rejection
+    };
+    for (index, number) in out.iter_mut().enumerate() {
+        let own = counter.wrapping_add(index as u128 * BLOCKS_FOR_EACH);
+        *number = sample(Philox::new(key, own), rate);
+    }
+}
+
+/// Two floats from 0 up to 1.
+fn next_pair(stream: &mut Philox) -> [f64; 2] {
+    let [a, b, c, d] = stream.next_block().map(u64::from);
+    [(c, d), (a, b)].map(|(high, low)| f64::from_bits((high & 0xF_FFFF) << 32 | low | ONE) - 1.0)
+}
+
+const ONE: u64 = 1f64.to_bits();
+
+/// Knuth's method: how many uniform factors keep their product above `exp(-rate)`.
+fn by_products(mut stream: Philox, rate: f64) -> i64 {
+    let (least, mut product) = ((-rate).exp(), 1.0);
+    let factors = std::iter::repeat_with(|| next_pair(&mut stream)).flatten();
+    let above = factors.take_while(|factor| {
+        product *= factor;
+        product > least
+    });
+    above.count() as i64
+}
+
+/// Hormann's transformed rejection with squeeze (1993).
+fn by_rejection(mut stream: Philox, rate: f64) -> i64 {
+    let b = 0.931 + 2.53 * rate.sqrt();
+    let (a, scale) = (0.02483 * b - 0.059, 1.1239 + 1.1328 / (b - 3.4));
+    loop {
+        let [u, v] = next_pair(&mut stream);
+        let edge = 0.5 - (u - 0.5).abs();
+        let count = ((2.0 * a / edge + b) * (u - 0.5) + rate + 0.43).floor();
+        let is_plain = edge >= 0.07 && v <= 0.9277 - 3.6224 / (b - 2.0);
+        let is_under_curve = || {
+            let height = (v * scale / (a / (edge * edge) + b)).ln();
+            height <= -rate + count * rate.ln() - log_factorial(count)
+        };
+        if is_plain || (count >= 0.0 && (edge >= 0.013 || v <= edge) && is_under_curve()) {
+            return count as i64;
+        }
+    }
+}
+
+/// From 18 up, where a factorial outgrows a float's integers, by Stirling's series.
+fn log_factorial(n: f64) -> f64 {
+    if n < 18.0 {
+        return (2..=n as u32).map(f64::from).product::<f64>().ln();
+    }
+    let square = n * n;
+    let series = (1.0 / 12.0 - (1.0 / 360.0 - 1.0 / (1260.0 * square)) / square) / n;
+    n * (n.ln() - 1.0) + 0.5 * (TAU * n).ln() + series
+}
