@@ -208,11 +208,50 @@ def test_a_buffer_that_only_some_data_moves_is_not_lost_in_silence():
         process.next(process.initialize(), DATA)
 
 
-def test_a_loss_that_holds_the_users_own_module_is_refused():
-    module = network()
-    with pytest.raises(ValueError, match=r"holds 0\.weight.*Pass a method"):
-        model_of(module, DATA, lambda *both: ENTROPY(*both) + module[0].weight.sum())
-    assert module[0].weight.grad is None
+def test_a_moving_buffer_that_starts_at_infinity_is_refused():
+    module = Record(*network())
+    module.largest = nn.Buffer(torch.tensor(-np.inf))
+    with pytest.raises(ValueError, match="module, largest: expected finite first values"):
+        model_of(module, DATA)
+
+
+NETWORK = network()
+
+
+def penalised(outputs, labels):
+    return ENTROPY(outputs, labels) + sum(p.square().sum() for p in NETWORK.parameters())
+
+
+def test_a_loss_that_names_the_module_gets_the_clients_own():
+    process = fed_avg(NETWORK, DATA, loss=penalised)
+    decayed = functools.partial(torch.optim.SGD, lr=0.1, weight_decay=2.0)
+    assert_close(by_hand.trained(process, NETWORK, DATA), by_hand.plain_round(NETWORK, DATA, decayed))
+    with pytest.raises(ValueError, match=r"holds the original's 0\.bias.*Pass a method"):
+        model_of(NETWORK, DATA, lambda *both: penalised(*both))
+    assert NETWORK[0].weight.grad is None
+
+
+def test_a_hook_that_closes_over_the_module_gets_the_clients_own():
+    class Hooked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm, _, self.last = network(nn.BatchNorm1d(5))
+            self.first.register_forward_hook(lambda layer, inputs, h: self.norm(h))
+
+        def forward(self, x):
+            return self.last(self.first(x).tanh())
+
+    found = by_hand.trained(fed_avg(module := Hooked(), DATA), module, DATA)
+    wanted = by_hand.plain_round(network(nn.BatchNorm1d(5)), DATA)
+    torch.testing.assert_close(list(found.values()), list(wanted.values()))
+    assert not module.norm.running_mean.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_torchscript():
+    module = network(nn.BatchNorm1d(5))
+    process = fed_avg(torch.jit.script(module), DATA)
+    assert_close(by_hand.trained(process, module, DATA), by_hand.plain_round(module, DATA))
 
 
 @pytest.mark.parametrize(

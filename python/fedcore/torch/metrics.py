@@ -39,10 +39,11 @@ class Metrics:
         means = [torch.zeros(())] * (1 + 2 * len(self.functions))
         self._zeros = [*means, *(torch.zeros(x.shape, dtype=_wide(x.dtype)) for x in states)]
 
-    def to(self, device: torch.device) -> "Metrics":
-        for metric in self.stateful.values():
-            metric.to(device)
-        return self
+    def for_replica(self, functions: dict[str, Any], device: torch.device) -> "Metrics":
+        own = copy.copy(self)
+        own.functions = functions
+        own.stateful = {name: copy.deepcopy(x).to(device) for name, x in self.stateful.items()}
+        return own
 
     def zeros(self, clients: int, device: torch.device) -> list[Tensor]:
         return [x.new_zeros((clients, *x.shape), device=device) for x in self._zeros]

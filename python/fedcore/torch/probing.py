@@ -59,11 +59,19 @@ def probe(blueprint: Blueprint, originals: Sequence[Tensor]) -> Findings:
         if trial.foreign is not None:
             raise checks.invalid(
                 "loss and module",
-                "ones that reach the weights only through `self`",
-                f"a closure or a global that holds {blueprint.names[trial.foreign]}",
+                "ones that can be pointed at a copy of the module",
+                f"a function they call that holds the original's {blueprint.names[trial.foreign]}",
                 "Clients train copies of the module. Pass a method of it as the loss, or have "
                 "`forward` return the term.",
             )
+        for place in trial.moving:
+            if not originals[place].isfinite().all():
+                raise checks.invalid(
+                    f"module, {blueprint.names[place]}",
+                    "finite first values, since the server averages the changes to them",
+                    "an infinity or NaN",
+                    "Call the module on a batch first, or make the buffer with persistent=False.",
+                )
         blueprint.moving, blueprint.writes_inputs = trial.moving, trial.writes_inputs
         blueprint.metrics.learn_shapes(trial.states)
         is_host = blueprint.device.type == "cpu"
@@ -120,6 +128,7 @@ class _Trial:
         for part in replica.module.modules():
             if not isinstance(part, torch.jit.ScriptModule):
                 part.register_forward_pre_hook(lambda part, _: called.add(id(part)))
+        self._seed: int | None = None
         self._step(self.batches[0])
         # The first step may have imported modules, which may draw.
         self._seed, before = torch.initial_seed(), randomness.global_states()
@@ -173,7 +182,7 @@ class _Trial:
                 parameter.grad = None
 
     def _keys(self) -> Array:
-        if torch.initial_seed() != getattr(self, "_seed", torch.initial_seed()):
+        if self._seed not in (None, torch.initial_seed()):
             self.needs_generators = "the model seeds PyTorch's generator"
         return np.zeros(1, np.uint64)
 
@@ -217,10 +226,10 @@ def _agree(first: Outcome, second: Outcome) -> bool:
     for field in ("changes", "totals", "statistics"):
         found, wanted = (structure.flatten(getattr(x, field)) for x in (first, second))
         if tensors := [x for x in wanted if x.numel() and not x.is_meta]:
-            scale = max(float(x.abs().nan_to_num(0, 0, 0).max()) for x in tensors)
+            scale = max(float(x.float().abs().nan_to_num(0, 0, 0).max()) for x in tensors)
             is_short = any(x.element_size() < 4 for x in first.changes)
             tolerance = scale * (1e-1 if is_short else 1e-4)
-            pairs = zip(found, wanted, strict=True)
+            pairs = ((a.float(), b.float()) for a, b in zip(found, wanted, strict=True))
             if not all(torch.isclose(a, b, 0, tolerance, equal_nan=True).all() for a, b in pairs):
                 return False
     return True

@@ -9,7 +9,7 @@ import torch
 
 from fedcore import checks
 from fedcore.arrays import Tensor
-from fedcore.torch import internals, namespace, weights
+from fedcore.torch import closures, internals, namespace, weights
 from fedcore.torch.batches import BatchForm
 from fedcore.torch.metrics import Metrics
 from fedcore.torch.python_state import Watch
@@ -23,6 +23,33 @@ class Forward(NamedTuple):
     loss: Tensor
     outputs: Any
     labels: Any
+
+
+class _Parts(NamedTuple):
+    """All that may refer to a module, or to its flat weights."""
+
+    module: torch.nn.Module
+    loss: Callable[..., Any]
+    functions: dict[str, Callable[..., Any]]
+    weights: list[Tensor]
+
+    def copied(self) -> tuple["_Parts", list[Any]]:
+        """A copy whose weights are empty, and all the other objects that were made for it."""
+        empty = {id(x): _like(x, x.new_empty(0)) for x in self.weights}
+        memo: dict[int, Any] = dict(empty)
+        for part in self.module.modules():
+            # `weight_norm` leaves such a tensor, which `deepcopy` refuses.
+            for value in vars(part).values():
+                if isinstance(value, torch.Tensor) and not value.is_leaf:
+                    memo[id(value)] = value.detach().clone()
+        made = copy.deepcopy(list(self), memo)
+        objects = [item for key, item in memo.items() if key != id(memo) and key not in empty]
+        closures.rebind(objects, memo)
+        # TorchScript copies its weights for itself.
+        pairs = zip(*map(internals.stores_of, (self.module, made[0])), strict=True)
+        for (_, old, key), (_, new, _) in pairs:
+            new[key] = empty.get(id(old[key]), new[key])
+        return _Parts(*made), objects
 
 
 class Blueprint:
@@ -52,30 +79,17 @@ class Blueprint:
         # The places of the non-trainable weights that training moves.
         self.moving: Sequence[int] = ()
         self.writes_inputs = False
-        self._module, self._loss, self._weights = module, loss, flat
         try:
-            self._module, self._loss, self._weights, _ = self.copied()
+            self.parts = _Parts(module, loss, metrics.functions, flat).copied()[0]
         except (TypeError, RuntimeError) as error:
             expected = "a module and a loss that copy.deepcopy can copy"
             raise checks.mismatch("module", expected, f"the error {str(error)!r}") from error
+        # Those that it was given may hold the user's module.
+        metrics.functions = self.parts.functions
         self._idle: dict[bool, list[Replica]] = {False: [], True: []}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle": {False: [], True: []}}
-
-    def copied(self) -> tuple[torch.nn.Module, Callable[..., Any], list[Tensor], list[Any]]:
-        """The module, the loss, the flat weights, which are empty, and all other new objects."""
-        memo: dict[int, Any] = {id(x): _like(x, x.new_empty(0)) for x in self._weights}
-        for part in self._module.modules():
-            # `weight_norm` leaves such a tensor, which `deepcopy` refuses.
-            for value in vars(part).values():
-                if isinstance(value, torch.Tensor) and not value.is_leaf:
-                    memo[id(value)] = value.detach().clone()
-        module, loss = copy.deepcopy((self._module, self._loss), memo)
-        found = {name: store[key] for name, store, key in internals.stores_of(module)}
-        flat = [found[name] for name in self.names]
-        known = {id(memo), *map(id, self._weights)}
-        return module, loss, flat, [item for key, item in memo.items() if key not in known]
 
     @property
     def trainable_layouts(self) -> list[Tensor]:
@@ -83,7 +97,7 @@ class Blueprint:
 
     def stand_ins(self) -> list[Tensor]:
         """New trainable parameters of zeros, on the host."""
-        pairs = zip(self._weights, self.trainable_layouts, strict=False)
+        pairs = zip(self.parts.weights, self.trainable_layouts, strict=False)
         return [_like(own, torch.zeros_like(layout, device="cpu")) for own, layout in pairs]
 
     def private_places(self) -> set[int]:
@@ -114,8 +128,8 @@ class Replica:
 
     def __init__(self, blueprint: Blueprint, training: bool, private: Collection[int]) -> None:
         self._blueprint = blueprint
-        self.module, self._loss, self.weights, objects = blueprint.copied()
-        self.metrics = copy.deepcopy(blueprint.metrics).to(blueprint.device)
+        (self.module, self._loss, functions, self.weights), objects = blueprint.parts.copied()
+        self.metrics = blueprint.metrics.for_replica(functions, blueprint.device)
         self.trainable = self.weights[: blueprint.trainable_count]
         self._private = sorted(private)
         self._shared = [place for place in range(len(self.weights)) if place not in private]
