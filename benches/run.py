@@ -17,6 +17,7 @@ BENCHMARKS = [
     "heavy_hitters",
     "population",
     "in_jax",
+    "torch_models",
     "fleets",
     "cliffs",
     "scaling",
