@@ -29,5 +29,6 @@ def test_rounds_and_evaluations_share_them_while_statistics_move(is_scaffold):
     assert same is kernel
     assert not np.any(mean) and np.any(moved)
     evaluation = algorithms.build_fed_eval(model_fn)
-    state = evaluation.next(evaluation.set_model_weights(evaluation.initialize(), after), DATA).state
+    state = evaluation.set_model_weights(evaluation.initialize(), after)
+    state = evaluation.next(state, DATA).state
     assert state.global_model_weights.non_trainable[0] is kernel
