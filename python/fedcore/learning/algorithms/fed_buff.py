@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_zip
 from fedcore.tracing.operands import at_clients
 from fedcore.tracing.values import Value
-from fedcore.types import Type, nests
+from fedcore.types import Type, nests, to_type
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
 
@@ -115,7 +115,7 @@ def build_fed_buff(
 
 def _weighted(factory: Any, weighting: ClientWeighting) -> WeightedAggregationFactory | None:
     if weighting is not ClientWeighting.UNIFORM or isinstance(factory, WeightedAggregationFactory):
-        return factory  # type: ignore[no-any-return]
+        return cast(WeightedAggregationFactory | None, factory)
     return assembly.ignoring_weights(factory)
 
 
@@ -127,7 +127,7 @@ class _StaleClients(Clients):
 
     def parameters(self, initialize: Computation) -> list[Type]:
         own = self.model.data_type, self.model.weights_type.trainable, np.float32
-        return [*super().parameters(initialize)[:-1], at_clients(own)]
+        return [*super().parameters(initialize)[:-1], at_clients(to_type(own))]
 
     def run(
         self, client_fn: ClientFn, sent: Value, weights: Value, client_data: Value

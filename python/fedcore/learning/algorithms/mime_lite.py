@@ -156,8 +156,8 @@ def _sending_more(process: LearningProcess, model: Model, base: AnyOptimizer) ->
     trainable = model.weights_type.trainable
     at_server = model.callable_optimizer(base)
     first_state = model.server_computation(lambda: at_server.initialize(specs_of(trainable)))
-    assert process._traffic is not None
-    process._traffic = process._traffic.plus(first_state.type_signature.result, trainable)
+    if process._traffic is not None:
+        process._traffic = process._traffic.plus(first_state.type_signature.result, trainable)
     return process
 
 

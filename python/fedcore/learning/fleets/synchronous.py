@@ -97,7 +97,9 @@ class SynchronousRounds(TimedProcess):
         if self._deadline == math.inf:
             advice = "Without one, the clock would tell which devices took part."
             raise checks.invalid("deadline", "a number for a private process", None, advice)
-        clock = Clock(*self._after_deadline(before.rounds, before.seconds), before.bytes)
+        # The account trusts what a computation makes of the state, but not what Python does.
+        rounds, seconds = self._after_deadline(before.rounds, before.seconds)
+        clock = Clock(rounds, seconds, before.bytes)
         output.metrics["simulated_seconds"] = clock.seconds
         del output.metrics["simulated_bytes"]
         return LearningProcessOutput(output.state._replace(clock=clock), output.metrics)

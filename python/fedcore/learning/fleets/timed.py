@@ -52,7 +52,7 @@ class TimedProcess:
         given = getattr(process, "_traffic", None) if bytes_per_client is None else bytes_per_client
         if not isinstance(given, tuple | list) or len(given) != 2:
             expected = "a pair: what a client receives, and what it sends"
-            advice = "Only the built-in algorithms know theirs." if given is None else ""
+            advice = "This process does not know its own." if given is None else ""
             raise checks.mismatch("bytes_per_client", expected, checks.brief(given), advice)
         self._traffic = Traffic(*(checks.integer(x, "bytes_per_client", 0) for x in given))
 
@@ -68,7 +68,8 @@ class TimedProcess:
         return state._replace(process=inner)
 
     def get_hparams(self, state: TimedState) -> Any:
-        return self._process.get_hparams(self._inner(state))
+        has_any = hasattr(self._process, "get_hparams")
+        return self._process.get_hparams(self._inner(state)) if has_any else {}
 
     def set_hparams(self, state: TimedState, hparams: Any) -> TimedState:
         inner = self._process.set_hparams(self._inner(state), hparams)

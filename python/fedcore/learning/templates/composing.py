@@ -129,8 +129,9 @@ def compose_learning_process(
     )
     worked = work.type_signature.result
     moving = batch_statistics.places_in(worked.measurements)
-    update_type = worked.result.member.update
-    process._traffic = traffic.of_round(state_type.global_model_weights, update_type, moving)
+    weights_type, update_type = state_type.global_model_weights, worked.result.member.update
+    if traffic.is_fixed(weights_type, update_type):
+        process._traffic = traffic.of_round(weights_type, update_type, moving)
     return process
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.runtime.values import layouts
-from fedcore.types import Type, nests
+from fedcore.types import TensorType, Type, nests
 
 
 class Traffic(NamedTuple):
@@ -23,6 +23,12 @@ def of_round(weights_type: Any, update_type: Type, statistics: Sequence[int]) ->
     others = nests.leaf_types(weights_type.non_trainable)
     moving = sum(_bytes_of(others[place]) for place in statistics)
     return Traffic(moving, moving).plus(weights_type.trainable, update_type)
+
+
+def is_fixed(*kinds: Type) -> bool:
+    """Whether the types alone give their values' sizes."""
+    leaves = (leaf for kind in kinds for leaf in nests.leaf_types(kind))
+    return all(isinstance(leaf, TensorType) and layouts.is_fixed(leaf) for leaf in leaves)
 
 
 def _bytes_of(kind: Type) -> int:
