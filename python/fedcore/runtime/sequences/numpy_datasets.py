@@ -26,8 +26,9 @@ class NumpyDataset:
     @property
     def type_signature(self) -> SequenceType:
         source = self._source
-        source = source.form if isinstance(source, Recipe) else source
-        return source.kind if hasattr(source, "kind") else SequenceType(source.element_spec)
+        if isinstance(source, Recipe):
+            return source.form.kind
+        return SequenceType(source.kind.element if hasattr(source, "kind") else source.element_spec)
 
     def __iter__(self) -> Iterator[Any]:
         column = self._source
