@@ -225,7 +225,9 @@ def penalised(outputs, labels):
 def test_a_loss_that_names_the_module_gets_the_clients_own():
     process = fed_avg(NETWORK, DATA, loss=penalised)
     decayed = functools.partial(torch.optim.SGD, lr=0.1, weight_decay=2.0)
-    assert_close(by_hand.trained(process, NETWORK, DATA), by_hand.plain_round(NETWORK, DATA, decayed))
+    assert_close(
+        by_hand.trained(process, NETWORK, DATA), by_hand.plain_round(NETWORK, DATA, decayed)
+    )
     with pytest.raises(ValueError, match=r"holds the original's 0\.bias.*Pass a method"):
         model_of(NETWORK, DATA, lambda *both: penalised(*both))
     assert NETWORK[0].weight.grad is None

@@ -11,7 +11,9 @@ def rebind(objects: Iterable[Any], copies: Mapping[int, Any]) -> None:
     for item in objects:
         holder = item if isinstance(item, dict | list) else getattr(item, "__dict__", None)
         if isinstance(holder, dict | list):
-            for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+            for key, value in list(
+                holder.items() if isinstance(holder, dict) else enumerate(holder)
+            ):
                 if type(value) is types.FunctionType:
                     holder[key] = _rebound(value, copies)
 

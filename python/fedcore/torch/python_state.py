@@ -1,4 +1,4 @@
-"""Notices when code has changed some Python objects, such as a counter on a module."""
+"""Notices and undoes changes to some Python objects, such as a counter on a module."""
 
 import collections
 import gc
@@ -31,20 +31,34 @@ class Watch:
             else:
                 self._opaque.append(item)
         self._held, self._marks = gc.get_referents(*self._holders), self._current_marks()
+        plain = (x for x in self._holders if type(x) in (dict, collections.OrderedDict, list))
+        self._first = [(x, x.copy(), gc.get_referents(x)) for x in plain]
         small = (x for x in self._tensors if x.layout == torch.strided and not x.is_meta)
         self._copies = [(x, x.detach().clone()) for x in small if x.numel() <= _MOST_COMPARED]
 
     def has_changed(self) -> bool:
-        held = gc.get_referents(*self._holders)
         return (
-            len(held) != len(self._held)
-            or not all(map(operator.is_, held, self._held))
+            not _are_same(gc.get_referents(*self._holders), self._held)
             or self._current_marks() != self._marks
             or not all(torch.equal(*pair) for pair in self._copies)
         )
 
+    def undo(self) -> bool:
+        """Puts attributes, lists and dicts back. Says whether all is then as it was."""
+        if not self.has_changed():
+            return True
+        for holder, first, held in self._first:
+            if (holder or first) and not _are_same(gc.get_referents(holder), held):
+                holder.clear()
+                holder.extend(first) if isinstance(holder, list) else holder.update(first)
+        return not self.has_changed()
+
     def _current_marks(self) -> list[object]:
         return [*map(internals.writes_to, self._tensors), *map(_contents, self._opaque)]
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _is_written_in_python(item: object) -> bool:

@@ -36,7 +36,7 @@ def key_of(arrays: Sequence[Array]) -> int:
     """64 bits that depend on all the bytes."""
     digest = hashlib.blake2b(digest_size=8)
     for array in arrays:
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return int.from_bytes(digest.digest(), "little")
 
 

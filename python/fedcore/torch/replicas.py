@@ -42,7 +42,7 @@ class _Parts(NamedTuple):
             for value in vars(part).values():
                 if isinstance(value, torch.Tensor) and not value.is_leaf:
                     memo[id(value)] = value.detach().clone()
-        made = copy.deepcopy(list(self), memo)
+        made: list[Any] = copy.deepcopy(list(self), memo)
         objects = [item for key, item in memo.items() if key != id(memo) and key not in empty]
         closures.rebind(objects, memo)
         # TorchScript copies its weights for itself.
@@ -111,7 +111,7 @@ class Blueprint:
         except IndexError:
             replica = Replica(self, training, self.private_places())
         yield replica
-        if not replica.watch.has_changed():
+        if replica.watch.undo():
             self._idle[training].append(replica)
 
 
@@ -119,7 +119,7 @@ def _like(weight: Tensor, value: Tensor) -> Tensor:
     """`value` as a weight of the same class, with the attributes that its user gave it."""
     if isinstance(weight, torch.nn.Parameter):
         value = torch.nn.Parameter(value, weight.requires_grad)
-    vars(value).update(vars(weight))
+    value.__dict__.update(vars(weight))
     return value
 
 

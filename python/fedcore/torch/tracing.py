@@ -105,7 +105,7 @@ def _result_type(
 
 def _to_tensor(value: Any, kind: Any, library: Namespace, where: Where) -> Tensor:
     if isinstance(value, torch.Tensor):
-        return value.to_dense().to(library.device)  # type: ignore[attr-defined]
+        return value.to_dense().to(library.device)
     wanted: Any = arrays.infer_type(value, where) if kind is None else kind
     made_up.check_numeric(wanted, where)
     return library.from_host(np.array(arrays.to_array(value, wanted, where)))

@@ -60,7 +60,7 @@ def snapshot(tensor: Tensor) -> Array:
 
 def assign_weights(weights: Any, module: torch.nn.Module) -> None:
     """All or none. They go by name alone, so it does not matter which the module has frozen."""
-    where, given = Where("assign_weights_to"), {}
+    where, given = Where("assign_weights_to"), dict[Any, Any]()
     for part in weights:
         names, values = containers.fields(part) or ((None,), (part,))
         if None in names:
