@@ -155,6 +155,13 @@ def test_narrow_floats(dtype):
     assert "unknown type" in faults("bare.npz", ["bare.npz"])["bare.npz"]
 
 
+def test_files_that_hold_no_mapping():
+    np.save("w.npy", W)
+    torch.save([torch.tensor(W)], "w.pt")
+    assert st.compare(W, "w.npy").ok and st.validate([W], ["w.pt"]).ok
+    assert "missing" in str(st.compare(W, "w.pt"))
+
+
 def test_a_tensor_that_is_listed_twice():
     entry = '"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}'
     for name, entries in ("once", entry), ("twice", f"{entry},{entry}"):

@@ -221,7 +221,7 @@ def spoilt(dtype, bad, shape=(5, 6)):
         lambda bad: pd.Series([1.0, bad], dtype="category"),
         lambda bad: pd.Series([0.0, bad], dtype="Sparse[float]"),
         lambda bad: pd.Series([[1.0], [bad]], dtype=pd.ArrowDtype(pa.list_(pa.float32()))),
-        lambda bad: pd.DataFrame({"name": ["a", "b"], "x": [1.0, bad]}),
+        lambda bad: pd.DataFrame({"name": ["a", None], "x": [1.0, bad]}),
         lambda bad: pa.array([1.0, bad], pa.float32()),
         lambda bad: pa.chunked_array([[1.0], [bad]]),
         lambda bad: pa.array([{"x": [1.0, bad], "name": "a"}]),

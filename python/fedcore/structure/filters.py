@@ -92,7 +92,8 @@ class Filters:
 
     def _name(self, path: Path) -> str:
         if not self._prefixes or not path:
-            return dotted(path)
+            # A bare array has the name that it gets in a file.
+            return dotted(path or ("value",))
         # A prefix may start at any level, as in {"model": {"module.w": w}}.
         steps = [*(f"{step}." for step in path[:-1]), str(path[-1])]
         return self._prefixes.sub("", "".join(self._prefixes.sub("", step) for step in steps))

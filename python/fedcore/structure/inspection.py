@@ -40,7 +40,7 @@ DTYPE_NAMES = {
     **{f"{code}{n}": f"int{n}" for code in ("I", "Int") for n in (8, 16, 32, 64)},
     **{f"{code}{n}": f"uint{n}" for code in ("U", "UInt") for n in (8, 16, 32, 64)},
     **dict.fromkeys(("BOOL", "Boolean", "boolean"), "bool"),
-    **dict.fromkeys(("String", "large_string"), "string"),
+    **dict.fromkeys(("String", "large_string", "str"), "string"),
     "C64": "complex64",
     "halffloat": "float16",
     "double": "float64",

@@ -106,11 +106,11 @@ def validate(
     found.sort(key=lambda finding: gravity(finding[0]))
 
     def named(positions: Iterable[int]) -> tuple[Hashable, ...]:
-        return tuple(map(names.__getitem__, positions))
+        return tuple(positions if run.names is None else map(names.__getitem__, positions))
 
     return ValidationReport(
         walked["total"],
-        named(sorted({position for _, positions in found for position in positions})),
+        named(sorted(set[int]().union(*(positions for _, positions in found)))),
         tuple(DifferenceGroup(difference, named(positions)) for difference, positions in found),
         tuple(Skipped(*what, named(positions)) for what, positions in run.skipped.items()),
         {name: norms.get(n, math.nan) for n, name in enumerate(names)} if wants_norms else {},

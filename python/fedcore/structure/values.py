@@ -58,6 +58,8 @@ def pieces(leaf: Any, in_order: bool = True) -> Iterator[Piece]:
         if array.dtype.kind == "f" and str(declared).lower().startswith(("int", "uint")):
             # A column of integers with nulls, which came out as NaN.
             array = np.array(leaf.to_list() if hasattr(leaf, "dtype") else leaf.to_pylist(), object)
+        elif is_instance(declared, "pandas", "StringDtype"):
+            array = leaf.to_numpy(object, na_value=None)
         yield from _numpy_pieces(np, array, in_order)
     else:
         raise TypeError("it is a spec, which has no values to read")

@@ -49,7 +49,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     Each tensor has a `dtype` and a `shape`. Those of PyTorch's files are its own tensors, and
     `np.asarray` reads any other. Shards are merged, and checked against their index. A file that
-    holds no mapping has the one key "value". No file's code is run, and no file is kept open.
+    holds a bare array has the one key "value". No file's code is run, and no file is kept open.
 
     A folder's weights are its only file of tensors besides the optimizer's, or else the one that
     is called `model`, `pytorch_model` or `adapter_model`. Failing both, it maps each file's name to

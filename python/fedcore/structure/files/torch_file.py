@@ -32,5 +32,7 @@ def read(path: str, size: int) -> Contents:
             loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
     except pickle.UnpicklingError:
         return contents
+    if isinstance(loaded, list | tuple):
+        loaded = dict(enumerate(loaded))
     contents.tensors = dict(loaded) if isinstance(loaded, Mapping) else {"value": loaded}
     return contents
