@@ -38,8 +38,21 @@ impl Format {
         };
         let (ones, signs) = (exponents & !(exponents << 1), exponents << 1 & !exponents);
         let carry = |word: u64| (word & exponents) + ones;
-        let (words, last) = words(bytes);
-        words.fold(carry(last.unwrap_or(0)), |all, word| all | carry(word)) & signs == 0
+        // Memory delivers four streams side by side sooner than one.
+        let (all, _) = bytes.as_chunks::<8>();
+        let length = all.len() / 4;
+        let quarters: [_; 4] = std::array::from_fn(|n| &all[n * length..][..length]);
+        let mut carries = 0;
+        for at in 0..length {
+            for quarter in quarters {
+                carries |= carry(u64::from_ne_bytes(quarter[at]));
+            }
+        }
+        let (rest, last) = words(&bytes[32 * length..]);
+        rest.chain(last)
+            .fold(carries, |all, word| all | carry(word))
+            & signs
+            == 0
     }
 
     /// Fills `block` with the numbers in `bytes`, and then with zeros.
