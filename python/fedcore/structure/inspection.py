@@ -20,8 +20,6 @@ from typing import Any, NamedTuple
 
 from fedcore.structure import pytrees, values
 
-opener = pytrees.opener
-
 _MAX_ERROR_TEXT = 300
 _PLAIN = (
     *(types.NoneType, types.EllipsisType, number_classes.Number, str, bytes, bytearray),

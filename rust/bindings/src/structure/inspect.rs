@@ -120,7 +120,6 @@ pub fn inspection(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
 #[derive(FromPyObject)]
 struct Signature<'py> {
     dtype: Bound<'py, PyString>,
-    #[pyo3(default)]
     is_float: bool,
     is_inexact: bool,
     shape: Option<Vec<Option<i64>>>,
@@ -218,16 +217,8 @@ impl<'py> Inspector<'py> {
         if let Some((_, habits)) = self.classes.get(&class.as_ptr()) {
             return Ok(habits.clone());
         }
-        let habits = match inspection(py)?.getattr_opt("habits")? {
-            Some(habits) => habits.call1((value,))?.extract()?,
-            None => Habits {
-                viewer: None,
-                opener: inspection(py)?
-                    .call_method1("opener", (value,))?
-                    .extract()?,
-                exchange: None,
-            },
-        };
+        let found = inspection(py)?.call_method1(intern!(py, "habits"), (value,))?;
+        let habits: Habits<'py> = found.extract()?;
         if self.classes.len() < MAX_KEPT {
             let exchange =
                 (habits.exchange.as_ref()).and_then(|api| Exchange::from_capsule(api, value));
