@@ -83,12 +83,12 @@ class Reference:
         self, found: Difference, positions: Sequence[int]
     ) -> tuple[Difference, Sequence[int]] | None:
         """In the terms of what the user gave. `None` if every candidate is excused."""
-        kind, expected = found.kind, found.a
+        path, kind, expected = found.path, found.kind, found.a
         match [str(step) for step in found.path]:
             case []:
-                path, expected = (), "a checkpoint" if kind == "unreadable" else expected
+                expected = "a checkpoint" if kind == "unreadable" else expected
             case [name] if name in self._files:
-                path, expected = found.path, "a file"
+                expected = "a file"
                 if kind == "missing":
                     kind = "no_file"
                     positions = [n for n in positions if (n, name) not in self._excused]

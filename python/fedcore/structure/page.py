@@ -24,7 +24,7 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1em .3em 0 }
 td { border-top: 1px solid var(--line); overflow-wrap: break-word; max-width: 40em }
 td p { margin: 0 } tr:target { background: var(--line) }
 .pass { color: var(--pass); fill: var(--pass) } .fail { color: var(--fail); fill: var(--fail) }
-svg { max-width: 900px; font-size: 12px } svg text { fill: currentColor }
+svg { max-width: 900px; overflow: visible; font-size: 12px } svg text { fill: currentColor }
 svg line { stroke: var(--line) }
 </style>
 """

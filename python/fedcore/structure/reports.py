@@ -255,7 +255,7 @@ def _prefix_hint(differences: Sequence[Difference]) -> Iterable[str]:
     for longer, shorter in (extra, missing), (missing, extra):
         for name, path in longer.items():
             # It starts the whole name, or the last key.
-            for start in {0, len(name) - len(''.join(map(str, path[-1:])))}:
+            for start in {0, len(name) - len("".join(map(str, path[-1:])))}:
                 ends = [at + 1 for at in range(start, len(name))[:200] if name[at] in "./"]
                 explained.update(name[start:n] for n in ends if name[:start] + name[n:] in shorter)
     for prefix, count in explained.most_common(1):
