@@ -1,9 +1,10 @@
-"""The secure-sum kernels beside NumPy doing the same checks, and beside one read of the data."""
+"""Sums by key and secure sums, beside NumPy doing the same, and beside one read of the data."""
 
 from functools import partial
 
 import numpy as np
 
+import fedcore as tff
 from fedcore import kernels
 from timing import race, report
 
@@ -44,7 +45,24 @@ def compare(work, values, bar=None):
             report(f"{kind} sum, {work}", times[kind], "one read", times["read"], None)
 
 
+def by_key(value_dtype, key_dtype):
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, MAX_INPUT, 1_000_000).astype(value_dtype)
+    keys = rng.integers(0, 1000, len(values), key_dtype)
+    totals = tff.federated_computation(
+        lambda values, keys: tff.federated_sum_by_key(values, keys, 1000),
+        *(tff.FederatedType(x.dtype, tff.CLIENTS) for x in (values, keys)),
+    )
+    contenders = {"ours": partial(totals, values, keys), "peer": partial(np.bincount, keys, values)}
+    np.testing.assert_array_equal(contenders["ours"](), contenders["peer"]())
+    times = race(contenders, repeats=31)
+    work = f"1,000,000 {values.dtype} into 1,000 {keys.dtype} keys"
+    report(work, times["ours"], "np.bincount", times["peer"], 1)
+
+
 def main():
+    for dtypes in ("f4", "i4"), ("f8", "i8"), ("i4", "i4"), ("i8", "i8"):
+        by_key(*dtypes)
     flat = np.random.default_rng(0).integers(0, MAX_INPUT, 10_000_000, np.int32, endpoint=True)
     stacked = flat.reshape(10_000, 1_000)
     compare("10,000 x 1,000 int32", stacked, bar=4)

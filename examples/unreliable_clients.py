@@ -1,4 +1,4 @@
-"""Trains on handwritten digits with clients that drop out, lag behind or poison their data.
+"""Trains on handwritten digits with clients that drop out, lag behind or poison their updates.
 
 It prints the held-out accuracy of each aggregator under each kind of trouble. The data is
 scikit-learn's copy of the UCI set "Optical Recognition of Handwritten Digits" (E. Alpaydin and
@@ -41,6 +41,7 @@ AGGREGATORS = {
     "clipped mean": tff.learning.robust_aggregator(weighted=False),
     "trimmed mean": tff.aggregators.TrimmedMeanFactory(0.25),
     "median": tff.aggregators.MedianFactory(),
+    "geometric": tff.aggregators.GeometricMedianFactory(),
 }
 
 
@@ -50,17 +51,12 @@ def model_fn():
     return tff.learning.models.from_keras_model(keras.Sequential(layers), loss, BATCH_SPEC)
 
 
-def source_of(images, labels, trouble: Trouble):
-    """A poisoned client has wrong labels, and images so bright that its update is huge."""
-    owners = tff.simulation.datasets.iid_partition(len(labels), CLIENTS, seed=0)
-    is_poisoned = owners < trouble.poisoning * CLIENTS
-    images = np.where(is_poisoned[:, None], 20 * images, images)
-    labels = np.where(is_poisoned, (labels + 1) % 10, labels)
-    data = tff.simulation.datasets.ClientData.from_arrays((images, labels), owners)
-    return data.as_data_source(batch_size=10, shuffle=True, replace=False, seed=0)
-
-
 def train(aggregator, source, trouble: Trouble, rounds: int):
+    def poison(update, client_id):
+        is_attacker = client_id < trouble.poisoning * CLIENTS
+        return [-20 * tensor for tensor in update] if is_attacker else update
+
+    aggregator = tff.aggregators.transforming_factory(poison, aggregator)
     is_slow = np.random.default_rng(0).random(CLIENTS) < trouble.lagging
     devices = tff.simulation.Devices(np.where(is_slow, 5, 1), dropout=trouble.dropping)
     algorithms = tff.learning.algorithms
@@ -92,12 +88,14 @@ def main(arguments: list[str] | None = None) -> None:
     images, test_images, labels, test_labels = train_test_split(
         images.astype(np.float32) / 16, labels, test_size=0.2, random_state=0, stratify=labels
     )
+    owners = tff.simulation.datasets.iid_partition(len(labels), CLIENTS, seed=0)
+    data = tff.simulation.datasets.ClientData.from_arrays((images, labels), owners)
+    source = data.as_data_source(batch_size=10, shuffle=True, replace=False, seed=0)
 
     print(" " * 12, *(f"{name:>13}" for name in TROUBLES))
     for name, aggregator in AGGREGATORS.items():
         scores = []
         for trouble in TROUBLES.values():
-            source = source_of(images, labels, trouble)
             kernel, bias = train(aggregator, source, trouble, options.rounds)
             scores.append(np.mean(np.argmax(test_images @ kernel + bias, 1) == test_labels))
         print(f"{name:12}", *(f"{score:13.1%}" for score in scores))

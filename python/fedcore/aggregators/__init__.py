@@ -1,6 +1,7 @@
 """Factories of processes that aggregate values at the clients, and compose with each other."""
 
 from fedcore._lazy import explain_missing_names
+from fedcore.aggregators.centres import GeometricMedianFactory, KrumFactory
 from fedcore.aggregators.compression import EncodedSumFactory
 from fedcore.aggregators.concatenation import concat_factory
 from fedcore.aggregators.declaring import declare_noise
@@ -21,13 +22,16 @@ from fedcore.aggregators.robust import clipping_factory, zeroing_factory
 from fedcore.aggregators.rotations import DiscreteFourierTransformFactory, HadamardTransformFactory
 from fedcore.aggregators.sampling import UnweightedReservoirSamplingFactory, federated_sample
 from fedcore.aggregators.secure import SecureSumFactory
+from fedcore.aggregators.transforming import transforming_factory
 
 __all__ = [
     "AggregationFactory",
     "DifferentiallyPrivateFactory",
     "DiscreteFourierTransformFactory",
     "EncodedSumFactory",
+    "GeometricMedianFactory",
     "HadamardTransformFactory",
+    "KrumFactory",
     "MeanFactory",
     "MedianFactory",
     "PrivateQuantileEstimationProcess",
@@ -46,6 +50,7 @@ __all__ = [
     "declare_noise",
     "federated_sample",
     "secure_quantized_sum",
+    "transforming_factory",
     "zeroing_factory",
 ]
 explain_missing_names(__name__)

@@ -42,7 +42,7 @@ def as_weighted_aggregator(
 ) -> WeightedAggregationFactory:
     """A factory whose processes take weights, ignore them, and do what the given one's do.
 
-    In a median or a trimmed mean, though, a client whose weight is 0 has no vote.
+    In Krum, a median or a trimmed mean, though, a client whose weight is 0 has no vote.
     """
     checks.instance(unweighted_aggregator, UnweightedAggregationFactory, "unweighted_aggregator")
     return _IgnoringWeights(unweighted_aggregator)
@@ -72,7 +72,7 @@ def uses(process: AggregationProcess, intrinsics: Collection[str]) -> bool:
 
 
 def ranks_clients(process: AggregationProcess) -> bool:
-    return uses(process, ["federated_trimmed_mean"])
+    return uses(process, ["federated_trimmed_mean", "federated_gather"])
 
 
 def _abstain(value: Any, weight: Any) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from fedcore import checks
 from fedcore.aggregators import nested, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
+from fedcore.aggregators.protocol import Protocol
 from fedcore.arrays import xp
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
@@ -21,9 +22,21 @@ class SecureModularSumFactory(UnweightedAggregationFactory):
     """A secure sum of any integers that wraps into the range from 0 to `modulus - 1`.
 
     With `symmetric_range` it wraps into the range from `-(modulus - 1)` to `modulus - 1`.
+
+    With fewer than `min_clients` clients nothing is released: a call raises a ValueError, and a
+    round of learning is skipped. `measure_bytes` reports `client_bytes`, with each number as wide
+    as the modulus of its sum, and `uncompressed_client_bytes`.
     """
 
-    def __init__(self, modulus: int | np.integer[Any], symmetric_range: bool = False) -> None:
+    def __init__(
+        self,
+        modulus: int | np.integer[Any],
+        symmetric_range: bool = False,
+        *,
+        min_clients: int | None = None,
+        measure_bytes: bool = False,
+    ) -> None:
+        self._protocol = Protocol(min_clients, measure_bytes)
         checks.flag(symmetric_range, "symmetric_range")
         self._modulus: int = checks.integer(modulus, "modulus")
         self._is_symmetric: bool = symmetric_range
@@ -37,6 +50,9 @@ class SecureModularSumFactory(UnweightedAggregationFactory):
             )
 
     def create(self, value_type: Any) -> AggregationProcess:
+        return self._protocol.create(self._create, value_type)
+
+    def _create(self, value_type: Any) -> AggregationProcess:
         if self._is_symmetric:
             kind = value_types.tensors_of(
                 value_type, lambda dtype: dtype.kind == "i", "signed integer", "value_type"

@@ -18,6 +18,7 @@ from fedcore.aggregators.encodings import (
     unclipped,
 )
 from fedcore.aggregators.factory import UnweightedAggregationFactory
+from fedcore.aggregators.protocol import Protocol
 from fedcore.arrays import xp
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
@@ -45,6 +46,10 @@ class SecureSumFactory(UnweightedAggregationFactory):
 
     The measurements are the bounds and how many clients passed each. NaN raises a ValueError, and
     an integer total that does not fit raises an OverflowError.
+
+    With fewer than `min_clients` clients nothing is released: a call raises a ValueError, and a
+    round of learning is skipped. `measure_bytes` reports `client_bytes`, with each number as wide
+    as the modulus of its sum, and `uncompressed_client_bytes`.
     """
 
     # The positions of the tensors that are summed whole, though the bounds are measured on all.
@@ -54,7 +59,11 @@ class SecureSumFactory(UnweightedAggregationFactory):
         self,
         upper_bound_threshold: float | np.number[Any] | EstimationProcess,
         lower_bound_threshold: float | np.number[Any] | EstimationProcess | None = None,
+        *,
+        min_clients: int | None = None,
+        measure_bytes: bool = False,
     ) -> None:
+        self._protocol = Protocol(min_clients, measure_bytes)
         upper, lower = upper_bound_threshold, lower_bound_threshold
         if lower is not None and _sort_of(lower, _LOWER) != _sort_of(upper, _UPPER):
             raise Where(_LOWER).mismatch(f"{_sort_of(upper, _UPPER)}, as {_UPPER} is", repr(lower))
@@ -65,6 +74,9 @@ class SecureSumFactory(UnweightedAggregationFactory):
         )
 
     def create(self, value_type: Any) -> AggregationProcess:
+        return self._protocol.create(self._create, value_type)
+
+    def _create(self, value_type: Any) -> AggregationProcess:
         bounds, are_integers = self._bounds, self._bounds.are_integers
         kind, dtype = _of_one_dtype(value_type, are_integers)
         leaves = nests.leaf_types(kind)

@@ -11,7 +11,7 @@ from fedcore.runtime.language import CompiledPass, Values
 from fedcore.runtime.plan.steps import Apply
 from fedcore.runtime.reducers.base import Collect
 from fedcore.runtime.reducers.folding import Fold
-from fedcore.runtime.reducers.ranking import TrimmedMean
+from fedcore.runtime.reducers.ranking import Gather
 from fedcore.runtime.values.arguments import Arguments
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.context import get_context_stack
@@ -74,8 +74,8 @@ def _describe(compiled: CompiledPass, values: Values, clients: int | None) -> It
         kinds = ", ".join(str(slot.type) for slot in reduction.members)
         if isinstance(reducer, Collect):
             yield f"keep {kinds} for a result or a later pass: memory grows with the cohort"
-        elif isinstance(reducer, TrimmedMean):
-            yield f"rank {reduction.members[0].type}: memory grows with the cohort"
+        elif isinstance(reducer, Gather):
+            yield f"{reducer.name} {reduction.members[0].type}: memory grows with the cohort"
         elif isinstance(reducer, Fold) and reducer.loop:
             yield f"{reducer.name}: looped in one graph, client after client"
             yield from reducer.loop.describe([values.get(slot) for slot in reduction.members])

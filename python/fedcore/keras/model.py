@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,11 +58,17 @@ class TensorFlowModel(TensorFlow, Model):
     statistics: Sequence[int] = ()
     possible_statistics: Sequence[int] | None = None
     keeps_hparams: bool = True
+    # Those of the non-trainable weights, if they are variables.
+    other_paths: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.overwritten = overwritten_among(self.traits)
         has_constraints = any(item.constraint is not None for item in self.traits)
         self.constrains_steps = has_constraints or bool(self.overwritten)
+
+    def paths(self) -> list[str]:
+        named = [*(item.path for item in self.traits), *self.other_paths]
+        return [own or plain for own, plain in itertools.zip_longest(named, super().paths())]
 
     def first_weights(self) -> ModelWeights:
         return self.make_weights()
@@ -146,6 +153,7 @@ def model_of(model_fn: Any, model: Any) -> TensorFlowModel:
             [Traits.of(variable) for variable in structure.flatten(model.trainable_variables)],
             statistics=named_statistics(fixed),
             possible_statistics=floats_among(fixed),
+            other_paths=list(map(versions.path_of, fixed)),
         )
 
 
@@ -212,4 +220,5 @@ def _of_keras(model: KerasModel, model_fn: Callable[[], Any]) -> TensorFlowModel
         list(map(Traits.of, model.network.trainable)),
         is_mixed_float16=model.network.is_mixed_float16,
         statistics=model.network.statistics,
+        other_paths=list(map(versions.path_of, model.network.non_trainable)),
     )

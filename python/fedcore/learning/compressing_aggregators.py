@@ -9,6 +9,7 @@ from fedcore.aggregators.distributed_privacy import (
     DistributedPrivateSumFactory,
     ExpectedCountFactory,
 )
+from fedcore.aggregators.protocol import Protocol
 from fedcore.learning.model_aggregators import guarded, measured_mean
 
 
@@ -47,6 +48,7 @@ def ddp_secure_aggregator(
     *,
     measure_bytes: bool = False,
     seed: int | None = None,
+    min_clients: int | None = None,
 ) -> UnweightedAggregationFactory:
     """A mean with distributed differential privacy, over secure sums that fedcore only simulates.
 
@@ -63,6 +65,8 @@ def ddp_secure_aggregator(
         rotation_type: `"hd"` for the Hadamard transform, or `"dft"` for Fourier's.
         measure_bytes: Whether to report `client_bytes` and `uncompressed_client_bytes`.
         seed: Makes the run repeat. Whoever knows it can subtract the noise.
+        min_clients: With fewer survivors nothing is released, and the round is skipped. That
+            tells of their number without noise, so such a run has no epsilon.
 
     Returns:
         A factory for an unweighted learning algorithm's `model_aggregator`.
@@ -74,4 +78,5 @@ def ddp_secure_aggregator(
     if noise_multiplier:
         count = ExpectedCountFactory(expected_clients_per_round)
     mean = aggregators.UnweightedMeanFactory(private, count)
-    return guarded(mean, zeroing, False, is_secure=True, is_private=noise_multiplier > 0)
+    factory = guarded(mean, zeroing, False, is_secure=True, is_private=noise_multiplier > 0)
+    return Protocol(min_clients).around(factory)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from fedcore import structure
 from fedcore.arrays import Tensor as Tensor
 from fedcore.learning.frameworks import AnyOptimizer as AnyOptimizer
 from fedcore.learning.frameworks import Framework
@@ -18,7 +19,7 @@ from fedcore.learning.frameworks import pure as pure
 from fedcore.learning.metrics.signatures import Finalizers
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.tracing.computation import Computation
-from fedcore.types import SequenceType, TensorType
+from fedcore.types import SequenceType, TensorType, nests
 
 # What a client's function sees of its batches: a traced dataset, or a chunk's `Column`.
 Batches: TypeAlias = Any
@@ -128,6 +129,12 @@ class Model(Framework, abc.ABC):
     @abc.abstractmethod
     def evaluate(self, weights: ModelWeights, data: Batches) -> Tally:
         """A pass that is not in training mode."""
+
+    def paths(self) -> list[str]:
+        """The name of each flat weight: the trainable ones, and then the others."""
+        kind = self.weights_type
+        names = ("/".join(map(str, path[1:])) for path, _ in nests.leaves(kind))
+        return structure.flatten(nests.pack(kind, names))
 
     def client_optimizer(self, given: object, argument: str) -> ClientOptimizer:
         """What a user gave. A subclass adapts its framework's, and passes the others on."""

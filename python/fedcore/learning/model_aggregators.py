@@ -10,6 +10,7 @@ from fedcore.aggregators import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
+from fedcore.aggregators.protocol import Protocol
 from fedcore.aggregators.secure import ScaledSumFactory, UnclippedSumFactory
 from fedcore.aggregators.wrapping import Factory
 from fedcore.templates import EstimationProcess
@@ -45,7 +46,12 @@ def robust_aggregator(
 
 
 def secure_aggregator(
-    *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
+    *,
+    zeroing: bool = True,
+    clipping: bool = True,
+    weighted: bool = True,
+    min_clients: int | None = None,
+    measure_bytes: bool = False,
 ) -> AggregationFactory:
     """As `robust_aggregator`, with secure sums alone. fedcore simulates them, and gives no privacy.
 
@@ -55,6 +61,8 @@ def secure_aggregator(
         zeroing: Whether to zero extreme updates.
         clipping: Whether to clip large updates.
         weighted: Whether the mean is weighted. An unweighted algorithm needs False.
+        min_clients: With fewer survivors nothing is released, and the round is skipped.
+        measure_bytes: Whether to report `client_bytes`, for all its sums.
 
     Returns:
         A factory for a learning algorithm's `model_aggregator`.
@@ -65,7 +73,8 @@ def secure_aggregator(
         mean = aggregators.MeanFactory(updates, UnclippedSumFactory(2.0**20 - 1, 0.0, [0]))
     else:
         mean = aggregators.UnweightedMeanFactory(updates, SecureSumFactory(1, 0))
-    return guarded(mean, zeroing, clipping, is_secure=True)
+    factory = guarded(mean, zeroing, clipping, is_secure=True)
+    return Protocol(min_clients, measure_bytes).around(factory)
 
 
 def dp_aggregator(

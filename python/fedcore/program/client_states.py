@@ -190,6 +190,15 @@ class ClientStates(GrowingState):
         return restored
 
 
+def ids_of(cohort: object, client_ids: Iterable[object] | None) -> list[object]:
+    """Those that a user gave, or else the cohort's own."""
+    ids = getattr(cohort, "client_ids", None) if client_ids is None else client_ids
+    if ids is None:
+        advice = "Pass their ids too, or take the cohort from a ClientData's data source."
+        raise checks.mismatch("cohort", "one with client_ids", type(cohort).__name__, advice)
+    return list(ids)
+
+
 def _plain_id(item: object, index: int) -> ClientId:
     value = item.numpy() if hasattr(item, "numpy") else item
     if isinstance(value, bytes):

@@ -1,5 +1,6 @@
 """Tells clients apart, so that one that is given twice to a private round counts once."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from fedcore.runtime.plan.plans import Plan
 from fedcore.runtime.plan.steps import Apply, Slot
 from fedcore.runtime.sequences.numpy_datasets import NumpyDataset
 from fedcore.runtime.values.arguments import Arguments
-from fedcore.runtime.values.columns import CLIENT_MARK, DATA_MARK, Cohort
+from fedcore.runtime.values.columns import CLIENT_MARK, DATA_MARK, Cohort, TensorColumn
 from fedcore.runtime.warning import warn_at_caller
 from fedcore.types import SequenceType, TensorType, tensors
 
@@ -129,3 +130,17 @@ def _id_slots(plan: Plan) -> set[Slot]:
         if len(read) == 1 and any(isinstance(slot.type, SequenceType) for slot in step.outputs):
             found |= read
     return found
+
+
+def spelt_ids(plan: Plan, arguments: Arguments, clients: int) -> dict[Slot, Any]:
+    """The values of `federated_client_ids`."""
+    if not plan.client_ids:
+        return {}
+    ids = client_ids(plan, arguments) or range(clients)
+    spelt = [json.dumps(each).encode() for each in ids[:clients]]
+    edges = np.cumsum([0, *map(len, spelt)], dtype=np.int64)
+    spans, text = plan.client_ids
+    return {
+        spans: TensorColumn(spans.tensor_type, np.stack([edges[:-1], edges[1:]], axis=1)),
+        text: np.frombuffer(b"".join(spelt), np.uint8),
+    }

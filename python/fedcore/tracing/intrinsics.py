@@ -181,15 +181,7 @@ def federated_sum_by_key(value: object, keys: object, num_keys: int) -> Value:
     if not (isinstance(kind, TensorType) and kind.shape == () and tensors.is_integer(kind.dtype)):
         raise call.where("keys").mismatch("an integer scalar", kind)
     count = checks.integer(num_keys, str(call.where("num_keys")), 1, 2**31 - 1)
-    return call.emit(at_server(_with_first_axis(node.type.member, count)), node, key)
-
-
-def _with_first_axis(kind: Type, size: int) -> Type:
-    if isinstance(kind, StructType):
-        fields = (_with_first_axis(field, size) for field in kind)
-        return core.struct_type(nests.names_of(kind), fields, nests.form_of(kind))
-    assert isinstance(kind, TensorType)
-    return TensorType(kind.dtype, (size, *core.known_shape(kind)))
+    return call.emit(at_server(core.with_first_axis(node.type.member, count)), node, key)
 
 
 def federated_mean(value: object, weight: object = None) -> Value:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedcore.tracing.operands import Operands, at_server
+from fedcore.tracing.operands import Operands, at_clients, at_server
 from fedcore.tracing.values import Value
-from fedcore.types import CLIENTS, SERVER, StructType, TensorType, Type
+from fedcore.types import CLIENTS, SERVER, StructType, TensorType, Type, core
 
 
 def federated_warn(flags: object, message: str) -> None:
@@ -71,3 +71,35 @@ def federated_frozen(value: object) -> Value:
     call = Operands("federated_frozen")
     node = call.placed(value, "value", SERVER)
     return call.emit(node.type, node)
+
+
+def federated_gather(value: object) -> Value:
+    """At the server, each tensor with a first axis of the clients."""
+    call = Operands("federated_gather")
+    node = call.placed(value, "value", CLIENTS)
+    return call.emit(at_server(core.with_first_axis(node.type.member, None)), node)
+
+
+def federated_client_ids(value: object) -> Value:
+    """For the clients of `value`: the start and stop of each one's id in a text, and that text.
+
+    An id is in JSON, as bytes that any library can hold. It is the place in the call if the call's
+    data has no ids.
+    """
+    call = Operands("federated_client_ids")
+    kind = StructType.unnamed(TensorType(np.int64, [2]), TensorType(np.uint8, [None]))
+    return call.emit(at_clients(kind), call.placed(value, "value", CLIENTS))
+
+
+def federated_quorum(value: object, min_clients: int) -> None:
+    """If `value` has fewer clients the call raises, unless `federated_unless_short` follows."""
+    call = Operands("federated_quorum")
+    least = call.unplaced(np.array(min_clients, np.int64), "min_clients")
+    call.emit(at_server(StructType([])), call.placed(value, "value", CLIENTS), least)
+
+
+def federated_unless_short(value: object, instead: object) -> Value:
+    """`value`, or `instead` if a `federated_quorum` before it is not met. The call then warns."""
+    call = Operands("federated_unless_short")
+    usual, other = call.placed(value, "value", SERVER), call.placed(instead, "instead", SERVER)
+    return call.emit(other.type, usual, other)

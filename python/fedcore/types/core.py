@@ -545,3 +545,11 @@ def _spec_to_type(spec: Any) -> Type:
         # The None in a dataset's element, such as a model's optional input.
         return to_type(())
     raise TypeError(f"spec: expected the spec of a tensor or of a dataset, found {spec!r}.")
+
+
+def with_first_axis(kind: Type, size: int | None) -> Type:
+    """For a struct of tensors of known shapes."""
+    if isinstance(kind, StructType):
+        return struct_type(kind._names, (with_first_axis(x, size) for x in kind), kind._form)
+    assert isinstance(kind, TensorType)
+    return TensorType(kind.dtype, (size, *known_shape(kind)))

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from fedcore._lazy import lazy_attributes
 from fedcore.learning.algorithms.evaluation import build_fed_eval, build_per_client_eval
+from fedcore.learning.algorithms.personal import PersonalProcess
 from fedcore.learning.algorithms.training import (
     build_fed_sgd,
     build_unweighted_fed_avg,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from fedcore.learning.algorithms.schedules import build_weighted_fed_avg_with_optimizer_schedule
 
 __all__ = [
+    "PersonalProcess",
     "build_fed_buff",
     "build_fed_eval",
     "build_fed_kmeans",

@@ -22,7 +22,7 @@ from fedcore.learning.templates.processes import (
     LearningProcess,
 )
 from fedcore.templates import AggregationProcess
-from fedcore.types import TensorType
+from fedcore.types import TensorType, Type
 
 
 def model_for(model_fn: ModelFn, loop_implementation: LoopImplementation) -> Model:
@@ -49,13 +49,18 @@ def ignoring_weights(
 
 
 def aggregation_of(
-    model: Model, factory: WeightedAggregationFactory | None, argument: str
+    model: Model,
+    factory: WeightedAggregationFactory | None,
+    argument: str,
+    kind: Type | None = None,
 ) -> AggregationProcess:
-    """The process for values like the trainable weights; by default, their weighted mean."""
+    """For values of `kind`, or like the trainable weights; by default, their weighted mean."""
     factory = MeanFactory() if factory is None else factory
     advice = "An unweighted one, such as a private one, goes with the unweighted algorithm."
     checks.instance(factory, WeightedAggregationFactory, argument, advice)
-    return factory.create(model.weights_type.trainable, TensorType(np.float32))
+    return factory.create(
+        model.weights_type.trainable if kind is None else kind, TensorType(np.float32)
+    )
 
 
 def compose(

@@ -16,7 +16,7 @@ from fedcore.learning.models.resolving import as_model
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers import LEARNING_RATE_KEY, build_sgdm
 from fedcore.learning.options import MetricsAggregator, ModelFn, OptimizerLike
-from fedcore.learning.templates import batch_statistics, protection, traffic
+from fedcore.learning.templates import batch_statistics, protection, skipping, traffic
 from fedcore.learning.templates.clients import ClientFn, ClientOutput, Clients
 from fedcore.learning.templates.processes import (
     FinalizerProcess,
@@ -26,7 +26,7 @@ from fedcore.learning.templates.server_work import (
     holding_frozen,
     optimizer_finalizer,
 )
-from fedcore.program.client_states import ClientStates
+from fedcore.program.client_states import ClientStates, ids_of
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
 from fedcore.tracing.computation import Computation
@@ -85,14 +85,11 @@ class ScaffoldProcess:
             client_ids: Their ids; by default, the cohort's own `client_ids`.
         """
         checks.instance(state, ScaffoldState, "state")
-        ids = getattr(cohort, "client_ids", None) if client_ids is None else client_ids
-        if ids is None:
-            advice = "Pass their ids too, or take the cohort from a ClientData's data source."
-            raise checks.mismatch("cohort", "one with client_ids", type(cohort).__name__, advice)
-        ids = list(ids)
+        ids = ids_of(cohort, client_ids)
         controls, server = state.client_controls.copy(), state._replace(client_controls=())
         server, metrics, changed = self._round(server, cohort, controls.get(ids))
-        controls.put(ids, changed)
+        if not metrics.get("skipped"):
+            controls.put(ids, changed)
         if len(controls) > self._population:
             expected = f"at least the {len(controls):,} clients that have come"
             raise checks.invalid("population", expected, f"{self._population:,}")
@@ -186,7 +183,10 @@ def build_scaffold(
         measurements = collections.OrderedDict(
             client_work=worked, aggregator=joined.measurements, finalizer=stepped.measurements
         )
-        return federated_zip(ScaffoldState(*after)), federated_zip(measurements), controls
+        both = federated_zip(ScaffoldState(*after)), federated_zip(measurements)
+        if skipping.may_skip(aggregation.next):
+            both = skipping.unless_short(state, *both)
+        return *both, controls
 
     one_round = batch_statistics.suited_to(aggregation, scaffold_round)
     sent = traffic.of_round(model.weights_type, model.weights_type.trainable, clients.averaged)

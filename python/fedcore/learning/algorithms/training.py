@@ -2,12 +2,16 @@
 
 import math
 import numbers
+from typing import Any
 
 from fedcore.aggregators import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
 from fedcore.learning.algorithms import assembly
+from fedcore.learning.algorithms.personal import PersonalClients, PersonalProcess
+from fedcore.learning.model import Model
+from fedcore.learning.models.personal import LocalWeights
 from fedcore.learning.options import (
     ClientWeighting,
     LoopImplementation,
@@ -38,7 +42,8 @@ def build_weighted_fed_avg(
     loop_implementation: LoopImplementation = _REDUCE,
     client_learning_rate_fn: RateFn | None = None,
     average_batch_statistics: bool | None = None,
-) -> LearningProcess:
+    local_weights: LocalWeights | None = None,
+) -> Any:
     """Federated averaging: clients train, and the server applies the mean of their changes.
 
     A client whose update is not finite is left out, with a warning, and a round with no examples
@@ -59,6 +64,8 @@ def build_weighted_fed_avg(
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
             number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
+        local_weights: From a weight's path, such as `head/bias`, to whether each client keeps its
+            own. The process is then a `PersonalProcess`.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
@@ -76,13 +83,13 @@ def build_weighted_fed_avg(
         4.0
     """
     model = assembly.model_for(model_fn, loop_implementation)
-    clients = Clients(model, metrics_aggregator, average_batch_statistics)
+    clients = _clients(model, metrics_aggregator, average_batch_statistics, local_weights)
     optimizer = model.client_optimizer(client_optimizer_fn, "client_optimizer_fn")
     work = client_work.training_work(
         clients, optimizer, client_weighting, None, client_learning_rate_fn
     )
     server = assembly.server_optimizer(model, server_optimizer_fn)
-    return assembly.compose(model, model_distributor, work, model_aggregator, server)
+    return _composed(clients, model_distributor, work, model_aggregator, server)
 
 
 def build_unweighted_fed_avg(
@@ -96,7 +103,8 @@ def build_unweighted_fed_avg(
     *,
     client_learning_rate_fn: RateFn | None = None,
     average_batch_statistics: bool | None = None,
-) -> LearningProcess:
+    local_weights: LocalWeights | None = None,
+) -> Any:
     """FedAvg with an unweighted aggregator, such as a private one.
 
     Every client counts once, and one without examples sends zeros. One whose update is not finite
@@ -116,6 +124,8 @@ def build_unweighted_fed_avg(
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
             number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
+        local_weights: From a weight's path, such as `head/bias`, to whether each client keeps its
+            own. The process is then a `PersonalProcess`.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
@@ -132,6 +142,7 @@ def build_unweighted_fed_avg(
         loop_implementation=loop_implementation,
         client_learning_rate_fn=client_learning_rate_fn,
         average_batch_statistics=average_batch_statistics,
+        local_weights=local_weights,
     )
 
 
@@ -149,7 +160,8 @@ def build_weighted_fed_prox(
     as_published: bool = True,
     client_learning_rate_fn: RateFn | None = None,
     average_batch_statistics: bool | None = None,
-) -> LearningProcess:
+    local_weights: LocalWeights | None = None,
+) -> Any:
     """FedAvg with a proximal term in each client's gradient.
 
     The term is the paper's, `proximal_strength * (w - w_server)`, which holds a client near the
@@ -172,6 +184,8 @@ def build_weighted_fed_prox(
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
             number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
+        local_weights: From a weight's path, such as `head/bias`, to whether each client keeps its
+            own. The process is then a `PersonalProcess`.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
@@ -185,14 +199,14 @@ def build_weighted_fed_prox(
             f"proximal_strength: expected a number of at least 0, found {proximal_strength!r}."
         )
     model = assembly.model_for(model_fn, loop_implementation)
-    clients = Clients(model, metrics_aggregator, average_batch_statistics)
+    clients = _clients(model, metrics_aggregator, average_batch_statistics, local_weights)
     optimizer = model.client_optimizer(client_optimizer_fn, "client_optimizer_fn")
     signed_strength = float(proximal_strength if as_published else -proximal_strength)
     work = client_work.training_work(
         clients, optimizer, client_weighting, signed_strength, client_learning_rate_fn
     )
     server = assembly.server_optimizer(model, server_optimizer_fn)
-    return assembly.compose(model, model_distributor, work, model_aggregator, server)
+    return _composed(clients, model_distributor, work, model_aggregator, server)
 
 
 def build_unweighted_fed_prox(
@@ -208,7 +222,8 @@ def build_unweighted_fed_prox(
     as_published: bool = True,
     client_learning_rate_fn: RateFn | None = None,
     average_batch_statistics: bool | None = None,
-) -> LearningProcess:
+    local_weights: LocalWeights | None = None,
+) -> Any:
     """`build_weighted_fed_prox` with an unweighted aggregator: every client counts once.
 
     Args:
@@ -227,6 +242,8 @@ def build_unweighted_fed_prox(
         client_learning_rate_fn: Sets the clients' rate anew in each round. It takes the round's
             number, from 0. For a Keras model it is TensorFlow code on an int32 tensor.
         average_batch_statistics: False keeps BatchNormalization's statistics from the server.
+        local_weights: From a weight's path, such as `head/bias`, to whether each client keeps its
+            own. The process is then a `PersonalProcess`.
 
     Returns:
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
@@ -245,6 +262,7 @@ def build_unweighted_fed_prox(
         as_published=as_published,
         client_learning_rate_fn=client_learning_rate_fn,
         average_batch_statistics=average_batch_statistics,
+        local_weights=local_weights,
     )
 
 
@@ -280,3 +298,20 @@ def build_fed_sgd(
     server = assembly.server_optimizer(model, server_optimizer_fn, default_rate=0.1)
     work = client_work.gradient_work(clients, server)
     return assembly.compose(model, model_distributor, work, model_aggregator, server)
+
+
+def _clients(
+    model: Model,
+    metrics_aggregator: MetricsAggregator | None,
+    average_batch_statistics: bool | None,
+    local_weights: LocalWeights | None,
+) -> Clients:
+    if local_weights is None:
+        return Clients(model, metrics_aggregator, average_batch_statistics)
+    return PersonalClients(model, metrics_aggregator, average_batch_statistics, local_weights)
+
+
+def _composed(clients: Clients, *parts: Any) -> LearningProcess | PersonalProcess:
+    if isinstance(clients, PersonalClients):
+        return PersonalProcess(clients, *parts)
+    return assembly.compose(clients.model, *parts)

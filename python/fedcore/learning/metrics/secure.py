@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from fedcore import aggregators, checks
 from fedcore.aggregators import nested, value_types
+from fedcore.aggregators.protocol import Protocol
 from fedcore.aggregators.secure import UnclippedSumFactory
 from fedcore.learning.metrics.aggregation import by_name, check_finalizers, finalizer
 from fedcore.learning.metrics.signatures import Finalizers
@@ -80,14 +81,24 @@ class SecureSumFactory(aggregators.UnweightedAggregationFactory):
         metric_value_ranges: A `(lower, upper)` for some of the tensors, in the metrics' structure.
             Only these are clipped. The measurements hold other integers against `(0, 2**20 - 1)`,
             and other floats against a magnitude that follows twice the clients' 95th percentile.
+        min_clients: With fewer survivors nothing is released, and the round is skipped.
     """
 
-    def __init__(self, metric_value_ranges: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        metric_value_ranges: Mapping[str, Any] | None = None,
+        *,
+        min_clients: int | None = None,
+    ) -> None:
+        self._protocol = Protocol(min_clients)
         _check_ranges(metric_value_ranges)
         self._ranges = metric_value_ranges
 
     def create(self, local_unfinalized_metrics_type: Type) -> AggregationProcess:
-        return _grouped_sum(local_unfinalized_metrics_type, self._ranges, learns_floats=True)
+        return self._protocol.create(
+            lambda kind: _grouped_sum(kind, self._ranges, learns_floats=True),
+            local_unfinalized_metrics_type,
+        )
 
 
 def create_default_secure_sum_quantization_ranges(

@@ -4,7 +4,7 @@ import collections
 from typing import Any, NamedTuple
 
 from fedcore import checks
-from fedcore.learning.templates import batch_statistics, traffic
+from fedcore.learning.templates import batch_statistics, skipping, traffic
 from fedcore.learning.templates.client_work import ModelWork
 from fedcore.learning.templates.processes import (
     ClientWorkProcess,
@@ -66,8 +66,7 @@ def compose_learning_process(
         weights = holding_frozen(federated_eval(initial_model_weights_fn, SERVER))
         return federated_zip(LearningAlgorithmState(weights, *(p.initialize() for p in parts)))
 
-    @federated_computation(initialize.type_signature.result, data_type)
-    def next(state: Value, client_data: Value) -> LearningProcessOutput:
+    def one_round(state: Value, client_data: Value) -> tuple[LearningProcessOutput, Value]:
         weights = state.global_model_weights
         sent = model_weights_distributor.next(state.distributor, weights)
         worked = work(state.client_work, sent.result, client_data)
@@ -84,7 +83,14 @@ def compose_learning_process(
             finalized.result, worked.measurements
         )
         new_state = LearningAlgorithmState(holding_frozen(weights), *(out.state for out in outputs))
-        return LearningProcessOutput(federated_zip(new_state), federated_zip(metrics))
+        both = federated_zip(new_state), federated_zip(metrics)
+        if skipping.may_skip(work, model_update_aggregator.next):
+            both = skipping.unless_short(state, *both)
+        return LearningProcessOutput(*both), worked.result
+
+    @federated_computation(initialize.type_signature.result, data_type)
+    def next(state: Value, client_data: Value) -> LearningProcessOutput:
+        return one_round(state, client_data)[0]
 
     state_type = initialize.type_signature.result.member
 
@@ -127,6 +133,7 @@ def compose_learning_process(
         get_hparams_fn=get_hparams,
         set_hparams_fn=set_hparams,
     )
+    process._round = one_round
     worked = work.type_signature.result
     moving = batch_statistics.places_in(worked.measurements)
     weights_type, update_type = state_type.global_model_weights, worked.result.member.update

@@ -167,6 +167,8 @@ class LearningProcess(_Tunable):
 
     # Known only of a composed process.
     _traffic: Traffic | None = None
+    # Its round, to trace within another, which also gives the clients' results.
+    _round: Any = None
 
     def __init__(
         self,

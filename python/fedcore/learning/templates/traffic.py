@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fedcore import structure
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.runtime.values import layouts
 from fedcore.types import TensorType, Type, nests
@@ -20,7 +21,8 @@ def of_round(weights_type: Any, update_type: Type, statistics: Sequence[int]) ->
     """Of the non-trainable weights only the `statistics` travel: a device has the others."""
     if getattr(weights_type, "python_container", None) is not ModelWeights:
         return Traffic(0, 0).plus(weights_type, update_type)
-    others = nests.leaf_types(weights_type.non_trainable)
+    fixed = weights_type.non_trainable
+    others = structure.flatten(nests.pack(fixed, iter(nests.leaf_types(fixed))))
     moving = sum(_bytes_of(others[place]) for place in statistics)
     return Traffic(moving, moving).plus(weights_type.trainable, update_type)
 

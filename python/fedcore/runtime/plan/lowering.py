@@ -14,7 +14,7 @@ from fedcore.ir import nodes
 from fedcore.runtime import language
 from fedcore.runtime.eager import NUMPY
 from fedcore.runtime.formulas import Formula
-from fedcore.runtime.plan import arithmetic
+from fedcore.runtime.plan import arithmetic, quorums
 from fedcore.runtime.plan.dropping import Dropped
 from fedcore.runtime.plan.exposure import Release
 from fedcore.runtime.plan.scheduling import bytes_of
@@ -24,7 +24,7 @@ from fedcore.runtime.reducers.base import AnyReducer, Collect
 from fedcore.runtime.reducers.by_key import SumByKey
 from fedcore.runtime.reducers.folding import Fold
 from fedcore.runtime.reducers.integer_sum import IntegerSum, Tally
-from fedcore.runtime.reducers.ranking import TrimmedMean
+from fedcore.runtime.reducers.ranking import Gather, TrimmedMean
 from fedcore.runtime.reducers.sampling import Sample
 from fedcore.runtime.reducers.secure_sum import SecureSum
 from fedcore.runtime.values import layouts
@@ -67,6 +67,11 @@ class Lowering:
         self.constants: dict[Slot, Any] = {}
         # The outputs of steps that must run although nothing reads them.
         self.effects: list[Slot] = []
+        # For each quorum, the count of its clients and the least that it takes.
+        self.quorums: list[tuple[Slot, int]] = []
+        # Whether the first so many of those have fallen short, once something has asked.
+        self.shortfall: tuple[Slot | None, int] = None, 0
+        self.client_ids: list[Slot] = []
         self.frozen: set[Slot] = set()
         self.releases: list[Release] = []
         self.counts_clients_once = False
@@ -218,6 +223,17 @@ class Lowering:
         )
         by_place = dict(zip(places, changed, strict=True))
         return [by_place.get(place, slot) for place, slot in enumerate(members)]
+
+    def judge_quorums(self, raises: bool) -> Slot | None:
+        """Whether any quorum so far is not met. Each is judged once, by a warning or an error."""
+        earlier, judged = self.shortfall
+        if new := self.quorums[judged:]:
+            inputs = [*(count for count, _ in new), earlier or self.constant(np.zeros((), bool))]
+            body = functools.partial(quorums.is_short, [least for _, least in new], raises)
+            function = NUMPY.each_client("min_clients", body, _types(inputs))
+            self.effects += self.apply(function, inputs, [TensorType(np.bool_)])
+            self.shortfall = self.effects[-1], len(self.quorums)
+        return self.shortfall[0]
 
     def placed(self, kind: FederatedType, function: Function, argument: Leaves) -> Leaves:
         """Calls `function` at the placement of `kind`."""
@@ -372,6 +388,47 @@ def _trimmed_mean(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> 
         lowering.reduce(TrimmedMean(slot.type, share), [slot, votes], [], [slot.type])[0]
         for slot in values
     ]
+
+
+@_rule("federated_gather")
+def _gather(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    with lowering.dropped.within(leaves):
+        (votes,) = lowering.among_kept([lowering.constant(np.ones((), bool))])
+    pairs = zip(leaves, flat_types(node.type.result), strict=True)
+    return [
+        lowering.reduce(Gather(slot.type), [slot, votes], [], [kind])[0] for slot, kind in pairs
+    ]
+
+
+@_rule("federated_client_ids")
+def _client_ids(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    spans, text = flat_types(node.type.result)
+    lowering.client_ids = lowering.client_ids or [Slot(spans, per_client=True), Slot(text)]
+    return lowering.client_ids
+
+
+@_rule("federated_quorum")
+def _quorum(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    *values, least = leaves
+    with lowering.dropped.within(values):
+        (ones,) = lowering.among_kept([lowering.constant(np.ones((), np.int64))])
+    (count,) = lowering.reduce(IntegerSum(ones.type, "clients"), [ones], [], [ones.type])
+    lowering.quorums.append((count, int(lowering.constants[least])))
+    return []
+
+
+@_rule("federated_unless_short")
+def _unless_short(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
+    usual, instead = _operands(node, leaves)
+    is_short = lowering.judge_quorums(raises=False)
+    places = [i for i, (a, b) in enumerate(zip(usual, instead, strict=True)) if a is not b]
+    if is_short is None or not places:
+        return usual
+    given = [is_short, *(part[i] for part in (usual, instead) for i in places)]
+    kinds = [instead[i].type for i in places]
+    chosen = lowering.apply_formula("skip", quorums.unless_short, given, kinds)
+    by_place = dict(zip(places, chosen, strict=True))
+    return [by_place.get(place, slot) for place, slot in enumerate(usual)]
 
 
 @_rule("federated_reservoir")

@@ -37,6 +37,8 @@ class Plan:
     exposed: Sequence[bool]
     # The outputs that `federated_frozen` holds for.
     frozen: frozenset[Slot]
+    # The slots of `federated_client_ids`, if it is used.
+    client_ids: Sequence[Slot]
 
     def bind(self, arguments: Arguments, clients: int) -> dict[Any, Any]:
         """The slots that have a value before the first step."""
@@ -68,6 +70,7 @@ def make_plan(
     leaves = [slot or lowering.evaluate(next(given), {})[0] for slot in parameters]
     (function,) = lowering.evaluate(node, {})
     outputs = lowering.fit(function(leaves), flat_types(node.type.result))
+    lowering.judge_quorums(raises=True)
     shared = _shared_sequences(parameters, lowering.steps)
     steps, copies = _with_copies(lowering.steps, {parameters[index]: index for index in copied})
     settings = [slot for release in lowering.releases for slot in release.settings]
@@ -91,6 +94,7 @@ def make_plan(
         lowering.releases,
         exposure.exposed(steps, lowering.releases, outputs),
         frozenset(lowering.frozen.intersection(outputs, parameters or outputs)),
+        lowering.client_ids,
     )
 
 

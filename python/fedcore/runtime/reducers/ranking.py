@@ -1,4 +1,4 @@
-"""The mean of each coordinate's middle ranks, which needs every client's value."""
+"""Reductions that need every client's value: all of them, and the mean of their middle ranks."""
 
 from collections.abc import Sequence
 
@@ -15,15 +15,13 @@ from fedcore.types.core import known_shape
 _BLOCK_ELEMENTS = 1 << 20
 
 
-class TrimmedMean(Reducer[list[Array]]):
-    """Its members are a value and whether it counts. A `fraction` of 0.5 gives the median."""
+class Gather(Reducer[list[Array]]):
+    """Its members are a value and whether it counts."""
 
-    name = "rank"
-    ignores_order = True
+    name = "gather"
 
-    def __init__(self, kind: TensorType, fraction: float) -> None:
+    def __init__(self, kind: TensorType) -> None:
         self._kind = kind
-        self._fraction = fraction
 
     def start(self, parameters: Sequence[Buffer]) -> list[Array]:
         return []
@@ -39,6 +37,20 @@ class TrimmedMean(Reducer[list[Array]]):
     ) -> list[Array]:
         earlier.extend(later)
         return earlier
+
+    def finish(self, state: list[Array]) -> list[Buffer]:
+        return [np.concatenate([np.empty((0, *known_shape(self._kind)), self._kind.dtype), *state])]
+
+
+class TrimmedMean(Gather):
+    """A `fraction` of 0.5 gives the median."""
+
+    name = "rank"
+    ignores_order = True
+
+    def __init__(self, kind: TensorType, fraction: float) -> None:
+        super().__init__(kind)
+        self._fraction = fraction
 
     def finish(self, state: list[Array]) -> list[Buffer]:
         result = np.full(known_shape(self._kind), np.nan)

@@ -1,0 +1,64 @@
+"""Which of a model's weights each client keeps, and how those join the server's."""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedcore import checks, structure
+from fedcore.arrays import Tensor, xp
+from fedcore.learning.model import Model
+from fedcore.learning.models.weights import ModelWeights
+from fedcore.types import nests
+
+# From a weight's path, such as `dense/kernel`, to whether it stays at the clients.
+LocalWeights = Callable[[str], object]
+
+
+class Own(NamedTuple):
+    """What a client keeps. Until it has trained, it takes the server's values for these."""
+
+    has_trained: Any
+    # Named by their places among all the flat weights.
+    weights: Mapping[str, Any]
+
+
+class Split:
+    """Places are those in the flat trainable weights, and then the flat others."""
+
+    def __init__(self, model: Model, is_local: LocalWeights) -> None:
+        checks.function(is_local, "local_weights")
+        paths, leaves = model.paths(), nests.leaf_types(model.weights_type)
+        template = nests.pack(model.weights_type, iter(leaves))
+        self.kinds = structure.flatten(template)
+        self.trainable_count = count = len(structure.flatten(template.trainable))
+        # A frozen weight is the same wherever it is kept.
+        changing = [*range(count), *(count + place for place in model.statistics)]
+        self.local = [place for place in changing if is_local(paths[place])]
+        self.shared = sorted(set(range(count)).difference(self.local))
+        if not self.local:
+            expected = f"a function that chooses some of {[paths[place] for place in changing]}"
+            raise checks.invalid("local_weights", expected, "none chosen")
+
+    def named(self, flat: Sequence[Any], places: Sequence[int]) -> dict[str, Any]:
+        return collections.OrderedDict((f"weight_{place}", flat[place]) for place in places)
+
+    def untrained(self) -> Own:
+        kinds = self.named(self.kinds, self.local)
+        return Own(np.False_, structure.map_structure(lambda x: np.zeros(x.shape, x.dtype), kinds))
+
+    def replaced(self, weights: ModelWeights, local: Mapping[str, Any]) -> ModelWeights:
+        flat = structure.flatten(weights)
+        for place in self.local:
+            flat[place] = local[f"weight_{place}"]
+        return structure.pack_sequence_as(weights, flat)
+
+    def local_part(self, weights: ModelWeights) -> dict[str, Tensor]:
+        return self.named(structure.flatten(weights), self.local)
+
+    def at_client(self, weights: ModelWeights, own: Own) -> ModelWeights:
+        """In a formula: the server's `weights`, with the client's own if it has any."""
+        server = self.local_part(weights)
+        chosen = {k: xp.where(own.has_trained, own.weights[k], x) for k, x in server.items()}
+        return self.replaced(weights, chosen)
