@@ -33,6 +33,9 @@ _AGGREGATIONS = {
 class EncodedSumFactory(UnweightedAggregationFactory):
     """The sum of tensors that each client encodes and the server decodes.
 
+    An encoder of your own is TensorFlow code, so behind a PyTorch or JAX model each client's update
+    is held for it.
+
     Args:
         encoder_fn: Takes a tensor's `tf.TensorSpec`, and gives a `GatherEncoder` of TensorFlow
             Model Optimization, or an object with the same methods.
@@ -57,6 +60,13 @@ class EncodedSumFactory(UnweightedAggregationFactory):
         **kwargs: object,
     ) -> "EncodedSumFactory":
         """Rounds each large tensor to evenly spaced levels between its least and greatest element.
+
+        Random rounding is new in every run, unless `tf.random.set_seed` was called. A NaN stays in
+        the sum. Without `min_max`, a NaN or an infinity makes its whole tensor NaN.
+
+        The bytes are those of the packed levels, each rounded tensor's two extremes, and the small
+        tensors as they are. They leave out the client's weight and the broadcast. To train with it,
+        put it inside a `MeanFactory`.
 
         Args:
             quantization_bits: From 1 to 16; there are `2**quantization_bits` levels.

@@ -26,6 +26,9 @@ class SecureModularSumFactory(UnweightedAggregationFactory):
     With fewer than `min_clients` clients nothing is released: a call raises a ValueError, and a
     round of learning is skipped. `measure_bytes` reports `client_bytes`, with each number as wide
     as the modulus of its sum, and `uncompressed_client_bytes`.
+
+    A `modulus` is at most one more than the dtype's largest value, and below `2**64`; with
+    `symmetric_range`, at most `2**62`.
     """
 
     def __init__(

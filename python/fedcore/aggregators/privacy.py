@@ -91,6 +91,11 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
     Each client's value is scaled down to an L2 norm of `clip`; one that is not finite counts as
     zero. The noise is Gaussian with standard deviation `noise_multiplier * clip`. TFF's constructor
     takes a query object from TensorFlow Privacy; this one takes the arguments of `gaussian_fixed`.
+
+    A client whose value is not finite counts as zero, and half precision is rounded only after the
+    noise. The Gaussian ones take a `SecureSumFactory` as `record_aggregation_factory=`, and the
+    account allows for its rounding. The noise comes from NumPy's ordinary generator, or with a seed
+    from Philox.
     """
 
     # How the noise of one round depends on that of others, if it does.

@@ -31,6 +31,9 @@ class MedianFactory(_MeanOfMiddleRanks):
 
     The server holds every client's value. NaN ranks above all numbers, so it gives NaN only where
     it reaches the middle. No clients give NaN.
+
+    Time is close to linear in the clients. Through `as_weighted_aggregator`, a client of weight 0
+    has no vote.
     """
 
 

@@ -168,6 +168,12 @@ class HadamardTransformFactory(Rotation):
     Each tensor becomes a vector of the same L2 norm, padded to a power of two. The inner
     measurements are under `hd`.
 
+    All clients of a round share the rotation, whose seed is in the state. The bytes are counted
+    after the padding, which `concat_factory` around the rotation pays only once. Floats are rotated
+    in float32, so results have about six digits of their tensor's norm. Integers are rotated in
+    float64 and come back exactly; a value past `2**40`, or a total past `2**48` or its dtype, is an
+    OverflowError.
+
     Args:
         inner_agg_factory: Aggregates the rotated vectors; by default, a sum.
         num_repeats: How many rotations to apply in a row.
@@ -211,6 +217,8 @@ class DiscreteFourierTransformFactory(Rotation):
 
     Each tensor becomes a vector of the same L2 norm, padded to an even length, whose halves
     are real and imaginary parts. The inner measurements are under `dft`.
+
+    Its seed, precision and limits are as in `HadamardTransformFactory`.
 
     Args:
         inner_agg_factory: Aggregates the rotated vectors; by default, a sum.

@@ -50,6 +50,9 @@ class SecureSumFactory(UnweightedAggregationFactory):
     With fewer than `min_clients` clients nothing is released: a call raises a ValueError, and a
     round of learning is skipped. `measure_bytes` reports `client_bytes`, with each number as wide
     as the modulus of its sum, and `uncompressed_client_bytes`.
+
+    A float is rounded by at most `(upper - lower) / (2**32 - 1) / 2`, and zero stays exact. A round
+    takes at most `2**28` clients.
     """
 
     # The positions of the tensors that are summed whole, though the bounds are measured on all.

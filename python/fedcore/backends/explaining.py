@@ -24,6 +24,40 @@ def explain(comp: Computation, /, *args: Any, **kwargs: Any) -> str:
     Given the arguments of a call too, it says which path their datasets take, and why.
     The computation is not run. Secure intrinsics are shown as the test context runs them.
 
+    A TensorFlow map takes one of these paths:
+
+    - Vectorised: a client's tensors are of fixed shape and at most 16 KiB, with common ops and no
+      control flow.
+    - In lockstep: there are at least 16 clients, and the function loops over each one's dataset
+      with such tensors and ops. All clients that have a batch of one shape take that step together,
+      and each draws its own random numbers. A loop over `iter(dataset)` needs many clients of equal
+      size. Clients whose loops end early, as after a `break`, are run again one by one.
+    - Looped in one graph: otherwise.
+    - One thread: the function calls Python or has seeded random ops, as all are after a global
+      seed; or a dataset's `map` that goes through `tf.data` changes a variable or a generator.
+    - Keep: a client value is a result, or is needed after an aggregation; only this takes memory
+      for every client.
+
+    These datasets go through `tf.data`, and so do the clients that share a chunk with one. Each is
+    given with its remedy:
+
+    - From files or a generator: load it into arrays.
+    - Other steps, such as `zip`, `unbatch` or `flat_map`. A small one of `zip` or `concatenate`
+      that never changes is read once, and its copy kept. Otherwise do that work on the arrays.
+    - Shuffled, and read more than 128 times by one function, or several times by one that calls
+      Python: use `repeat`.
+    - A step inside the computation whose size or seed is a tensor, or follows from a global seed:
+      apply the step outside.
+    - A `map` that calls Python, writes a variable, or has a seeded random op in a loop.
+    - A random or shuffled dataset with a `map` that few of the cohort's clients share: keep what
+      differs between clients in their data.
+    - `cache` after a shuffle; two `repeat`s after a seeded shuffle, or one and a loop over epochs;
+      an unseeded shuffle with `reshuffle_each_iteration=False`; a `filter` of an endless dataset:
+      cache first; repeat once; give a seed; filter first.
+    - The result of another computation: apply the steps outside, or in the function that reads it.
+    - One of over 64 MiB with all its epochs, or of other steps and over 10,000 elements. Copies
+      that are read once and kept may take 2 GiB together.
+
     Args:
         comp: A computation, such as a process's `next`.
         *args: The arguments of a call, if any.

@@ -33,7 +33,7 @@ def local_context(
         max_concurrent_computation_calls: The most threads to use; below 1, one for each core.
         stream_structs: Without effect, since nothing is sent to another process.
         evaluator: "fused", or "plain" for the slow client-by-client reference.
-        use_kernels: If False, rewritten secure sums run their TensorFlow bodies, not Rust.
+        use_kernels: If False, rewritten secure sums run their NumPy bodies, not Rust.
         disabled_passes: The names of optimisations to do without, such as "lockstep".
     """
     return ExecutionContext(

@@ -24,6 +24,11 @@ def replace_secure_intrinsics_with_bodies(comp: Computation) -> Computation:
 
     The equivalents keep the intrinsics' checks and exact arithmetic, and give no privacy.
 
+    The rewrite replaces each secure sum, at any depth, by a `federated_aggregate` with NumPy
+    bodies. That aggregate also names the Rust kernel that computes the same thing, and the runtime
+    uses the kernel, unless the context has `use_kernels=False`. Both give the same results and
+    errors.
+
     Args:
         comp: A computation.
 

@@ -65,6 +65,32 @@ def from_jax(
     For each batch, a client takes a step along the gradient of
     `loss(apply_fn(params, inputs), labels).mean()`.
 
+    The floating-point arrays of `params` are trained, in the dtypes that JAX would give them. As
+    under `jit`, `apply_fn` must be pure. A loss or metric with more axes is averaged over them.
+    `apply_fn`, or a linen module's `__call__`, gets any of these that it has a parameter for:
+
+    - `train`, `training`, `is_training`: true, except in evaluation.
+    - `deterministic`, `use_running_average`, `inference`: the opposite.
+    - `key`, `rng`, `rng_key`, `dropout_key`, `dropout_rng`: a random key.
+    - `rngs`: the same as linen's streams, or as `nnx.Rngs` for an NNX module.
+    - `mutable`: the linen collections that may change.
+
+    A key comes from a fingerprint of the round's weights and the client's batches so far. It
+    differs for each client, step and round, and is the same in a resumed run. It does not depend on
+    the other clients, except that those with the same first batch are told apart by their order.
+
+    An NNX module is put in `train()` or `eval()` mode. A function of your own around linen's
+    `apply` returns what that does: the outputs, or a pair of them and the changed collections.
+    optax sees the parameters as a plain loop would show them, so masks and labels have the usual
+    form. That is `variables["params"]` if linen's variables have other collections too, and
+    `nnx.state(module, nnx.Param)` for NNX. At the server, an optax schedule counts rounds.
+
+    A short batch runs in the full batch's program, if a comparison of the two traces shows that the
+    result stays the same. That holds for ordinary layers and losses, and for sums and means over
+    the batch such as BatchNorm's. A model that sorts its examples, pairs them up or calls back to
+    Python is compiled for each size of batch, and `explain` says so. Updates are aggregated on the
+    host.
+
     Args:
         params: The first weights, which are copied: any pytree of arrays, the variables of a Flax
             linen module, or a Flax NNX module.

@@ -27,6 +27,32 @@ def computation(*args: object) -> object:
     Use it as `@computation(*types)` or as `computation(function, *types)`. Without types, a
     function that has parameters is traced for each type that it is called on. A function with a
     64-bit parameter is traced with `jax_enable_x64`, and any other with your own setting.
+
+    A map is compiled with `jit`, together with the sums, means, minima, maxima and secure sums
+    after it, on JAX's default device. Cohorts of any size share at most ten compiled programs.
+    Results come back as NumPy arrays.
+
+    In maps and in training, small clients go through `vmap`, and on a CPU large ones go one after
+    another. So do those for whom `vmap` might change a result or never end: with effects or
+    callbacks, a `custom_vmap`, keys other than the default threefry, or a `while_loop` in a model,
+    in a branch or in another `while_loop`.
+
+    - 64-bit values: with a 64-bit parameter, `jnp.zeros(3)` is float64 too. A computation's
+      arguments, results and totals are never narrowed.
+    - Closed-over arrays: a computation keeps copies, from when it was traced.
+    - The order of keys: JAX sorts a dict's keys. A process's state and a custom aggregation's keep
+      their own order.
+    - Random numbers in a computation: give each client a seed, or a key as its
+      `jax.random.key_data`.
+    - Indices out of range: as everywhere in JAX, they are clamped or dropped, with no error.
+    - Effects, such as `jax.debug.print`: in a map they happen once for each client, on one thread.
+    - Ctrl-C: it returns at once, but the call that JAX is computing runs to its end.
+    - Several languages: one federated computation may use several, in different steps. What a map
+      in one language hands to another is kept for all clients. A local computation calls only those
+      of its own language.
+    - Sequences: `sequence_map`, `sequence_reduce` and `federated_select` refuse a JAX function.
+    - Ray: a model's clients run on the workers. A map of a `jax.computation` runs in the driver,
+      with a warning.
     """
     check_version()
     return computations.wrap(_trace, args)

@@ -24,6 +24,9 @@ def add_debug_measurements(aggregation_factory: Factory) -> Factory:
     with their weights if there are any. `server_update_max`, `server_update_norm` and
     `server_update_min` describe the result.
 
+    As a ready-made aggregator's `debug_measurements_fn`, it sees the updates after zeroing and
+    clipping.
+
     Args:
         aggregation_factory: The aggregation to measure.
 

@@ -32,6 +32,9 @@ def robust_aggregator(
 ) -> AggregationFactory:
     """A mean that first zeroes extreme updates and then clips large ones, at adaptive norms.
 
+    It zeroes updates above twice the 98th percentile of the largest magnitude, plus 1, and clips to
+    the 80th percentile of the L2 norm.
+
     Args:
         zeroing: Whether to zero extreme updates.
         clipping: Whether to clip large updates.
@@ -56,6 +59,9 @@ def secure_aggregator(
     """As `robust_aggregator`, with secure sums alone. fedcore simulates them, and gives no privacy.
 
     The sums clip nothing. Their adaptive bound only sets how finely an update is rounded.
+
+    The sums' `clipped_count`s only say who passed that bound. The model must have one dtype. A
+    skipped round reports its other metrics as NaN or 0.
 
     Args:
         zeroing: Whether to zero extreme updates.

@@ -28,6 +28,15 @@ class ClientStates(GrowingState):
     Memory grows with the clients that have been put, whatever the population. As part of a
     program's state it goes into checkpoints, and is loaded at any size.
 
+    `get` gives arrays with the clients on their first axis, in the containers of `default`. `put`
+    takes those, or a computation's list. Ids are all integers or all strings, such as a cohort's
+    `client_ids`. A state is a nest of numbers and arrays; hold several in a dict, since a
+    computation reads a list or a tuple as its clients.
+
+    `put` changes the store in place. `copy()` gives one that shares its memory and changes apart
+    from it. A client takes the bytes of its state and about 100 more, and saving takes as much
+    again for a moment.
+
     Args:
         default: One client's first state: a nest of numbers and arrays.
 

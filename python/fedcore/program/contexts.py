@@ -132,6 +132,16 @@ class NativeValueReference(MaterializableValueReference):
 class NativeFederatedContext(FederatedContext):
     """Starts each call as an asyncio task, which first waits for the references in its argument.
 
+    A call returns its result's containers, filled with references. References can go into further
+    calls, release managers and state managers. `materialize_value` waits for their values.
+
+    - A call needs a running event loop, and its result must be unplaced or at the server.
+    - An error in a call is raised where its reference is awaited.
+    - Once everything that waits for a call has been cancelled, the call stops, as it would on
+      Ctrl-C.
+    - fedcore's managers handle values in the order in which `release` or `save` started, whichever
+      is ready first.
+
     Args:
         context: What runs the calls. A synchronous one, such as Ray's, runs them on other threads.
     """

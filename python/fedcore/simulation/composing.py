@@ -31,6 +31,10 @@ def compose_dataset_computation_with_computation(
 ) -> Computation:
     """Makes the clients' datasets inside a computation, where it took them as an argument.
 
+    It is quicker to pass the datasets, or a cohort from `as_data_source`, since one that is made
+    inside a computation goes through `tf.data`. The `dataset_computation` of standard and SQL data
+    also calls Python to read each client.
+
     Args:
         dataset_computation: Of a type `(T -> U*)`, such as `ClientData.dataset_computation`.
         computation_body: Takes `{U*}@CLIENTS` in exactly one place, at any depth of its parameter.

@@ -22,6 +22,9 @@ def build_uniform_sampling_fn(
 ) -> Callable[[int, int], list[_T]]:
     """Returns `sample_fn(round_num, size)`, which draws a list of `size` items uniformly.
 
+    TFF's draws without replacement take time in proportion to the number of items. Larger
+    populations are drawn as data sources draw them, in proportion to `size`.
+
     Args:
         sample_range: The items, such as client ids.
         replace: Whether an item may come more than once in a round.

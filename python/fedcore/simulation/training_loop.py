@@ -58,6 +58,24 @@ def run_training_process(
     always evaluated and saved. Functions of yours get a round's metrics flat, as a dict from names
     such as `client_work/train/loss` to Python's numbers.
 
+    A round trains, evaluates, releases its metrics and saves, in that order. The loop adds
+    `round_number`, `training_time_in_seconds` and `evaluation_time_in_seconds`, and refuses a
+    metric of yours with such a name. If the checkpoints have gone past `total_rounds`, the loop
+    gives that round's state, or raises `ValueError` if it is not kept.
+
+    Computations run in the calling thread, in the context installed there. Managers are awaited on
+    one private event loop, which runs in a second thread only if the caller's thread already has a
+    loop running.
+
+    Changed settings are found by comparing the first states, apart from the model's weights, so a
+    rate that the run itself changed, by a schedule or `set_hparams`, resumes. In a state of your
+    own each scalar counts as a setting, unless `initialize` draws it anew in every call.
+
+    The round that `stop_when` ends is evaluated and saved. Called again, a stopped run goes on only
+    if its rules have changed. In a run that reports `epsilon`, rules may read only that, the
+    round's number and `evaluation/` metrics, which must come from other data than the private
+    clients'.
+
     Args:
         training_process: Its `next(state, cohort)` returns the new state and named metrics.
         training_selection_fn: From a round's number to its cohort. With None, `next` takes only

@@ -37,6 +37,38 @@ def computation(*args: object) -> object:
     that the function creates are new in every call. As in TFF, Python's `if` and `for` work on
     tensors only inside a `tf.function`.
 
+    - AutoGraph needs the source in a file and, on Python 3.13, that `DeprecationWarning` is no
+      error. `next` on one iterator is unrolled at most 1,000 times.
+    - A variable or table made outside can be read. Changing one is refused, as are queues and an
+      iterator made outside.
+    - A variable's first value is not computed if it is overwritten before any read, as when a model
+      is made and then given weights.
+    - Ctrl-C stops a computation wherever it runs. `tf.numpy_function` and `tf.py_function` work,
+      but their Python should be quick to return, since it cannot be interrupted.
+    - A process that was forked after TensorFlow's first op cannot run computations, and gets a
+      `RuntimeError`. Start processes with the `spawn` method.
+
+    Every client, call and computation draws its own numbers. After `tf.random.set_seed` or
+    `keras.utils.set_random_seed` they still differ, and the whole run repeats on the same number of
+    threads.
+
+    - `tf.random`'s ops, with or without `seed=`, also in a dataset's `map`: new numbers.
+    - A Keras layer or a generator that is made outside and used in a dataset's `map`: new numbers.
+      Those with equal seeds stay alike, as for images and their masks.
+    - `tf.random.stateless_*`: the numbers of its seed.
+    - `shuffle`, Keras's random layers and `SeedGenerator` without a seed; `keras.random`;
+      TensorFlow's global generator; a variable's random first value: new numbers.
+    - `shuffle`, a Keras layer or a generator that is made inside with a seed: the numbers of that
+      seed, as in eager TensorFlow.
+    - Python's and NumPy's generators, and so the first weights of a Keras layer: the numbers that
+      were drawn when the function was traced.
+    - A dataset with a seeded `shuffle` that is passed in: its first order, as in TFF; a second pass
+      in the same function gets its second.
+    - A dataset with an unseeded `shuffle` that is passed in: a new order.
+
+    A `shuffle` that is called after a global seed was set is seeded. For a new order in each round,
+    make the dataset anew for each round, or use `as_data_source(shuffle=True)`.
+
     Args:
         *args: The function, unless this is used as a decorator, and then its parameters' types.
 

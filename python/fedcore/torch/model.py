@@ -49,6 +49,42 @@ def from_torch(
     The module is copied, and never changed. Its parameters that require a gradient are the
     trainable weights. The frozen ones and the buffers are the others. All are keyed by name.
 
+    A batch gives this call, and these labels:
+
+    - `(x, y)` or `{"x": x, "y": y}`: `module(x)`. A mapping or tuple `x` is spread over the
+      parameters of `forward`, if it suits them. The labels are `y`.
+    - `(a, b, y)`: `module(a, b)`. The labels are `y`.
+    - A mapping with the key `y`, `labels`, `label` or `target`: The other items by name, or a lone
+      one by position. A `forward` with the parameter `labels` gets those too, so the loss can be
+      `outputs.loss`. The labels are that item.
+    - A tensor, or any other mapping: As for `x`. The labels are the batch.
+
+    A tied weight has its first name. The server averages the buffers that training moves, and
+    rounds those of integers. Python attributes and buffers with `persistent=False` start afresh at
+    each client.
+
+    Parameter groups may name your module's own parameters, and `client_learning_rate_fn` keeps
+    their rates in proportion. Mime Lite takes only `learning.optimizers`. A metric of torchmetrics
+    gets an output's `logits` if it has them.
+
+    Random numbers follow from the round's weights and the client's batches, so each step has its
+    own. Other clients matter only if they begin with the very same batch: those are told apart by
+    their order, on Ray within each worker's part.
+
+    `from_torch` runs copies of the module on a few made-up batches, and chooses a path by what it
+    sees. A saved buffer that moves only on some data, and did not on those batches, raises an error
+    that names it.
+
+    - Clients take each step together, under `vmap`, if the trainable weights and a batch's
+      activations take under 512 KiB, `vmap` gave the loop's results, and the optimizer is fedcore's
+      or an elementwise one of `torch.optim`, such as SGD or AdamW. A chunk that `vmap` then refuses
+      is looped.
+    - A plain loop, on a thread for each core, runs otherwise, as with `.item()`, a branch on the
+      data, an LSTM or state in Python.
+    - A plain loop on one thread, whose kernels use all cores, runs if the module needs a global
+      generator: it uses NumPy's or Python's, seeds PyTorch's, or checkpoints its dropout. So it
+      does if the module refused the made-up batches.
+
     Args:
         module: A `torch.nn.Module`. Clients run on the device of its weights.
         loss: From the module's outputs and the labels to a batch's mean loss.

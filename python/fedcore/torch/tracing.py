@@ -36,6 +36,8 @@ def computation(*args: object) -> object:
     function that has parameters takes those of each call. It runs eagerly, for one client after
     another, on copies of its arguments on PyTorch's default device. A sequence arrives as an
     iterable of its elements. It first runs on made-up values, to find the type of its result.
+
+    A size of the result that differs between those runs is unknown.
     """
     return computations.wrap(_trace, args)
 

@@ -16,6 +16,17 @@ def federated_computation(*args: object) -> object:
     The body runs once, on symbolic `Value`s. Without types, a function that has parameters is
     traced for each type that it is called on.
 
+    Computations take keyword arguments, and can be called from any thread and inside a running
+    event loop. They may call each other, and types may nest, to 100 levels. A slice of a placed
+    struct stays placed and keeps its names; an unplaced one is a list.
+
+    Nothing is converted at a loss. An array must have the declared dtype or one that NumPy casts to
+    it safely, so float64 is refused for float32, and so is an int64 that float64 would round.
+    Python numbers take the declared dtype's nearest value if they are in its range; a float never
+    becomes an integer. A NumPy float64 scalar goes wherever a Python float goes, and stays float64
+    where no type says otherwise. `str` becomes UTF-8 `bytes`. A sequence given as a Python iterable
+    may have 10,000,000 elements.
+
     Args:
         *args: The function, unless this is used as a decorator, and then its parameters' types.
 

@@ -136,6 +136,9 @@ def federated_sum(value: object) -> Value:
 
     Integers are summed exactly. A total that does not fit its dtype raises an OverflowError.
 
+    A partial sum need not fit. Floats are added in double precision. A tensor of more than 1,024
+    elements may be added in single precision within a chunk of clients or a sequence.
+
     Args:
         value: Numbers at the clients, alone or in a struct.
 
@@ -351,6 +354,11 @@ def federated_secure_sum(value: object, max_input: object) -> Value:
     `max_input` is one integer, or one for each tensor of `value`. fedcore simulates secure sums;
     it gives no privacy.
 
+    The tensors have known shapes. A bound may also cover a group of tensors, and is a constant or
+    an unplaced value given at run time. An input out of range raises a ValueError for the first
+    such client. If all are in range but a total does not fit its dtype, the error is an
+    OverflowError.
+
     Args:
         value: Integers at the clients, alone or in a struct.
         max_input: The largest that a client may give. Any other value is an error.
@@ -376,6 +384,8 @@ def federated_secure_modular_sum(value: object, modulus: object) -> Value:
 
     `modulus` is one integer, or one for each tensor of `value`. fedcore simulates secure sums; it
     gives no privacy.
+
+    A modulus is at least 1 and at most the dtype's maximum plus 1, and fits in 64 bits.
     """
     return _secure_sum(secure.MODULAR_SUM, value, modulus)
 

@@ -486,6 +486,8 @@ def _is_shape(value: Any) -> bool:
 def to_type(obj: Any) -> Any:
     """Reads a type from a dtype, a `(dtype, shape)` pair, a TensorFlow spec, or a nest of these.
 
+    Ragged and sparse tensors are structs of their parts.
+
     >>> print(tff.to_type({"x": (np.float32, [None, 8]), "y": np.int32}))
     <x=float32[?,8],y=int32>
     """

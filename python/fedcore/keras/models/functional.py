@@ -22,6 +22,11 @@ def _no_metrics(*_: Any) -> Any:
 class FunctionalModel:
     """A model without variables: its weights are an argument.
 
+    It goes in place of a `model_fn`, and is faster than a `VariableModel`. Weights and metrics may
+    be in any container that `fedcore.structure` knows. A state holds a list, named tuple or
+    `Struct` that is directly in `initial_weights` as a plain tuple.
+    `metrics.create_functional_metric_fns` makes `metrics_fns` of Keras metrics.
+
     Args:
         initial_weights: A pair of nests of NumPy arrays: the trainable weights, and the rest.
         predict_on_batch_fn: `(weights, x, training)` gives the output.

@@ -30,6 +30,9 @@ def _mode(name: str, training: object) -> str:
 def save(model: VariableModel, path: str | os.PathLike[str], input_type: Any = None) -> None:
     """Saves a model's variables and methods as a SavedModel, whose signature predicts.
 
+    The model then loads without the code that made it, and `lambda: load(path)` is a `model_fn`. A
+    SavedModel is a program: load only those that you trust.
+
     Args:
         model: The model.
         path: The folder. A model that is in it already is replaced.

@@ -22,7 +22,11 @@ class BatchOutput(NamedTuple):
 
 
 class VariableModel(abc.ABC):
-    """A model for the algorithms. Make all its variables in the constructor."""
+    """A model for the algorithms. Make all its variables in the constructor.
+
+    Its batch statistics, which the server averages, are the non-trainable floats whose names start
+    with `moving_`. `average_batch_statistics=True` makes them all its non-trainable floats.
+    """
 
     @property
     @abc.abstractmethod

@@ -27,6 +27,9 @@ def functional_model_from_keras(
 
     As in `fit`, its loss includes the model's regularisers, or is the model's own `compute_loss`.
 
+    It keeps constraints and batch statistics. In a loop of your own, give its `loss` the very
+    output of `predict_on_batch`, which brings the weights to the regularisers.
+
     Args:
         keras_model: The model, or a function that builds it.
         loss_fn: Any form of `from_keras_model`'s `loss`.

@@ -29,6 +29,80 @@ def from_keras_model(
 ) -> VariableModel:
     """A model for the algorithms, from a Keras model.
 
+    An algorithm calls `model_fn` once. In FedAvg a client ends with the weights of one epoch of
+    `fit`. In detail:
+
+    - Sample weights: as in `fit`, they weigh the loss and `weighted_metrics=`, and not `metrics=`.
+      A `FunctionalModel` gets them in its loss and all its metrics. A client still counts by its
+      number of examples. FedRecon refuses them.
+    - Several inputs: a mapping is matched to the inputs by name, and a tuple by position.
+    - Optional inputs: a batch may have `None` for one, or leave its key out.
+    - Batches of unknown rank: inputs take the shape of the model's `keras.Input`, and labels that
+      of its output.
+    - Losses: a `keras.losses.Loss`, a function of labels and predictions, or a name such as
+      `"mse"`. `None` is for an output without a loss, or a model with its own. With
+      `reduction="none"`, the examples' sum is minimised and their mean is reported.
+    - Several outputs: give a list of losses or a mapping by name, and optionally `loss_weights` in
+      the same form. Outputs in a mapping need mappings. Labels are matched like inputs. A lone loss
+      is applied to each output, as in Keras. A `Loss` of your own that takes the outputs apart
+      itself gets them all, and so does each metric.
+    - Regularisers and `add_loss`: they are minimised, but left out of the `loss` metric.
+    - The model's own `compute_loss`: its result is minimised, and is the `loss` metric.
+      `super().compute_loss` uses the `loss` that you give here.
+    - Metrics: objects, names such as `"accuracy"`, or functions of labels and predictions. A round
+      reports yours, then `loss`, `num_examples` and `num_batches`. Their variables are summed over
+      clients before the result is taken. `Mean` and `Sum` do not compare labels with predictions,
+      and are refused: use `MeanMetricWrapper`.
+    - Metrics that the model updates itself: they are reported if you list them in `metrics`.
+      Otherwise there is a warning.
+    - Metrics' names: Keras's process-wide numbering is undone: the first `Precision()` is always
+      `precision`. A name of yours changes only if it is one that Keras has just given out.
+    - Frozen layers and other non-trainable weights: the floats that training changes come back as
+      batch statistics do. The others are held once: large ones are read-only arrays that a run's
+      states and checkpoints share.
+    - `Normalization`: it computes with the statistics in the state.
+    - Weights without a gradient: as in Keras: a warning, or an error if that is all of them.
+    - A `tf.Variable` in a layer or metric: Keras 3 does not track it. In a layer it is not trained,
+      with a warning; in a metric it is refused.
+    - Constraints: they are applied after each step of any optimizer, at the clients and at the
+      server.
+    - Float8 layers, and other weights with `overwrite_with_gradient`: with any optimizer, a client
+      sets such a weight to its gradient. The server takes the aggregate of the clients' values,
+      whatever its optimizer. In FedSGD a client's value is the mean over its batches.
+
+    A `LossScaleOptimizer` or a `loss_scale_factor` on the clients scales the loss before the
+    gradient is taken. As `compile` does, a model whose policy is `mixed_float16` gets a
+    `LossScaleOptimizer`, here with either kind of optimizer. The scale starts anew, at 2**15, for
+    each client and round, and a step whose gradients overflow is skipped and halves it. If clients
+    have few batches, choose a scale that fits from the start: `LossScaleOptimizer(optimizer,
+    initial_scale=256.0)`.
+
+    FedSGD takes the first scale of the server's optimizer, or 2**15 for `mixed_float16`. It skips
+    no batch: it takes each gradient with and without the scale, and uses the second if the first
+    overflows. In FedAvg, a loss scale at the server changes nothing.
+
+    A model normally runs as a pure function of its weights. These cannot: stateful recurrent
+    layers; layers that change a trainable weight (`SpectralNormalization`) or a metric of their
+    own; dropout or batch normalisation in a recurrent cell of your own; weights used inside a
+    `tf.function` or a recomputed block; and metrics that are updated inside a `tf.function`, a loop
+    or a branch. fedcore detects them and, as TFF does for every model, calls `model_fn` again to
+    give each client new variables. That is slower, and `model_fn` must build or clone the model.
+    `functional_model_from_keras` refuses them.
+
+    Keras's `LSTM` and `GRU` run in a faster form with the same results, up to rounding. That holds
+    with masks, inside `Bidirectional`, and in your own computations. They keep Keras's loop with
+    recurrent dropout, `unroll=True`, mixed precision, a cell of your own, gates other than the
+    sigmoid, an activation other than tanh, relu, sigmoid or linear, and on a GPU. A `tf.function`
+    keeps the form in which it was first traced. `tf.autodiff.ForwardAccumulator` cannot pass
+    through the faster form, and is refused.
+
+    A layer's random numbers come from its seed and from a fingerprint of the round's weights and
+    the client's batches so far. They differ for each client, step and round, and do not depend on
+    the order in which clients run. So two clients with identical batches, such as one that is drawn
+    twice and not shuffled, draw the same numbers in a round. The `tf.random` functions without
+    `stateless_` in their names keep a position that no state holds, so a run with them does not
+    resume exactly.
+
     Args:
         keras_model: A sequential, functional or subclassed model, not compiled.
         loss: A `keras.losses.Loss`, a function or a name, or a list or mapping with one for each

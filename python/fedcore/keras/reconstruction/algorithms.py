@@ -48,6 +48,10 @@ def build_fed_recon(
 ) -> LearningProcess:
     """FedRecon: each client trains its local weights, then the global ones, and sends only those.
 
+    By default a client with one batch sends nothing, since the stages take turns. With shuffled
+    data, or more than one epoch in a stage, the data goes through `tf.data`, which is slower. Both
+    stages also minimise the model's regularisers, and use its `compute_loss` if it has one.
+
     Args:
         model_fn: A function that builds a new `ReconstructionModel` on each call.
         loss_fn: A function that returns a Keras loss, for both stages.

@@ -62,6 +62,16 @@ def build_fed_buff(
     step takes the mean of `staleness_weight(staleness) * update` over the buffer, where an update's
     staleness is the number of steps since its client started. One that is not finite is left out.
 
+    All updates of one instant are taken before any client starts.
+
+    - Batch statistics: they are never stale: a client moves the server's newest, since changes to
+      old ones would overshoot.
+    - Speed: a client trains when its update is due, so a buffer is one pass. Each client gets its
+      own copy of its weights, so a large Keras `Embedding` costs its whole size, where FedAvg pays
+      only for the rows that are used.
+    - Memory and checkpoints: they hold the trainable weights once for each step from which a client
+      is still running, and 25 bytes for each such client. `max_staleness` bounds those copies.
+
     Args:
         model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
             such as `from_keras_model`'s, or a `FunctionalModel`.

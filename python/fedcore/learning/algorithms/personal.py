@@ -124,7 +124,11 @@ def _of_shared_part(
 
 
 class PersonalProcess:
-    """What FedAvg and FedProx are with `local_weights`. `next` is a Python function."""
+    """What FedAvg and FedProx are with `local_weights`. `next` is a Python function.
+
+    A client that has not trained has the server's first values. FedProx holds a client's own
+    weights near those that it began the round with.
+    """
 
     def __init__(
         self,

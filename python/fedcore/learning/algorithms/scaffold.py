@@ -120,6 +120,10 @@ def build_scaffold(
     changes, over `population`, to `c`. A client without data, or whose update is not finite, keeps
     its control and has no part in the round.
 
+    The clients of a round must be distinct. A cohort from a `ClientData` brings its ids; otherwise
+    give `next` the `client_ids`. `next` is a Python function, so no other computation can call it.
+    A private aggregator is refused.
+
     Args:
         model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
             such as `from_keras_model`'s, or a `FunctionalModel`.

@@ -49,6 +49,15 @@ def build_weighted_fed_avg(
     A client whose update is not finite is left out, with a warning, and a round with no examples
     changes nothing.
 
+    A client that is left out is in no sum, count, vote or metric, behind any aggregator; only a
+    private mean keeps its divisor. Without examples, counts are 0 and ratios such as the loss are
+    NaN. If the aggregate is not finite, the weights and the server optimizer's state stay, and
+    `metrics["finalizer"]["update_non_finite"]` is 1. An endless dataset is a ValueError.
+
+    Behind an aggregator that zeroes or clips, a client's batch statistics are left out, with a
+    warning, if their largest change is over 256 times the median client's, rounded up to 1, 2, 4
+    and so on. With `client_learning_rate_fn`, `set_hparams` does not reach the clients.
+
     Args:
         model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
             such as `from_keras_model`'s, or a `FunctionalModel`.

@@ -21,6 +21,19 @@ class SynchronousRounds(TimedProcess):
     A round asks its whole cohort at once. It closes when `wait_for` clients have reported, at the
     `deadline`, or when no client is left at work. To over-select, draw more than `wait_for`.
 
+    `state.process` is the state of the process inside. Like FedBuff, it adds these metrics:
+
+    - `simulated_seconds`, `simulated_bytes`: the totals since the run began.
+    - `devices/started`, `devices/reported`, `devices/dropped`: how many clients did so in this
+      round.
+    - `devices/late`: how many were stopped, by the close of the round or by `max_staleness`.
+    - `devices/bytes_down`, `devices/bytes_up`: what this round sent to those that started, and got
+      from those that reported.
+    - `devices/staleness`: the mean over FedBuff's buffer.
+
+    Bytes are those of the trainable weights and the batch statistics, with SCAFFOLD's controls and
+    Mime Lite's state and gradients. Give `bytes_per_client` if the process is not a composed one.
+
     Args:
         process: Any whose `next(state, cohort)` gives a state and named metrics.
         devices: One for each client of the data that the cohorts come from.

@@ -40,6 +40,12 @@ def secure_sum_then_finalize(
 ) -> PolymorphicComputation:
     """As `sum_then_finalize`, with secure sums. fedcore simulates them, and gives no privacy.
 
+    A NaN, or a float of `2**64` or more, is an error that names the metric. To clip and round a
+    tensor as a deployment would, give it a range: `metric_value_ranges={"loss": [(-10.0, 10.0),
+    None]}`, in the structure of the unfinalized metrics, bound with `functools.partial`. For
+    `build_fed_eval`, use `SumThenFinalizeFactory(finalizers,
+    inner_summation_factory=SecureSumFactory())`.
+
     Args:
         metric_finalizers: Each metric's finalizer by name, or one function for them all.
         local_unfinalized_metrics_type: Not needed: the type is taken from the call.

@@ -26,6 +26,8 @@ def build_adafactor(
     `u` is `g / sqrt(v)`, where `v` is a moving average of `g**2 + epsilon_1`, factored over the
     last two axes.
 
+    As in TFF its state also holds the full estimate, so it saves no memory.
+
     Args:
         learning_rate: `rate`, or its limit with `relative_step`.
         beta_2_decay: At most 0. Step `t` keeps `1 - t**beta_2_decay` of the average.

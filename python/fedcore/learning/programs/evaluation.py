@@ -36,6 +36,8 @@ class EvaluationManager:
     An evaluation runs one round, and then more until `duration` has passed since its start. Its
     name is like `evaluation_of_train_round_00010`.
 
+    The default `duration` is a day, and `train_model` waits for it.
+
     Args:
         data_source: Where cohorts come from. Each evaluation has an iterator of its own.
         aggregated_metrics_manager: Gets each evaluation's totals, as `model_metrics`, under the

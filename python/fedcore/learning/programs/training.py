@@ -42,6 +42,11 @@ async def train_model(
 ) -> None:
     """Trains in a `FederatedContext`, from the newest checkpoint on, and waits for evaluations.
 
+    Run the same program again after a kill, and both training and the unfinished evaluations carry
+    on. One whose time is up gives its totals without a further round. Changed settings are refused;
+    a changed built-in data source is used from the same round on. An error in an evaluation ends
+    the program.
+
     Args:
         train_process: The algorithm.
         initial_train_state: The state of a new run, in place of `train_process.initialize()`.

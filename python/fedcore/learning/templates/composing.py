@@ -43,6 +43,12 @@ def compose_learning_process(
 ) -> LearningProcess:
     """A process whose round runs the four parts in order. Its metrics are their measurements.
 
+    The parts come from `build_broadcast_process`, `build_model_delta_client_work` or its functional
+    form, a factory's `create`, and `build_apply_optimizer_finalizer`. With these builders, a
+    composed process drops clients, keeps constraints and averages batch statistics as the
+    algorithms do. Client work of your own that wraps theirs must pass on the measurement
+    `statistics`.
+
     Args:
         initial_model_weights_fn: A local computation without parameters that gives the weights.
         model_weights_distributor: Brings the weights to the clients.

@@ -75,6 +75,9 @@ def build_apply_optimizer_finalizer(
     rejection, the weights and the optimizer's state stay as they were.
 
     For PyTorch's or optax's optimizers, give the model in place of `model_weights_type`.
+
+    Without a model, your own optimizer, rule for rejecting or metric finalizer is traced as
+    TensorFlow code if the program has imported TensorFlow, and otherwise runs on NumPy arrays.
     """
     model = model_weights_type if isinstance(model_weights_type, Model) else None
     kind: Any = to_type(model_weights_type) if model is None else model.weights_type

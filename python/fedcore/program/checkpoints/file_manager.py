@@ -34,6 +34,35 @@ class FileProgramStateManager(ResumableStateManager[ProgramStateStructure]):
     State is any nest of arrays, tensors, numbers, strings, None, references to these, and data
     sources' iterators. A model's frozen weights are written once, into `{prefix}frozen/`.
 
+    What is in a state comes back so:
+
+    - `None`, Python's and NumPy's numbers and strings, arrays (bfloat16 and object arrays of
+      strings too), tensors: the same. Quantized tensors, and record dtypes whose `descr` has over
+      9,000 characters, raise `TypeError`.
+    - A `tf.Variable`; a Keras variable: a tensor; an array.
+    - An object with `to_bytes` and `from_bytes`, such as an iterator: what `from_bytes` of its
+      class in `structure` gives.
+    - A `ClientStates`: the same, with however many clients it had.
+    - Mappings, lists, tuples, namedtuples, `Struct`s, attrs and dataclass instances, to 100 levels:
+      the containers of `structure`, in their form. Fields are matched by name, or else by position.
+
+    Dtypes and shapes must be those of `structure`. There, a Python number stands for any scalar of
+    its kind, and `TensorType(np.float32, [None])` for an array of any length. The loop leaves open
+    the sizes that the process's `state_type` does.
+
+    When something goes wrong:
+
+    - A kill or a power cut during `save`: the version is whole or absent. The next `save` removes
+      the temporary file.
+    - A full disk: `OSError`, and the folder is as it was.
+    - A damaged or truncated file: `load` raises `ValueError`. `load_latest` warns and takes the
+      version before. `save` replaces the file.
+    - Every file damaged: `load_latest` raises `ValueError`, unless the only version is 0.
+    - Another structure, dtype or shape: `structure.StructureError`, which lists the paths. No older
+      version is tried.
+    - A newer format version: `ValueError`, which names it. No older version is tried.
+    - A version saved twice; one not saved: `ProgramStateExistsError`; `ProgramStateNotFoundError`.
+
     Args:
         root_dir: The folder, which is made if need be. Other files in it are left alone.
         prefix: The start of the files' names.

@@ -42,6 +42,9 @@ class CSVFileReleaseManager(ReleaseManager[Any, int], earlier_runs.RunAware):
     existing file is continued, without a last row that lacks cells, as after a kill. Another run's
     rows are never lost: the file as it was is kept beside it, as `{file_path}.earlier-1`.
 
+    A row is on the disk before its round's checkpoint is written. Two leaves that would share a
+    name, or a value of more than 100 levels, raise a ValueError.
+
     Args:
         file_path: The file, which is made if need be, with its folder.
         save_mode: `APPEND` rewrites the file only when a new column appears.

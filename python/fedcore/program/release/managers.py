@@ -29,7 +29,15 @@ class ReleaseManager(abc.ABC, Generic[ReleasableStructure, Key]):
 
 
 class ResumableReleaseManager(ReleaseManager[ReleasableStructure, Key]):
-    """A manager whose own progress the training loop saves, and puts back when a run resumes."""
+    """A manager whose own progress the training loop saves, and puts back when a run resumes.
+
+    The loop saves the JSON data of its `get_progress()` with each checkpoint, and calls
+    `resume(releases, progress)` before a run's first release. That needs a `ResumableStateManager`,
+    which `FileProgramStateManager` is. Yours becomes one by storing what `set_notes(notes)` gives
+    it with each state, and giving it back from `get_notes()` after a load. With any other state
+    manager, `progress` is None. A plain `ReleaseManager` gets the keys since the last checkpoint
+    again.
+    """
 
     def get_progress(self) -> JsonData:
         """What `resume` needs to carry on from here. It is saved with each checkpoint."""

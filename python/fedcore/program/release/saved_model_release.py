@@ -29,6 +29,8 @@ class SavedModelFileReleaseManager(ReleaseManager[ReleasableStructure, Key]):
     One that another manager wrote there is kept beside it, with the ending `.earlier-1`.
     `tf.saved_model.load(folder)()` gives the value too, as tensors.
 
+    `get_value` also reads those that TFF wrote.
+
     Args:
         root_dir: The folder, which is made if need be.
         prefix: The start of the names of the folders in it.

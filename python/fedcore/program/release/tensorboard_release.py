@@ -21,6 +21,9 @@ class TensorBoardReleaseManager(ResumableReleaseManager[Any, int], earlier_runs.
     TensorBoard that is already running. Another run's values are never lost: their files are kept
     whole in a folder such as `earlier-1`, which TensorBoard shows as a run of its own.
 
+    Scalars are float32, a histogram has an array's finite values, and a key must fit `int64`. A cut
+    or damaged record stays in its event file, and each run writes to a new one.
+
     Raises:
         ImportError: If the `tensorboard` extra is not installed.
     """

@@ -118,7 +118,12 @@ class GroupingReleaseManager(_Wrapper[ReleasableStructure, Key]):
 
 
 class PeriodicReleaseManager(_Wrapper[ReleasableStructure, Key]):
-    """Passes on every `periodicity`th value or, given a timedelta, one each time it has gone by."""
+    """Passes on every `periodicity`th value or, given a timedelta, one each time it has gone by.
+
+    The periodic and delayed wrappers count values, not keys, and the loop restores their counts
+    when it resumes. With a state manager that keeps no notes it works them out from the round's
+    number, which is off for a wrapper behind a filter that drops whole rounds.
+    """
 
     def __init__(
         self,

@@ -70,6 +70,11 @@ class ClientIdDataSourceIterator(SampledIterator):
 class ClientIdDataSource(SampledSource):
     """Draws cohorts of client ids, uniformly.
 
+    It loads no TensorFlow, and copies the list. The exception is a `Sequence` class of your own
+    with more than 1,000,000 ids, which is read, and checked, only where it is selected. A `range`'s
+    length and ids must fit `int64`. An iterator stores up to 100,000,000 string ids, and a `range`
+    in a few bytes.
+
     Args:
         client_ids: A sequence or array of strings, of type `{str}@CLIENTS`. Or a `range` of any
             length, which is never expanded and gives integers, of type `{int64}@CLIENTS`.

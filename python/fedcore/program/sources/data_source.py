@@ -30,7 +30,13 @@ class FederatedDataSourceIterator(abc.ABC):
 
 
 class FederatedDataSource(abc.ABC):
-    """A population of clients from which cohorts are drawn."""
+    """A population of clients from which cohorts are drawn.
+
+    A source of your own defines `federated_type` and `iterator`, and optionally the selection
+    functions. In fedcore's sources, rounds are independent, and `k` runs from 0 to 100,000,000.
+    With a seed, every iterator gives its rounds 0, 1, 2 and so on. Without one, the source and each
+    iterator draw their own, and show it as `seed`: log it to repeat the run.
+    """
 
     @property
     @abc.abstractmethod

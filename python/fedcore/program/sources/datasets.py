@@ -39,6 +39,22 @@ class DatasetDataSourceIterator(SampledIterator):
     def to_bytes(self) -> bytes:
         """Returns the datasets' definitions, with their tensors, and the position in the stream.
 
+        The bytes open in any process. A dataset is stored as its graph, which is a program: load
+        only bytes that you trust. After `from_bytes`, a dataset with:
+
+        - `shuffle`: still shuffles. With a seed it starts again from its first pass; without one
+          its order is new, even with `reshuffle_each_iteration=False`.
+        - `cache()`: starts with an empty cache.
+        - A captured variable: uses the value that it had at `to_bytes`.
+        - Files: reads the same paths. Their contents are not stored.
+        - `from_generator`, `tf.py_function`, `tf.numpy_function`, or over 2 GiB of tensors:
+          `to_bytes` raises a `ValueError` that names the client. Use a seed and `selection_fn`
+          instead.
+
+        Elements keep their structure, with dense, ragged and sparse tensors. A namedtuple or attrs
+        class of yours is used again if the reading process has defined it. Nothing is imported to
+        find it: a namedtuple with the same name and fields stands in.
+
         Raises:
             ValueError: If a dataset cannot be stored, such as one that calls Python code.
         """
@@ -97,6 +113,9 @@ class DatasetDataSourceIterator(SampledIterator):
 
 class DatasetDataSource(SampledSource):
     """Draws cohorts of datasets, uniformly.
+
+    It reads its datasets' steps once, so its rounds are as fast as those of array-backed clients.
+    The seed chooses clients only: a dataset's own `shuffle` has its own.
 
     Args:
         datasets: One `tf.data.Dataset` for each client, all with the same `element_spec`.

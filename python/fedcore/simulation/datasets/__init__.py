@@ -1,4 +1,13 @@
-"""Federated data sets: your own (docs/client-data.md) and the standard ones."""
+"""Federated data sets: your own (docs/client-data.md) and the standard ones.
+
+A download shows its progress, and enters the cache only when it is whole. One that was cut starts
+again from the beginning. Several threads or processes may download and load the same data set at
+once. A database may also be put into the cache by hand, packed as `.lzma` or unpacked.
+
+EMNIST and CIFAR-100 are read from a memory-mapped copy, which is built again if the database
+changes; in a folder that cannot be written, each run builds a temporary one and warns. Shakespeare
+is read into memory, and Stack Overflow a client at a time.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -31,6 +31,28 @@ class ClientData(abc.ABC):
 
     Make one with `from_arrays`, `from_dataframe`, `from_dataset` or `from_clients_and_tf_fn`. A
     subclass defines `client_ids`, `serializable_dataset_fn` and `element_type_structure`.
+
+    Ids are treated so:
+
+    - Integers of up to 64 bits, or strings; plain, nullable or categorical: kept as they are: `"1"`
+      and `"01"` are two clients, and so are `"al"` and `"Al"`.
+    - Two that differ only by outer spaces or Unicode form (NFKC): `ValueError`, in every kind of
+      `ClientData` and among a partitioner's labels.
+    - Floats that are whole numbers: integers. Those large enough to have been rounded (2^53 for
+      float64) are refused.
+    - Bytes: decoded as UTF-8.
+    - `None`, NaN, `pd.NA`, masked entries, empty or blank strings: `ValueError`.
+    - Strings mixed with integers; fractions, booleans, dates: refused. Convert them with
+      `.astype(str)`.
+
+    A client's dataset from data in memory is a `tf.data.Dataset` that only notes the common steps,
+    so it costs microseconds to make. Its `map` and `filter` run your function once, as TensorFlow
+    does, and reuse the last trace if the function asked for the same ops. A function that has
+    control flow on tensors, calls `set_shape` or calls Python is traced each time, which takes
+    milliseconds.
+
+    The seeds of `datasets`, `create_tf_dataset_from_all_clients` and `train_test_client_split` are
+    32-bit integers or sequences of them, and give TFF's orders and splits.
     """
 
     @property
@@ -51,6 +73,25 @@ class ClientData(abc.ABC):
     @classmethod
     def from_arrays(cls, arrays: Any, client_ids: Any) -> "ClientData":
         """Clients that own the rows of some arrays, which are neither copied nor reordered.
+
+        The nest may have 99 levels. As in `tf.data`, a list holds rows and not fields. A dataclass
+        or structured array gives an `OrderedDict`. Rows are matched by position, never by a pandas
+        index. A lazy array has the dtype that its first row is read in, and an HDF5 file may be
+        closed. Rows of unequal length are padded in each batch, with zeros or empty strings.
+        Columns become tensors so:
+
+        - Numbers and booleans; plain, nullable or categorical: the same dtype: float64 stays
+          float64. NaN is kept, unless the column is named as a feature, label or weight, or is a
+          vector `y` in the arrays `(x, y)` or `{"x": x, "y": y}`.
+        - Strings: UTF-8 `tf.string`. Numbers that are strings only because of a mark such as `?` or
+          `#N/A` are refused; give such text as categories or bytes. Codes such as `007` are text.
+        - A Python list: as in TensorFlow: int32 and float32, or 64 bits where the values need them.
+        - An object column of numbers: int64 or float64.
+        - Lists, arrays, images or Arrow's tensors in each cell: their shape, with an unknown size
+          where they differ.
+        - Missing integers, booleans or strings; any null of Arrow's or Polars': `ValueError`.
+        - Dates, durations, other objects, mixed kinds, cells of differing ranks: refused. Convert
+          or drop the column.
 
         Args:
             arrays: An array or tensor of any library, or a nest of dicts and tuples of them, with
@@ -88,6 +129,11 @@ class ClientData(abc.ABC):
     ) -> "ClientData":
         """Clients that own the rows of a data frame.
 
+        Values are read as by `from_arrays`. Integer column names become strings, and a column with
+        neither a name nor values is left out. A `Dataset` gives what indexing it gives, with its
+        format, its transform and its decoded images, and is read into memory. For a random
+        transform, use `from_dataset`.
+
         Args:
             frame: A pandas or Polars frame, an Arrow table or a Hugging Face `Dataset`. All but the
                 first need the extra `arrow`.
@@ -124,6 +170,9 @@ class ClientData(abc.ABC):
 
         Random transforms draw anew for each epoch of each round, and the source's seed fixes what
         they draw from the global generators of `torch`, `numpy.random` and `random`.
+
+        Rows are read on one thread at a time, and batched as a `DataLoader` collates them. The
+        first item is read a few times at the start.
 
         Args:
             dataset: Anything with `__len__` and `__getitem__`, such as a `torch.utils.data.Dataset`
@@ -173,7 +222,10 @@ class ClientData(abc.ABC):
 
     @functools.cached_property
     def dataset_computation(self) -> Any:
-        """A computation from a client's id to its dataset."""
+        """A computation from a client's id to its dataset.
+
+        For array-backed data it calls back into Python, so it works only in this process.
+        """
         from fedcore.tensorflow import computation
 
         def dataset_computation(client_id: Any) -> Any:
@@ -207,6 +259,8 @@ class ClientData(abc.ABC):
         """Returns the same clients, with `preprocess_fn` applied to each one's dataset.
 
         A data source calls it once for a whole cohort, unless it reads its dataset or its length.
+
+        What it reads from Python, or draws from NumPy, is the same for all the cohort's clients.
         """
         check_function("preprocess_fn", preprocess_fn)
         return _Preprocessed(self, preprocess_fn)
@@ -262,6 +316,17 @@ class ClientData(abc.ABC):
 
         A selected client has `dataset.shuffle(all of it).batch(batch_size).repeat(epochs)`. Data
         from arrays or a frame goes to the runtime with no `tf.data` object for any client.
+
+        No batch spans two epochs. Data that is not array-backed shuffles in another order.
+        `list(cohort)` gives the same results as the cohort, up to rounding, and costs some
+        microseconds for each client. So does a cohort that you change in place as a list, which
+        loses its `client_ids`.
+
+        An iterator's `to_bytes` gives a few hundred bytes, with no examples. To resume, build the
+        data again and call `from_bytes` on any iterator over it. The seed, `replace`, `batch_size`,
+        `epochs`, `shuffle` and `max_batches` come from the bytes. Data with other client ids, or
+        array-backed data with other numbers of rows, raises `ValueError`. Changed values are not
+        detected.
 
         Args:
             batch_size: The most examples in a batch. None leaves the elements as they are.

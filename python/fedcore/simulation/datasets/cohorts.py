@@ -82,6 +82,9 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
         Each array is `[clients, length, batch_size, ...]`, with zeros where the boolean mask
         `[clients, length, batch_size]` is false. Without batches they have no `batch_size` axis.
 
+        If a few clients are very large, set the source's `max_batches`. More than 16 GiB is
+        refused.
+
         Args:
             length: The elements for each client, at least as many as any has. By default it is the
                 most that any client of the data set has, and so the same for all its cohorts.

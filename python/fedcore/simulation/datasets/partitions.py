@@ -54,6 +54,8 @@ def dirichlet_partition(
     A small `alpha` gives each label to few clients, and a large one approaches a uniform deal. A
     client that is left with nothing then takes one random row from those that have several.
 
+    Each distinct label is a class, so put a continuous target into bins first.
+
     Args:
         labels: Each row's class: a number, boolean or string.
         num_clients: At most the number of rows.

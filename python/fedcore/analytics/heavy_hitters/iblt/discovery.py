@@ -65,6 +65,10 @@ def build_iblt_computation(
 ) -> Computation:
     """Builds a round in which the server counts strings from only the sum of clients' tables.
 
+    Tables are filled and summed a chunk of clients at a time, so memory does not grow with the
+    cohort. Array-backed clients are the fastest. A string may be cut in the middle of a character,
+    and `max_words_per_user` must be at least `batch_size`.
+
     Args:
         string_max_bytes: If given, a longer string is cut to this length, and counted with all that
             begin the same. Otherwise a string of more than 10 bytes is a ValueError.

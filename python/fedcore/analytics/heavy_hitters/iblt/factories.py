@@ -47,6 +47,9 @@ class IbltFactory(UnweightedAggregationFactory):
     Each client has a sequence of `OrderedDict(key=string, value=int64 vector)`. The result has
     `output_strings`, `string_values` and `num_not_decoded`.
 
+    A cell past int64 is an OverflowError. A factory that has local code, such as
+    `SecureSumFactory`, has the tables filled one client at a time, which is slower.
+
     Args:
         capacity: How many distinct keys all the clients may have. With more, most are lost.
         string_max_bytes: A longer key is a ValueError.
