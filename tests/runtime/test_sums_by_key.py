@@ -60,3 +60,11 @@ def test_a_key_out_of_range_names_its_client(key, shape):
 def test_keys_are_integer_scalars():
     with pytest.raises(TypeError, match="argument keys: expected an integer scalar, found float32"):
         by_key(np.float32, 2, np.float32)
+
+
+def test_small_and_large_integers_of_either_sign_in_several_chunks():
+    rng = np.random.default_rng(0)
+    values, keys = rng.integers(-9, 9, (600_000, 2)), rng.integers(0, 3, 600_000, np.int32)
+    values[-50:] = rng.integers(-(2**55), 2**55, (50, 2))
+    found = by_key(tff.TensorType(np.int64, [2]), 3)(values, keys)
+    np.testing.assert_array_equal(found, [values[keys == key].sum(0) for key in range(3)])

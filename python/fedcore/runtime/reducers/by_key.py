@@ -27,37 +27,42 @@ class SumByKey(Reducer[Array]):
     def __init__(self, result: TensorType, field: str) -> None:
         self._dtype, self._shape, self._field = result.dtype, known_shape(result), field
         self._is_integer = tensors.is_integer(result.dtype)
-        # The halves of a 64-bit integer are added apart, as are the parts of a complex number.
-        is_split = result.dtype.kind == "c" or (self._is_integer and result.dtype.itemsize == 8)
-        self._parts = 1 + is_split
-        self._width = math.prod(self._shape[1:]) * self._parts
+        # The low and the high halves of 64-bit integers are added in two tables.
+        self._tables = 1 + (self._is_integer and result.dtype.itemsize == 8)
+        self._width = math.prod(self._shape[1:]) * (1 + (result.dtype.kind == "c"))
 
     def start(self, parameters: Sequence[Buffer]) -> Array:
-        return np.zeros(self._shape[0] * self._width, np.int64 if self._is_integer else np.float64)
+        return np.zeros(
+            (self._tables, self._shape[0] * self._width),
+            np.int64 if self._is_integer else np.float64,
+        )
 
     def digest(self, parameters: Sequence[Buffer], members: Sequence[Column], first: int) -> Any:
         values, keys = (np.require(x.stacked(), requirements="CA").ravel() for x in members)
         if self._dtype.kind == "c":
             values = values.view(values.real.dtype)
-        elif self._parts == 2:
-            values = np.stack([values >> 32, values & 0xFFFF_FFFF], -1).astype(np.int64).ravel()
+        elif self._tables == 2:
+            is_small = values.min(initial=0) > -(2**32) and values.max(initial=0) < 2**32
+            halves = [values] if is_small else [values & 0xFFFF_FFFF, values >> 32]
+            return keys, [half.view(np.int64) for half in halves]
         elif values.dtype not in (np.float32, np.float64, np.int32):
             values = values.astype(np.int64 if self._is_integer else np.float32)
-        return keys, values
+        return keys, [values]
 
     def absorb(
         self,
         parameters: Sequence[Buffer],
         state: Array,
-        digest: tuple[Array, Array],
+        digest: tuple[Array, list[Array]],
         clients: range,
         plain: bool,
     ) -> Array:
-        keys, values = digest
+        keys, parts = digest
         places = keys if keys.dtype == np.int32 else keys.astype(np.int64, copy=False)
-        if (bad := _core.add_by_key(places, values, self._width, state)) is not None:
-            where = Where(f"{_NAME}, argument keys").at_client(clients[bad])
-            raise checks.invalid(where, f"a key from 0 to {self._shape[0] - 1:,}", keys[bad])
+        for values, table in zip(parts, state, strict=False):
+            if (bad := _core.add_by_key(places, values, self._width, table)) is not None:
+                where = Where(f"{_NAME}, argument keys").at_client(clients[bad])
+                raise checks.invalid(where, f"a key from 0 to {self._shape[0] - 1:,}", keys[bad])
         return state
 
     def merge(self, parameters: Sequence[Buffer], earlier: Array, later: Array) -> Array:
@@ -73,12 +78,12 @@ class SumByKey(Reducer[Array]):
             return [state.astype(self._dtype, copy=False).reshape(self._shape)]
 
     def _exact(self, state: Array) -> Array:
-        limits, checked, shift = np.iinfo(self._dtype), state, 32 * (self._parts - 1)
+        limits, checked, shift = np.iinfo(self._dtype), state[0], 32 * (self._tables - 1)
         if shift:
-            checked = state[::2] + (state[1::2] >> shift)
-            state = (checked << shift) | (state[1::2] & 0xFFFF_FFFF)
+            checked = state[1] + (state[0] >> shift)
+            state = (checked << shift) | (state[0] & 0xFFFF_FFFF)
         is_out = (checked < limits.min >> shift) | (checked > limits.max >> shift)
         for place in np.flatnonzero(is_out)[:1]:
-            what = f"{self._field} for the key {place * self._parts // self._width}"
+            what = f"{self._field} for the key {place // self._width}"
             raise OverflowError(overflow_message(_NAME, what, self._dtype))
         return state
