@@ -98,8 +98,16 @@ def test_a_secure_sum_releases_nothing_of_too_few(make, dtype, sent):
     process = make(min_clients=3, measure_bytes=True).create(tff.TensorType(dtype, [10]))
     with tff.framework.get_context_stack().install(tff.backends.test.local_context()):
         output = process.next(process.initialize(), np.ones((3, 10), dtype))
-        with pytest.raises(ValueError, match="expected 3 clients, its min_clients, found 2"):
+        with pytest.raises(
+            ValueError, match="expected 3 distinct clients, its min_clients, found 2"
+        ):
             process.next(process.initialize(), np.ones((2, 10), dtype))
     np.testing.assert_allclose(output.result, 3, 1e-6)
     assert output.measurements["client_bytes"] == sent
     assert output.measurements["uncompressed_client_bytes"] == 40
+
+
+def test_single_precision_noise_goes_with_half_precision():
+    factory = agg.transforming_factory(lambda x, _: x + np.ones(2, np.float32), agg.SumFactory())
+    process = factory.create(tff.TensorType(np.float16, [2]))
+    assert process.next(process.initialize(), np.ones((2, 2), np.float16)).result.tolist() == [4, 4]

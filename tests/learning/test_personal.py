@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 
 import fedcore as tff
@@ -157,3 +158,66 @@ def test_a_round_with_too_few_survivors_is_skipped(algorithm):
         assert repr(state) == repr(first)
         state, metrics = process.next(state, data.cohort(["user 3", "user 1", "user 2"]))
         assert metrics["skipped"] == 0 and as_vector(process.get_model_weights(state)).any()
+
+
+def test_a_client_that_is_drawn_twice_is_one_survivor():
+    secure = tff.learning.secure_aggregator(min_clients=3)
+    process = algorithms.build_weighted_fed_avg(in_torch, SGD, model_aggregator=secure)
+    with tff.framework.get_context_stack().install(tff.backends.test.local_context()):
+        with pytest.warns(RuntimeWarning, match="min_clients, found 2"):
+            state, _ = process.next(process.initialize(), source().cohort(COHORTS[0][:2]) * 2)
+        assert not as_vector(process.get_model_weights(state)).any()
+        assert process.next(state, source().cohort(COHORTS[0][:3]) * 2).metrics["skipped"] == 0
+
+
+def test_patience_does_not_count_a_skipped_round():
+    secure = tff.learning.secure_aggregator(min_clients=3)
+    process = algorithms.build_weighted_fed_avg(in_torch, SGD, model_aggregator=secure)
+    context, skipped = tff.backends.test.local_context(), []
+    with tff.framework.get_context_stack().install(context), pytest.warns(RuntimeWarning):
+        tff.simulation.run_training_process(
+            process,
+            lambda n: source().cohort(COHORTS[0][: 2 + n % 2]),
+            3,
+            metrics_managers=[lambda metrics, _: skipped.append(metrics["skipped"])],
+            stop_when=tff.simulation.Patience("client_work/train/loss", "min", 1),
+        )
+    assert skipped == [0, 1, 0]
+
+
+def test_a_dataset_has_its_index_in_its_source_for_an_id():
+    seen = set()
+    watching = tff.aggregators.transforming_factory(lambda x, i: seen.add(i) or x)
+    process = algorithms.build_weighted_fed_avg(in_torch, SGD, model_aggregator=watching)
+    datasets = [tf.data.Dataset.from_tensor_slices((X[:n], Y[:n])).batch(2) for n in range(1, 5)]
+    with pytest.raises(ValueError, match="expected a cohort whose clients have ids"):
+        process.next(process.initialize(), datasets[2:])
+    tff.program.DatasetDataSource(datasets)
+    process.next(process.initialize(), [datasets[3], datasets[2].take(1)])
+    assert seen == {2, 3}
+    tff.program.DatasetDataSource(datasets[1:])
+    with pytest.raises(ValueError, match="expected a cohort whose clients have ids"):
+        process.next(process.initialize(), datasets[2:])
+
+
+@pytest.mark.parametrize(
+    ("framework", "path"), [("Keras", [0]), ("PyTorch", ["weight"]), ("JAX", ["line", "kernel"])]
+)
+def test_personal_rounds_on_devices_send_the_shared_part_in_its_own_form(framework, path):
+    sent = []
+    watching = tff.aggregators.transforming_factory(lambda x, _: sent.append(x) or x)
+    personal = algorithms.build_weighted_fed_avg(
+        MODELS[framework], SGD, model_aggregator=watching, local_weights=lambda x: "bias" in x
+    )
+    process = tff.simulation.SynchronousRounds(personal, tff.simulation.Devices(1.0))
+    cohort = source().cohort(["user 3"])
+    state, want = process.next(process.initialize(), cohort).state, descended(np.zeros(3), "user 3")
+    (update,) = sent
+    for key in path:
+        assert len(update) == 1
+        update = update[key]
+    np.testing.assert_allclose(update.ravel(), -want[:2], 1e-4)
+    np.testing.assert_allclose(as_vector(process.get_client_weights(state, "user 3")), want, 1e-4)
+    errors = (X @ want[:2] + want[2] - Y[:, 0])[IDS == "user 3"] ** 2
+    found = process.evaluate(state, cohort, per_client=True)["loss"]
+    np.testing.assert_allclose(found, [errors.mean()], 1e-3)

@@ -41,13 +41,15 @@ def transforming_factory(
     """Aggregates `client_fn(value, client_id)` in place of each client's value.
 
     As a learning algorithm's `model_aggregator`, it changes the updates, which are how far each
-    trainable weight fell. Behind a TensorFlow map, all the cohort's values are held at once.
+    trainable weight fell. It does not see what travels beside them: metrics, batch statistics and
+    SCAFFOLD's controls. Behind a TensorFlow map, all the cohort's values are held at once.
 
     Args:
         client_fn: Plain Python, from the client's own copy of the value, in NumPy, to one of the
-            same shapes. The id is that of the cohort's data set, or else the client's place in
-            the call. If it has a third parameter, that gets a `np.random.Generator` of this client
-            and round. Several threads may call it at once.
+            same shapes. The id is the client's in its `ClientData`, or its index in its
+            `DatasetDataSource`. Other datasets are refused. In a call without datasets it is the
+            client's place. A third parameter gets a `np.random.Generator` of this client and
+            round. Several threads may call it at once.
         inner_agg_factory: Aggregates the results; by default, a `MeanFactory`.
         seed: Makes the generators repeat from run to run, and after a resume.
 
@@ -137,7 +139,8 @@ class _Transforming:
 
 
 def _fitted(value: Any, kind: TensorType, where: Where) -> Any:
-    """A copy. NumPy's noise is in float64, whatever it is added to."""
-    if getattr(value, "dtype", None) == np.float64 and tensors.is_floating(kind.dtype):
+    """A copy. NumPy's noise is in single or double precision, whatever it is added to."""
+    is_wide = isinstance(value, np.ndarray | np.generic) and value.dtype in (np.float32, np.float64)
+    if is_wide and tensors.is_floating(kind.dtype):
         value = value.astype(kind.dtype)
     return np.array(arrays.to_array(value, kind, where))

@@ -112,6 +112,7 @@ class ExecutionContext(SyncContext):
         places = repeats.leave_out(plan, arguments) if plan.counts_clients_once else None
         clients = self._default_clients if arguments.clients is None else arguments.clients
         values = plan.bind(arguments, clients) | repeats.spelt_ids(plan, arguments, clients)
+        values |= repeats.first_places(plan, arguments, clients)
         _freeze(plan, values)
         for item, spent in zip(plan.order, plan.spent, strict=True):
             _hold_inputs(item, values, plan)

@@ -1,4 +1,4 @@
-"""Tells clients apart, so that one that is given twice to a private round counts once."""
+"""Tells clients apart: for their ids, and so that one that is given twice can count once."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,18 +6,41 @@ from typing import Any
 
 import numpy as np
 
-from fedcore import _providers
+from fedcore import _providers, checks
 from fedcore.runtime.plan.plans import Plan
 from fedcore.runtime.plan.steps import Apply, Slot
 from fedcore.runtime.sequences.numpy_datasets import NumpyDataset
 from fedcore.runtime.values.arguments import Arguments
-from fedcore.runtime.values.columns import CLIENT_MARK, DATA_MARK, Cohort, TensorColumn
+from fedcore.runtime.values.columns import CLIENT_MARK, DATA_MARK, INDEX_MARK, Cohort, TensorColumn
 from fedcore.runtime.warning import warn_at_caller
 from fedcore.types import SequenceType, TensorType, tensors
 
 
 def leave_out(plan: Plan, arguments: Arguments) -> list[int] | None:
     """Keeps each client's first place. If any had more, gives each old place's new one."""
+    if (found := _distinct(plan, arguments)) is None:
+        return None
+    kept, places = found
+    warn_at_caller(
+        f"A private round was given the same client more than once, and counts it once "
+        f"({len(places) - len(kept)} of its {len(places)} clients are repeats). For full cohorts, "
+        "use `poisson_selection_fn`, or give the data source `replace=False`."
+    )
+    arguments.keep_clients(kept)
+    return places
+
+
+def first_places(plan: Plan, arguments: Arguments, clients: int) -> dict[Slot, Any]:
+    """What a quorum counts: 1 at each client's first place, and 0 at its others."""
+    if (slot := plan.first_places) is None:
+        return {}
+    found, flags = _distinct(plan, arguments), np.zeros(clients, np.int64)
+    flags[slice(None) if found is None else found[0]] = 1
+    return {slot: TensorColumn(slot.tensor_type, flags)}
+
+
+def _distinct(plan: Plan, arguments: Arguments) -> tuple[list[int], list[int]] | None:
+    """Each client's first place, and which of those each place has. None without repeats."""
     rosters = list(map(identities, arguments.cohorts))
     if not rosters and (ids := _id_slots(plan)):
         rosters = [found for slot, found in _scalars(plan, arguments) if slot in ids]
@@ -42,13 +65,7 @@ def leave_out(plan: Plan, arguments: Arguments) -> list[int] | None:
         if places[-1] == len(kept):
             kept.append(client)
             seen.update(dict.fromkeys(keys, places[-1]))
-    warn_at_caller(
-        f"A private round was given the same client more than once, and counts it once "
-        f"({len(places) - len(kept)} of its {len(places)} clients are repeats). For full cohorts, "
-        "use `poisson_selection_fn`, or give the data source `replace=False`."
-    )
-    arguments.keep_clients(kept)
-    return places
+    return kept, places
 
 
 def _refuse_namesakes(cohort: Sequence[Any]) -> None:
@@ -61,7 +78,7 @@ def _refuse_namesakes(cohort: Sequence[Any]) -> None:
             first, known = seen.setdefault(name, (place, data))
             if known is not data:
                 raise ValueError(
-                    f"Clients {first} and {place} of a private round have the id {name!r}, in two "
+                    f"Clients {first} and {place} of a round have the id {name!r}, in two "
                     "`ClientData`. If they are two people, give them different ids. If they are "
                     "one, put that person's rows in one `ClientData`."
                 )
@@ -136,7 +153,7 @@ def spelt_ids(plan: Plan, arguments: Arguments, clients: int) -> dict[Slot, Any]
     """The values of `federated_client_ids`."""
     if not plan.client_ids:
         return {}
-    ids = client_ids(plan, arguments) or range(clients)
+    ids = client_ids(plan, arguments) or _indices(arguments, clients)
     spelt = [json.dumps(each).encode() for each in ids[:clients]]
     edges = np.cumsum([0, *map(len, spelt)], dtype=np.int64)
     spans, text = plan.client_ids
@@ -144,3 +161,20 @@ def spelt_ids(plan: Plan, arguments: Arguments, clients: int) -> dict[Slot, Any]
         spans: TensorColumn(spans.tensor_type, np.stack([edges[:-1], edges[1:]], axis=1)),
         text: np.frombuffer(b"".join(spelt), np.uint8),
     }
+
+
+def _indices(arguments: Arguments, clients: int) -> Sequence[object]:
+    """A place will do for plain values. Datasets are mostly a sample, in which it is nobody's."""
+    if not clients or not (arguments.cohorts or arguments.listed):
+        return range(clients)
+    for cohort in arguments.cohorts:
+        found = [_mark_of(dataset, INDEX_MARK) for dataset in cohort]
+        if all(isinstance(index, int) for index in found):
+            return found
+    raise checks.invalid(
+        "transforming_factory",
+        "a cohort whose clients have ids",
+        "datasets without them",
+        "Take them from a ClientData, or list each once in one `program.DatasetDataSource`, whose "
+        "indices then serve.",
+    )

@@ -1,5 +1,6 @@
 """A round's metrics as the user's own functions and rules see them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -61,7 +62,12 @@ def check_goal(metric: object, mode: object) -> None:
 
 
 def score(metrics: Mapping[str, Any], metric: str, mode: Mode) -> float:
-    """The metric, with the sign that makes more better. NaN is never better."""
+    """The metric, with the sign that makes more better. NaN is never better.
+
+    A skipped round has no value of its training's metrics.
+    """
     if np.ndim(value := metrics[metric]) or isinstance(value, str | bytes):
         raise checks.mismatch(f"The metric {metric}", "a number", checks.brief(value))
+    if math.isnan(value) and "skipped" in metrics and np.array_equal(metrics["skipped"], 1):
+        raise NotThisRoundError(metric)
     return float(value) if mode == "max" else -float(value)

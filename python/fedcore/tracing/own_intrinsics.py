@@ -83,8 +83,8 @@ def federated_gather(value: object) -> Value:
 def federated_client_ids(value: object) -> Value:
     """For the clients of `value`: the start and stop of each one's id in a text, and that text.
 
-    An id is in JSON, as bytes that any library can hold. It is the place in the call if the call's
-    data has no ids.
+    An id is in JSON, as bytes that any library can hold. It is the place in the call if the call
+    has no datasets.
     """
     call = Operands("federated_client_ids")
     kind = StructType.unnamed(TensorType(np.int64, [2]), TensorType(np.uint8, [None]))
@@ -92,7 +92,7 @@ def federated_client_ids(value: object) -> Value:
 
 
 def federated_quorum(value: object, min_clients: int) -> None:
-    """If `value` has fewer clients the call raises, unless `federated_unless_short` follows."""
+    """With fewer distinct clients the call raises, unless `federated_unless_short` follows."""
     call = Operands("federated_quorum")
     least = call.unplaced(np.array(min_clients, np.int64), "min_clients")
     call.emit(at_server(StructType([])), call.placed(value, "value", CLIENTS), least)

@@ -92,7 +92,7 @@ class PersonalClients(Clients):
         )
         flat: Any = dict(enumerate(structure.flatten(result.update)))
         flat.update(zip((split.trainable_count + x for x in self._kept), fallen, strict=True))
-        parts = split.named(flat, split.shared), split.named(flat, split.local)
+        parts = split.shared_part(flat), split.named(flat, split.local)
         return ClientResult(parts, result.update_weight), report, is_dropped
 
 
@@ -100,17 +100,17 @@ def _of_shared_part(
     model: Model, split: Split, factory: WeightedAggregationFactory | None
 ) -> AggregationProcess:
     """`factory` sees only the shared part. The aggregate has zeros for the rest."""
-    shared, local = (to_type(split.named(split.kinds, x)) for x in (split.shared, split.local))
+    shared = to_type(split.shared_part(split.kinds))
+    local = to_type(split.named(split.kinds, split.local))
     inner = assembly.aggregation_of(model, factory, "model_aggregator", shared)
     kind = model.weights_type.trainable
 
     @formula(shared)
     def with_zeros(aggregate: Any) -> Any:
         kinds = enumerate(split.kinds[: split.trainable_count])
-        flat = [
-            aggregate[f"weight_{i}"] if i in split.shared else xp.zeros(x.shape, x.dtype)
-            for i, x in kinds
-        ]
+        both = (nested.flatten(nest, shared) for nest in (split.shared_places, aggregate))
+        found = dict(zip(*both, strict=True))
+        flat = [found[i] if i in found else xp.zeros(x.shape, x.dtype) for i, x in kinds]
         return structure.pack_sequence_as(nested.pack(kind, nests.leaf_types(kind)), flat)
 
     def one_round(state: Value, parts: Value, weight: Value) -> MeasuredProcessOutput:

@@ -78,6 +78,19 @@ class SynchronousRounds(TimedProcess):
         output = self._output(clock, clock.seconds + seconds, trained, turnout)
         return self._telling_nothing(output, clock) if any(heard) else output
 
+    def get_client_weights(self, state: TimedState, client_id: object) -> Any:
+        """As that of a process with `local_weights`."""
+        return self._personal("get_client_weights")(self._inner(state), client_id)
+
+    def evaluate(self, state: TimedState, cohort: Any, *args: Any, **options: Any) -> Any:
+        """As that of a process with `local_weights`. All take part, and no time passes."""
+        return self._personal("evaluate")(self._inner(state), cohort, *args, **options)
+
+    def _personal(self, name: str) -> Any:
+        if not hasattr(self._process, name):
+            raise checks.mismatch(name, "a process with local_weights", checks.brief(self._process))
+        return getattr(self._process, name)
+
     def _attendance(self, cohort: Any, round_number: int) -> tuple[Array, float, Turnout]:
         """The places in the cohort of those that report in time, and how long the round takes."""
         if not hasattr(cohort, "_among_population"):

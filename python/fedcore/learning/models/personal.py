@@ -10,7 +10,7 @@ from fedcore import checks, structure
 from fedcore.arrays import Tensor, xp
 from fedcore.learning.model import Model
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.types import nests
+from fedcore.types import containers, nests
 
 # From a weight's path, such as `dense/kernel`, to whether it stays at the clients.
 LocalWeights = Callable[[str], object]
@@ -37,12 +37,18 @@ class Split:
         changing = [*range(count), *(count + place for place in model.statistics)]
         self.local = [place for place in changing if is_local(paths[place])]
         self.shared = sorted(set(range(count)).difference(self.local))
+        places = structure.pack_sequence_as(template.trainable, list(range(count)))
+        # The trainable weights' nest, with their places for leaves and without the local ones.
+        self.shared_places = _among(places, set(self.shared))
         if not self.local:
             expected = f"a function that chooses some of {[paths[place] for place in changing]}"
             raise checks.invalid("local_weights", expected, "none chosen")
 
     def named(self, flat: Sequence[Any], places: Sequence[int]) -> dict[str, Any]:
         return collections.OrderedDict((f"weight_{place}", flat[place]) for place in places)
+
+    def shared_part(self, flat: Any) -> Any:
+        return structure.map_structure(flat.__getitem__, self.shared_places)
 
     def untrained(self) -> Own:
         kinds = self.named(self.kinds, self.local)
@@ -62,3 +68,16 @@ class Split:
         server = self.local_part(weights)
         chosen = {k: xp.where(own.has_trained, own.weights[k], x) for k, x in server.items()}
         return self.replaced(weights, chosen)
+
+
+def _among(nest: Any, places: set[int]) -> Any:
+    if (fields := containers.fields(nest)) is None:
+        return nest if nest in places else ()
+    kept = [
+        (name, _among(item, places))
+        for name, item in zip(*fields, strict=True)
+        if not places.isdisjoint(structure.flatten(item))
+    ]
+    if None in fields[0]:
+        return (list if isinstance(nest, list) else tuple)(item for _, item in kept)
+    return (dict if type(nest) is dict else collections.OrderedDict)(kept)

@@ -11,7 +11,7 @@ from fedcore import checks, types
 from fedcore.program.sources import envelope, schemas
 from fedcore.program.sources.sampled import SampledIterator, SampledSource
 from fedcore.program.sources.sampler import Sampler
-from fedcore.runtime.values.columns import CLIENT_MARK
+from fedcore.runtime.values.columns import CLIENT_MARK, INDEX_MARK
 from fedcore.tensorflow.data import dataset_graphs, records
 
 _KIND = "DatasetDataSourceIterator"
@@ -182,6 +182,8 @@ def _checked(datasets: Any) -> tuple[Any, ...]:
         # So that a private round knows the client again behind a `map` or a `batch`. It must not
         # pass for a client's id, which would be the same in another process.
         vars(dataset).setdefault(CLIENT_MARK, ("address", id(dataset)))
+        if vars(dataset).setdefault(INDEX_MARK, index) != index:
+            vars(dataset)[INDEX_MARK] = ...
     records.gather(clients)
     return clients
 

@@ -72,6 +72,7 @@ class Lowering:
         # Whether the first so many of those have fallen short, once something has asked.
         self.shortfall: tuple[Slot | None, int] = None, 0
         self.client_ids: list[Slot] = []
+        self.first_places: Slot | None = None
         self.frozen: set[Slot] = set()
         self.releases: list[Release] = []
         self.counts_clients_once = False
@@ -410,8 +411,9 @@ def _client_ids(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Le
 @_rule("federated_quorum")
 def _quorum(lowering: Lowering, node: nodes.Intrinsic, leaves: Leaves) -> Leaves:
     *values, least = leaves
+    lowering.first_places = lowering.first_places or Slot(TensorType(np.int64), per_client=True)
     with lowering.dropped.within(values):
-        (ones,) = lowering.among_kept([lowering.constant(np.ones((), np.int64))])
+        (ones,) = lowering.among_kept([lowering.first_places])
     (count,) = lowering.reduce(IntegerSum(ones.type, "clients"), [ones], [], [ones.type])
     lowering.quorums.append((count, int(lowering.constants[least])))
     return []

@@ -39,6 +39,8 @@ class Plan:
     frozen: frozenset[Slot]
     # The slots of `federated_client_ids`, if it is used.
     client_ids: Sequence[Slot]
+    # What `federated_quorum` counts, if it is used.
+    first_places: Slot | None
 
     def bind(self, arguments: Arguments, clients: int) -> dict[Any, Any]:
         """The slots that have a value before the first step."""
@@ -95,6 +97,7 @@ def make_plan(
         exposure.exposed(steps, lowering.releases, outputs),
         frozenset(lowering.frozen.intersection(outputs, parameters or outputs)),
         lowering.client_ids,
+        lowering.first_places,
     )
 
 

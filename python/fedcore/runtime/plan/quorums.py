@@ -15,7 +15,9 @@ def is_short(least: Sequence[int], raises: bool, *given: Array) -> list[Array]:
     *counts, was_short = given
     for count, wanted in zip(counts, least, strict=True):
         if count < wanted:
-            text = checks.message("A secure sum", f"{wanted} clients, its min_clients", count)
+            text = checks.message(
+                "A secure sum", f"{wanted} distinct clients, its min_clients", count
+            )
             if raises:
                 raise ValueError(f"{text} It releases nothing.")
             warn_at_caller(f"{text} The round is skipped.")

@@ -22,6 +22,8 @@ _T = TypeVar("_T")
 CLIENT_MARK = "_fedcore_client"
 """The attribute in which a `ClientData` notes whose dataset it has made."""
 DATA_MARK = "_fedcore_client_data"
+# Its place in a `DatasetDataSource`, or `...` if it has had several.
+INDEX_MARK = "_fedcore_client_index"
 """The one that stands for that `ClientData`, since an id names a client only within it."""
 
 
