@@ -48,7 +48,7 @@ def test_robust_aggregators_withstand_the_poisoned_clients(capsys, monkeypatch):
     monkeypatch.setattr(example, "TROUBLES", {"all three": example.TROUBLES["all three"]})
     example.main(["--rounds", "25"])
     mean, *robust = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
-    assert mean < 40 and len(robust) == 3 and min(robust) > 70
+    assert mean < 40 and len(robust) == 4 and min(robust) > 70
 
 
 def test_fed_buff_is_ahead_of_synchronous_rounds_in_simulated_time(capsys, tmp_path):
