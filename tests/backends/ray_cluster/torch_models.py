@@ -36,9 +36,9 @@ def test_workers_train_as_the_driver_does_and_frozen_weights_are_stored_once(sha
     first, cohort = process.initialize(), source.cohort(range(6))
     wanted = process.next(first, cohort)
     with install(shared_context):
-        found, before = process.next(first, cohort), shared_context.traffic.stored
+        found, before = process.next(first, cohort), sum(shared_context.traffic)
         process.next(found.state, cohort)
-    assert 0 < shared_context.traffic.stored - before < 100_000
+    assert 0 < sum(shared_context.traffic) - before < 200_000
     for ours, theirs in zip(*map(tff.structure.flatten, (found, wanted)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 

@@ -129,10 +129,11 @@ class Dispatch:
         reply = run.remote(request, *(item.reference for item in share.broadcasts))
         ask_at = time.monotonic() + PATIENCE_SECONDS if len(share.pieces) > 1 else None
         self._running[reply] = _Attempt(share, member, number, ask_at)
-        member.sent.update(references)
+        # A node keeps what it has fetched, such as frozen weights.
+        new += [item for item in share.broadcasts if item.key not in member.sent]
+        member.sent.update(item.key for item in new)
         member.forget, member.heard = [], time.monotonic()
-        sizes = (item.size for item in (*new, *share.broadcasts))
-        self._pool.bytes_to_workers += share.task.size + sum(sizes)
+        self._pool.bytes_to_workers += share.task.size + sum(item.size for item in new)
 
     def _receive(self, reference: Any) -> None:
         attempt = self._running.pop(reference)
