@@ -47,3 +47,31 @@ def test_the_same_steps(name, library):
     for got, want in zip(found, descended(optimizer, list(map(tf.constant, WEIGHTS))), strict=True):
         assert np.asarray(got).dtype == np.float32
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("library", ["PyTorch", "JAX", "TensorFlow"])
+def test_16_bits_take_the_steps_of_32(name, dtype, library):
+    def ended(dtype):
+        convert = {
+            "PyTorch": lambda x: torch.tensor(x, dtype=getattr(torch, dtype)),
+            "JAX": lambda x: jnp.asarray(x, dtype),
+            "TensorFlow": lambda x: tf.cast(x, dtype),
+        }[library]
+        weight = first = convert([0.0, 0.0, 0.0])
+        state = OPTIMIZERS[name].initialize(weight)
+        for gradient in [1.0, 0.1, 0.0], [-0.5, 0.1, 0.0], [0.25, 0.0, 0.0]:
+            state, weight = OPTIMIZERS[name].next(state, weight, convert(gradient))
+        assert weight.dtype == first.dtype
+        return list(map(float, weight))
+
+    np.testing.assert_allclose(ended(dtype), ended("float32"), rtol=0.05)
+
+
+def test_a_square_that_float16_cannot_hold_makes_no_leap():
+    adam, weight = built.build_adam(0.1), np.zeros(1, np.float16)
+    state = adam.initialize(weight)
+    for gradient in 1e-3, 0.0:
+        state, weight = adam.next(state, weight, np.full(1, gradient, np.float16))
+    assert -0.2 < weight[0] < -0.09

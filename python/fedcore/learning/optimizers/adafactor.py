@@ -104,6 +104,10 @@ def _step(
     hparams: Mapping[str, Any], steps: Any, weight: Any, gradient: Any, old: Moments
 ) -> tuple[Any, Moments]:
     space, dtype = namespace_of(gradient), xp.dtype(gradient)
+    if dtype.itemsize < 4:
+        wide = [xp.astype(tensor, np.float32) for tensor in (weight, gradient, *old)]
+        weight, new = _step(hparams, steps, wide[0], wide[1], Moments(*wide[2:]))
+        return xp.astype(weight, dtype), Moments(*(xp.astype(tensor, dtype) for tensor in new))
     h = {name: space.asarray(value, dtype) for name, value in hparams.items()}
     steps = xp.astype(steps, dtype)
     share = steps ** h["beta_2_decay"]

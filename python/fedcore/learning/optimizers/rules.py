@@ -23,6 +23,7 @@ _RANGES: Mapping[str, tuple[float, float, str]] = {
     "beta_2_decay": (-math.inf, 0, "of at most 0"),
     "clip_threshold": (math.ulp(0), math.inf, "above 0"),
 }
+_LEAST_FLOAT16 = 2.0**-24
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,9 +77,15 @@ class Rule(Optimizer[Any, Any, Any]):
         def update(weight: Tensor, gradient: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
             if gradient is None:
                 return (weight, *slots)
-            return self.update(
-                scalars_as(xp.dtype(gradient)), *map(space.asarray, (weight, gradient, *slots))
-            )
+            given = list(map(space.asarray, (weight, gradient, *slots)))
+            if (dtype := xp.dtype(gradient)).itemsize >= 4:
+                return self.update(scalars_as(dtype), *given)
+            # In bfloat16 a decay of 0.999 is 1, and in float16 a small gradient's square is 0.
+            wide = (xp.astype(tensor, np.float32) for tensor in given)
+            new = list(self.update(scalars_as(np.dtype(np.float32)), *wide))
+            if dtype == np.float16 and "preconditioner" in self.slots:
+                new[-1] = xp.maximum(new[-1], _LEAST_FLOAT16)
+            return tuple(xp.astype(tensor, dtype) for tensor in new)
 
         rows = stacks.map_rows(update, *columns)
         new_weights, *new_slots = (
