@@ -137,3 +137,34 @@ def test_dropout_does_not_change_a_models_path():
     large = by_hand.network(nn.Linear(5, 9000), nn.Dropout(0.5), nn.Linear(9000, 5))
     assert "vectorised" in path_of(by_hand.fed_avg(small, data))
     assert "a thread for each core" in path_of(by_hand.fed_avg(large, data))
+
+
+class Augmented(torch.utils.data.Dataset):
+    reads = 0
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, row):
+        self.reads += 1
+        return torch.randn(3) + random.random(), row % 2
+
+
+class Rewinding(nn.Module):
+    """It needs the global generator only for short batches, which no made-up batch is."""
+
+    def forward(self, x):
+        return checkpoint(dropout, x, use_reentrant=False) if len(x) == 2 else dropout(x)
+
+
+@pytest.mark.parametrize("middle", [nn.Dropout(), nn.RReLU(), Rewinding()])
+def test_a_model_that_draws_trains_on_a_data_set_that_draws(middle):
+    dataset = Augmented()
+    data = tff.simulation.datasets.ClientData.from_dataset(dataset, np.arange(48) % 8)
+    cohort = data.as_data_source(4, seed=0).cohort(data.client_ids)
+    module, read = by_hand.network(middle), list(map(list, cohort.as_numpy()))
+    process, dataset.reads = by_hand.fed_avg(module, read), 0
+    found = by_hand.trained(process, module, cohort)
+    if isinstance(middle, nn.Dropout):
+        assert dataset.reads == 48 + 8 * 4
+    by_hand.assert_close(found, by_hand.trained(process, module, read))

@@ -192,6 +192,17 @@ def test_a_module_in_eval_mode_trains_in_training_mode():
     assert_close(found, by_hand.plain_round(module.train(), DATA))
 
 
+@pytest.mark.parametrize("is_looped", [False, True])
+def test_a_last_batch_of_one_row_is_normalized_by_the_running_statistics(is_looped, request):
+    module, data = network(nn.BatchNorm1d(5)), clients((5, 1, 8, 9, 1))
+    if is_looped:
+        module[0].weight.register_hook(torch.clone)
+    else:
+        request.getfixturevalue("never_looped")
+    wanted = by_hand.plain_round(module, data, call=lambda local, x: local.train(len(x) > 1)(x))
+    assert_close(by_hand.trained(fed_avg(module, data), module, data), wanted)
+
+
 def test_a_hook_on_a_parameter_is_kept():
     module = network()
     module[0].weight.register_hook(torch.zeros_like)

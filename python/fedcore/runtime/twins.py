@@ -2,13 +2,12 @@
 
 import contextvars
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedcore.runtime import passes
+from fedcore.runtime import global_generators, passes
 from fedcore.runtime.eager import EagerPass, Leaf
 from fedcore.runtime.language import Values
 from fedcore.runtime.plan.steps import Slot
@@ -48,25 +47,30 @@ class _Twins:
     """Those of one cohort. It reads their first batches, if something draws random numbers."""
 
     def __init__(self, data: Sequence[Column], count: int) -> None:
-        self._data, self._count, self._lock = data, count, threading.Lock()
+        self._data, self._count = data, count
         self._ranks: Array | None = None
 
     def ranks(self) -> Array:
-        with self._lock:
-            if self._ranks is None:
-                marks, everyone = np.zeros(self._count, np.uint64), range(self._count)
-                for column in self._data:
-                    for rows in passes.chunks(everyone, column.sizes(), 4096, _CHUNK_BYTES):
-                        _mark(marks[rows.start : rows.stop], column.chunk(rows.start, rows.stop))
-                order = np.argsort(marks, kind="stable")
-                self._ranks = np.empty(self._count, np.uint64)
-                self._ranks[order] = np.arange(len(order)) - marks[order].searchsorted(marks[order])
-            return self._ranks
+        if self._ranks is None:
+            # Data sets are read under this lock, and a caller may hold it: another could deadlock.
+            with global_generators.lock:
+                if self._ranks is None:
+                    self._ranks = self._found()
+        return self._ranks
+
+    def _found(self) -> Array:
+        marks, everyone = np.zeros(self._count, np.uint64), range(self._count)
+        for column in self._data:
+            for rows in passes.chunks(everyone, column.sizes(), 4096, _CHUNK_BYTES):
+                _mark(marks[rows.start : rows.stop], column.chunk(rows.start, rows.stop))
+        order, ranks = np.argsort(marks, kind="stable"), np.empty(self._count, np.uint64)
+        ranks[order] = np.arange(len(order)) - marks[order].searchsorted(marks[order])
+        return ranks
 
 
 def _mark(marks: Array, column: Column) -> None:
     is_marked = np.zeros(len(marks), bool)
-    for members, leaves in ClientBatches(column).turns():
+    for members, leaves in ClientBatches(column, most=1).turns():
         if (is_new := ~is_marked[members]).any():
             numbers = [leaf for leaf in leaves if not leaf.dtype.hasobject]
             marks[members[is_new]] = keys_after(marks[members], numbers)[is_new]

@@ -48,6 +48,11 @@ def intercepting() -> Any:
     return torch._C._IncludeDispatchKeyGuard(_KEY)
 
 
+def outside_step() -> Any:
+    """A context in which this thread neither intercepts nor autocasts."""
+    return torch._C._ExcludeDispatchKeyGuard(_OWN_KEYS.add(torch._C.DispatchKey.AutocastCPU))
+
+
 def operations_with_generators() -> dict[str, int | None]:
     """Each with the place of its generator, or None if that is a keyword."""
     return {
@@ -104,6 +109,10 @@ def is_summed(metric: Any, state: str) -> bool:
 
 def mark_updated(metric: Any) -> None:
     metric._update_count, metric._computed = 1, None
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -1,15 +1,15 @@
 """What a model is asked to do for a chunk of clients, and what comes of it."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedcore.arrays import Tensor
+from fedcore.runtime import twins
 from fedcore.runtime.values.columns import Column
-from fedcore.torch import namespace, randomness, twins
+from fedcore.torch import namespace, randomness
 from fedcore.torch.optimizers import Stepper
 from fedcore.types.arrays import Array
 
@@ -26,21 +26,24 @@ class Job:
     stepper: Stepper | None = None
     proximal_strength: float = 0.0
     correction: Sequence[Tensor] | None = None
+    # Until Python 3.12 a `cached_property` has one lock for all jobs, which could deadlock.
+    _keys: list[Array] = dataclasses.field(default_factory=list, init=False)
 
-    @functools.cached_property
-    def keys(self) -> Array:
+    def _first_keys(self) -> Array:
         """Each client's first random key. The weights make it that of one round."""
         trainable = self.weights[: self.trainable_count]
         arrays = [namespace.namespace_of(tensor).to_host(tensor) for tensor in trainable]
         distinct = range(max(map(len, arrays), default=1))
         keys = [randomness.key_of([row(x, client) for x in arrays]) for client in distinct]
-        own = np.array(keys, np.uint64) + randomness.mixed(twins.ranks_in_chunk())
+        own = np.array(keys, np.uint64) + twins.mixed(twins.ranks_in_chunk())
         return np.broadcast_to(own, len(self.data))
 
     def step_keys(self, clients: Array | slice, steps: Any, leaves: Sequence[Array]) -> Array:
         """The keys of these clients' batches, after so many steps."""
-        first = self.keys[clients] + np.asarray(steps, np.uint64)
-        return randomness.keys_after(randomness.mixed(first), leaves)
+        if not self._keys:
+            self._keys.append(self._first_keys())
+        first = self._keys[0][clients] + np.asarray(steps, np.uint64)
+        return twins.keys_after(twins.mixed(first), leaves)
 
 
 class Outcome(NamedTuple):

@@ -9,16 +9,13 @@ from typing import Any
 import torch
 
 from fedcore.runtime import workers
-from fedcore.runtime.eager import EagerLanguage, EagerPass, Leaf, Pace
+from fedcore.runtime.eager import EagerLanguage, Leaf, Pace
 from fedcore.runtime.language import CompiledPass, Values
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Slot
+from fedcore.runtime.twins import PassWithTwins
 from fedcore.torch import namespace
-from fedcore.torch.twins import Twins
-from fedcore.types import SequenceType
 
-# The key under which a run's chunks find its `Twins` among the values.
-_TWINS: Any = object()
 _setting_threads = threading.Lock()
 
 
@@ -43,19 +40,14 @@ def on_device(device: torch.device) -> EagerLanguage:
     return _Torch(device)
 
 
-class _TorchPass(EagerPass):
+class _TorchPass(PassWithTwins):
     def run(self, values: Values, clients: range, threads: int) -> list[Any]:
         takes_turns = any(isinstance(function.pace, InTurn) for function in self._functions)
-        inputs = (
-            slot for slot in self.step.block.parameters if isinstance(slot.type, SequenceType)
-        )
-        twins = Twins([values[slot] for slot in inputs], len(clients))
-        return super().run({**values, _TWINS: twins}, clients, 1 if takes_turns else threads)
+        return super().run(values, clients, 1 if takes_turns else threads)
 
     def _outputs(self, values: Values, rows: range) -> dict[Slot, Leaf]:
         _set_own_threads(max(workers.available_cores() // workers.busy_threads(), 1))
-        with values[_TWINS].running(rows):
-            return super()._outputs(values, rows)
+        return super()._outputs(values, rows)
 
 
 def _set_own_threads(count: int) -> None:

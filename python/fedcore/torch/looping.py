@@ -99,7 +99,7 @@ class _Client:
         )
         if not self._has_global_generators:
             return randomness.drawing(self._stream)
-        randomness.seed_global_generators(int(self._stream.keys[0]), self._blueprint.device)
+        randomness.seed_global_generators(int(self._stream.keys()[0]), self._blueprint.device)
         return contextlib.nullcontext()
 
     def _evaluate(self, leaves: Sequence[Array], rows: int) -> Tensor:

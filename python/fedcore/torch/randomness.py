@@ -18,6 +18,7 @@ import torch
 
 from fedcore import _core
 from fedcore.arrays import Tensor
+from fedcore.runtime import global_generators, twins
 from fedcore.torch import internals
 from fedcore.types.arrays import Array
 
@@ -25,7 +26,6 @@ from fedcore.types.arrays import Array
 Keys: TypeAlias = Callable[[], Array]
 
 _thread = threading.local()
-_global_generators = threading.RLock()
 
 
 class NeedsGlobalGeneratorError(Exception):
@@ -40,39 +40,21 @@ def key_of(arrays: Sequence[Array]) -> int:
     return int.from_bytes(digest.digest(), "little")
 
 
-def keys_after(keys: Array, leaves: Sequence[Array]) -> Array:
-    """Each client's key, mixed with its rows of `leaves`."""
-    for leaf in leaves:
-        words = np.ascontiguousarray(leaf).reshape(len(leaf), -1)
-        words = words.view(np.uint8 if leaf.itemsize % 4 else np.uint32)
-        keys = mixed(keys + np.einsum("ij,j->i", words, _factors(words.shape[1])))
-    return keys
-
-
-@functools.lru_cache(maxsize=16)
-def _factors(count: int) -> Array:
-    return mixed(np.arange(1, count + 1, dtype=np.uint64)) | np.uint64(1)
-
-
-def mixed(words: Array) -> Array:
-    """A bijection of uint64s in which each bit moves all others: the finalizer of SplitMix64."""
-    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return words ^ words >> np.uint64(31)
-
-
 class Stream:
     """The numbers of one step: of a client, or of several if they are `under_vmap`."""
 
     def __init__(self, keys: Keys, under_vmap: bool = False) -> None:
         self._find_keys, self._draws = keys, 0
+        self._keys: Array | None = None
         self.vmap_level = internals.transform_level() if under_vmap else None
         self.level, self._is_backward = self.vmap_level, False
 
-    @functools.cached_property
     def keys(self) -> Array:
-        with internals.outside_transforms():
-            return self._find_keys()
+        if self._keys is None:
+            # Finding them may read a user's data set, which may draw.
+            with internals.outside_transforms(), internals.outside_step():
+                self._keys = self._find_keys()
+        return self._keys
 
     @contextlib.contextmanager
     def going_backward(self) -> Iterator[None]:
@@ -92,13 +74,13 @@ class Stream:
             return internals.batched(drawn.to(device), self.vmap_level)
 
     def generator(self, device: Any) -> torch.Generator:
-        key, _, number = mixed(self._next_streams()[0]).tolist()
+        key, _, number = twins.mixed(self._next_streams()[0]).tolist()
         return torch.Generator(device).manual_seed(key ^ number)
 
     def _next_streams(self) -> Array:
         if self._is_backward:
             raise NeedsGlobalGeneratorError
-        keys, self._draws = self.keys, self._draws + 1
+        keys, self._draws = self.keys(), self._draws + 1
         streams = np.zeros((len(keys), 3), np.uint64)
         streams[:, 0], streams[:, 2] = keys, self._draws
         return streams
@@ -127,19 +109,12 @@ def keeping_global_generators(device: torch.device) -> Iterator[None]:
     """PyTorch's, NumPy's and Python's are this thread's alone, and are then put back."""
     devices = [] if device.type in ("cpu", "meta") else [device]
     kind = device.type if devices else "cuda"
-    with _global_generators, torch.random.fork_rng(devices, device_type=kind):
-        of_python, of_numpy = random.getstate(), np.random.get_state()
-        try:
-            yield
-        finally:
-            random.setstate(of_python)
-            np.random.set_state(of_numpy)
+    with global_generators.borrowed(), torch.random.fork_rng(devices, device_type=kind):
+        yield
 
 
 def seed_global_generators(key: int, device: torch.device) -> None:
-    random.seed(key)
-    np.random.seed(divmod(key, 2**32))
-    torch.default_generator.manual_seed(key)
+    global_generators.seed(key)
     if device.type not in ("cpu", "meta"):
         state = torch.Generator(device).manual_seed(key).get_state()
         torch.get_device_module(device).set_rng_state(state, device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -148,6 +149,8 @@ class Replica:
         ]
         self._fixed_stores = [x for x in self._stores if x[2] >= blueprint.trainable_count]
         _set_mode(self.module, training)
+        for part in filter(internals.is_batch_norm, self.module.modules()):
+            part.forward = functools.partial(_normalized, part, part.forward)
         self.watch = Watch(objects)
 
     def load(self, flat: Sequence[Tensor]) -> None:
@@ -224,6 +227,21 @@ def _set_mode(module: torch.nn.Module, training: bool) -> None:
     module.train(training)
     for part in left:
         part.training = False
+
+
+def _normalized(layer: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """A client's last batch may have one value for each channel, which PyTorch cannot train on.
+
+    That is normalized by the running statistics, and does not move them.
+    """
+    shape = getattr(args[0], "shape", ()) if args else ()
+    if not (layer.training and len(shape) > 1 and args[0].numel() == shape[1]):
+        return forward(*args, **kwargs)
+    layer.training = False
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        layer.training = True
 
 
 def are_equal(first: Tensor, second: Tensor) -> bool:

@@ -34,7 +34,9 @@ class ClientBatches:
     receiver may write to or keep. Strings are `bytes` objects.
     """
 
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, most: float = math.inf) -> None:
+        """Elements after a client's first `most` are not wanted, and may be left out."""
+        self._most = most
         self._column, self._kind = column, cast(SequenceType, column.kind)
         self._order = np.argsort(layouts.component_order(self._kind)).tolist()
         self._passes = itertools.count()
@@ -77,7 +79,7 @@ class ClientBatches:
         column = self._column if is_all else self._column.chunk(clients.start, clients.stop)
         count = number + 1 if number and column.counts_passes else 0
         try:
-            found = passes_of(column, Reading(self._kind, (), not count, passes=count))[-1]
+            found = passes_of(column, Reading(self._kind, (), not count, self._most, count))[-1]
             found = found.settled()
         except CannotPackError as error:
             if len(clients) == 1:
