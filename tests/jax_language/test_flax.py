@@ -188,6 +188,11 @@ class LinenMask(nn.Module):
         return weights * nn.Dropout(0.5)(jnp.ones((len(x), 64)), deterministic)
 
 
+def test_a_function_that_passes_on_no_keys():
+    with pytest.raises(ValueError, match="parameter `rngs`"):
+        model({"params": {"w": jnp.zeros(64)}}, lambda v, x: LinenMask().apply(v, x, False))
+
+
 class NnxMask(nnx.Module):
     def __init__(self):
         self.w, self.drop = nnx.Param(jnp.zeros(64)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))

@@ -21,7 +21,7 @@ from fedcore.jax.training.objective import Forward, Objective
 from fedcore.jax.training.optimizers import Optax, is_optax
 from fedcore.jax.training.running import Outcome, Programs, Run
 from fedcore.jax.training.tasks import Descent, Given, Gradient, Task
-from fedcore.jax.training.trees import Tree
+from fedcore.jax.training.trees import Tree, is_instance
 from fedcore.learning.metrics import usual
 from fedcore.learning.model import (
     AnyOptimizer,
@@ -168,6 +168,9 @@ def _made_up(programs: Programs) -> Forward:
             return programs.forward(shapes, training=True, pads=programs.objective.is_batched)
         except Exception as error:
             errors.append(error)
+    if is_instance(errors[0], "flax.errors", "InvalidRngError"):
+        advice = "Give it a parameter `rngs` to pass on, or give the module's `apply` itself."
+        raise checks.invalid("apply_fn", "one with random keys", "none", advice) from errors[0]
     raise errors[0]
 
 
