@@ -120,7 +120,10 @@ def test_rates_by_round():
     rate, injected = lambda n: 0.2 / (n + 1), optax.inject_hyperparams(optax.sgd)(1.0)
     for process in (
         algorithms.build_weighted_fed_avg(model(), injected, client_learning_rate_fn=rate),
-        algorithms.build_weighted_fed_avg_with_optimizer_schedule(model(), rate, optimizers.build_sgdm),
+        algorithms.build_weighted_fed_avg_with_optimizer_schedule(
+            model(), rate, optimizers.build_sgdm
+        ),
+        algorithms.build_weighted_fed_avg_with_optimizer_schedule(model(), rate, optax.sgd),
     ):
         assert_close(after(process, [COHORT] * 2).trainable, wanted)
 
@@ -136,7 +139,7 @@ def test_fed_sgd():
     assert_close(after(process).trainable, trained(PARAMS, optax.sgd(0.5), [(X, Y)]))
 
 
-@pytest.mark.parametrize("base", [optimizers.build_sgdm(0.1, 0.5)])
+@pytest.mark.parametrize("base", [optimizers.build_sgdm(0.1, 0.5), optax.sgd(0.1, 0.5)])
 def test_mime_lite(base):
     momentum = jax.tree.map(lambda x: 0.5 * x, slope_of(linear)(PARAMS, X, Y))
     wanted = by_hand(by_hand(PARAMS, optax.sgd(0.1)), optax.sgd(0.1), extra=lambda _: momentum)
@@ -169,6 +172,34 @@ def test_large_clients_and_a_devices_path(is_on_host, monkeypatch):
     process = algorithms.build_weighted_fed_avg(model(), optax.adam(0.1))
     assert_close(after(process).trainable, by_hand(PARAMS, optax.adam(0.1)))
     assert ("clients are large" in tff.explain(process.next)) == is_on_host
+
+
+def test_a_finalizer_in_jax_that_sorts_the_weights_keys():
+    made, templates = model(), tff.learning.templates
+    step = tff.jax.computation(
+        lambda w, update: w._replace(trainable=jax.tree.map(jnp.subtract, w.trainable, update))
+    )
+    kinds = (), made.weights_type, made.weights_type.trainable
+
+    @tff.federated_computation(*(tff.FederatedType(kind, tff.SERVER) for kind in kinds))
+    def finalize(state, weights, update):
+        return tff.templates.MeasuredProcessOutput(
+            state, tff.federated_map(step, (weights, update)), state
+        )
+
+    nothing = tff.federated_computation(lambda: tff.federated_value((), tff.SERVER))
+    process = templates.compose_learning_process(
+        tff.jax.computation(made.first_weights),
+        templates.build_broadcast_process(made.weights_type),
+        templates.build_model_delta_client_work(
+            made, optax.sgd(0.1), tff.learning.ClientWeighting.NUM_EXAMPLES
+        ),
+        tff.aggregators.MeanFactory().create(kinds[2], tff.TensorType(np.float32)),
+        templates.FinalizerProcess(nothing, finalize),
+    )
+    found = after(process, [COHORT] * 2).trainable
+    assert_close(found, by_hand(by_hand(PARAMS, optax.sgd(0.1)), optax.sgd(0.1)))
+    assert list(found) == ["w", "b"]
 
 
 def test_metrics_in_training_and_evaluation():

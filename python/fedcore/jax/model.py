@@ -237,10 +237,13 @@ class JaxModel(Model):
 
     def server_optimizer(self, given: object, argument: str) -> AnyOptimizer:
         made = given() if callable(given) and not is_optax(given) else given
-        if not is_optax(made):
-            return pure(made, argument)
+        return pure(self.as_optimizer(made), argument)
+
+    def as_optimizer(self, given: Any) -> Any:
+        if not is_optax(given):
+            return given
         first = structure.flatten(self._first.trainable)
-        return Optax(made, self._network.as_optimized(), first, self._is_wide)
+        return Optax(given, self._network.as_optimized(), first, self._is_wide)
 
     def train(
         self,

@@ -136,6 +136,10 @@ class Model(Framework, abc.ABC):
         names = ("/".join(map(str, path[1:])) for path, _ in nests.leaves(kind))
         return structure.flatten(nests.pack(kind, names))
 
+    def as_optimizer(self, given: Any) -> Any:
+        """`given`, or an `Optimizer` for one of the framework's that holds no variables."""
+        return given
+
     def client_optimizer(self, given: object, argument: str) -> ClientOptimizer:
         """What a user gave. A subclass adapts its framework's, and passes the others on."""
         return PureOptimizer.of(pure(given, argument), argument)

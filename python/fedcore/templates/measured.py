@@ -59,8 +59,7 @@ def chain_measured_processes(measured_processes: Mapping[str, MeasuredProcess]) 
         outputs = {}
         for name, process in measured_processes.items():
             where = Where(f"measured_processes[{name!r}], input")
-            given = reordering.in_order_of(inputs[name], values.type_signature)
-            nests.check_assignable(inputs[name], given, where)
+            reordering.check_fits(inputs[name], values.type_signature, where)
             outputs[name] = process.next(state[name], values)
             values = outputs[name].result
         return _joint_output(outputs, values)

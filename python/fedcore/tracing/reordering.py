@@ -38,6 +38,10 @@ def fits(target: Type, source: Type) -> bool:
     )
 
 
+def check_fits(target: Type, source: Type, where: nests.Where) -> None:
+    nests.check_assignable(target, in_order_of(target, source), where)
+
+
 def in_order(function: nodes.Node[FunctionType], target: Type) -> nodes.Node[FunctionType]:
     """`function`, with the keys of its result in the order that they have in `target`."""
     parameter, result = function.type.parameter, function.type.result

@@ -63,7 +63,7 @@ def build_weighted_mime_lite(
     Args:
         model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
             such as `from_keras_model`'s, or a `FunctionalModel`.
-        base_optimizer: One of `learning.optimizers`; the clients step with it.
+        base_optimizer: What clients step with: one of `learning.optimizers`, or optax's for JAX.
         server_optimizer: Takes the aggregate update for a gradient.
         client_weighting: How much a client counts, in both aggregations.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
@@ -83,6 +83,7 @@ def build_weighted_mime_lite(
     model = assembly.model_for(model_fn, loop_implementation)
     clients = Clients(model, metrics_aggregator, average_batch_statistics)
     updates, gradients = _aggregations(model, model_aggregator, full_gradient_aggregator)
+    base_optimizer = model.as_optimizer(base_optimizer)
     work = _work(clients, base_optimizer, client_weighting, gradients)
     if client_learning_rate_fn is not None:
         rate_at = rates.by_round(model, client_learning_rate_fn, "client_learning_rate_fn")
@@ -144,6 +145,7 @@ def build_mime_lite_with_optimizer_schedule(
     clients = Clients(model, metrics_aggregator, average_batch_statistics)
     rate_at = rates.by_round(model, learning_rate_fn, "learning_rate_fn")
     updates, gradients = _aggregations(model, model_aggregator, full_gradient_aggregator)
+    base_optimizer = model.as_optimizer(base_optimizer)
     inner = _work(clients, base_optimizer, client_weighting, gradients)
     work = _scheduled(clients, inner, base_optimizer, rate_at)
     server = model.server_optimizer(server_optimizer, "server_optimizer")

@@ -43,7 +43,8 @@ def build_weighted_fed_avg_with_optimizer_schedule(
             such as `from_keras_model`'s, or a `FunctionalModel`.
         client_learning_rate_fn: From the round's number, which starts at 0, to the rate. For a
             Keras model it is TensorFlow code on an int32 tensor.
-        client_optimizer_fn: From that rate, as a tensor, to one of `learning.optimizers`.
+        client_optimizer_fn: From that rate, as a tensor, to one of `learning.optimizers`, or for a
+            JAX model of optax's.
         server_optimizer_fn: Takes the aggregate for a gradient; by default, SGD at a rate of 1.
         model_distributor: Brings the weights to the clients; by default, a broadcast.
         model_aggregator: Joins the clients' updates; by default, a `MeanFactory`.
@@ -61,7 +62,7 @@ def build_weighted_fed_avg_with_optimizer_schedule(
     checks.function(client_optimizer_fn, "client_optimizer_fn")
 
     def start(hparams: Hparams, specs: Any) -> tuple[AnyOptimizer, Any]:
-        made = client_optimizer_fn(hparams[LEARNING_RATE_KEY])
+        made = model.as_optimizer(client_optimizer_fn(hparams[LEARNING_RATE_KEY]))
         advice = "Use one of learning.optimizers, such as build_sgdm."
         checks.instance(made, Optimizer, "client_optimizer_fn, result", advice)
         return made, made.initialize(specs)

@@ -16,11 +16,12 @@ from fedcore.learning.templates.processes import (
 from fedcore.learning.templates.server_work import OptimizerFinalizer, holding_frozen
 from fedcore.runtime.formulas import formula, with_result
 from fedcore.templates import AggregationProcess
+from fedcore.tracing import reordering
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_eval, federated_zip
 from fedcore.tracing.values import Value
-from fedcore.types import SERVER, FederatedType, Type, is_structure_of_tensors, nests, to_type
+from fedcore.types import SERVER, FederatedType, Type, is_structure_of_tensors, to_type
 from fedcore.types.nests import Where
 
 
@@ -181,5 +182,5 @@ def _check_parts(
         (ends.parameter[2], joins.result.result, "model_finalizer, given the aggregate"),
         (weights, ends.result.result, "model_finalizer, result"),
     ):
-        nests.check_assignable(taken, given, Where(link))
+        reordering.check_fits(taken, given, Where(link))
     return works.parameter[2]

@@ -9,6 +9,7 @@ from fedcore.learning.templates.traffic import Traffic
 from fedcore.runtime.formulas import with_result
 from fedcore.templates import IterativeProcess, MeasuredProcess
 from fedcore.templates.measured import check_placed
+from fedcore.tracing import reordering
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.types import CLIENTS, SERVER, SequenceType, StructType, Type, nests, to_type
 from fedcore.types.core import member_of
@@ -57,7 +58,7 @@ def _check_container(kind: Type, container: type, where: Where) -> None:
 
 def _check_getter(getter: Computation, state: Type, argument: str) -> None:
     signature = node_of(getter, argument).type
-    if signature.parameter is None or not signature.parameter.is_assignable_from(state):
+    if signature.parameter is None or not reordering.fits(signature.parameter, state):
         raise Where(argument).mismatch(f"a computation on the unplaced state {state}", signature)
 
 
@@ -65,9 +66,9 @@ def _check_setter(setter: Computation, state: Type, argument: str) -> None:
     signature = node_of(setter, argument).type
     taken = signature.parameter
     takes_state = (
-        isinstance(taken, StructType) and len(taken) == 2 and taken[0].is_assignable_from(state)
+        isinstance(taken, StructType) and len(taken) == 2 and reordering.fits(taken[0], state)
     )
-    if not takes_state or not state.is_assignable_from(signature.result):
+    if not takes_state or not reordering.fits(state, signature.result):
         expected = f"a computation from the unplaced state {state} and a value to a new state"
         raise Where(argument).mismatch(expected, signature)
 
@@ -158,7 +159,7 @@ class FinalizerProcess(MeasuredProcess, _Tunable):
         _check_placements(initialize_fn, next_fn, {"weights": SERVER, "update": SERVER}, results)
         signature = next_fn.type_signature
         where = Where("next_fn, new weights")
-        nests.check_assignable(signature.parameter[1], signature.result.result, where)
+        reordering.check_fits(signature.parameter[1], signature.result.result, where)
         self._offer_hparams(get_hparams_fn, set_hparams_fn)
 
 
