@@ -44,6 +44,9 @@ def transforming_factory(
     trainable weight fell. It does not see what travels beside them: metrics, batch statistics and
     SCAFFOLD's controls. Behind a TensorFlow map, all the cohort's values are held at once.
 
+    In FedBuff the update is already scaled for its staleness. Give Mime Lite's gradients a factory
+    of their own, with another seed. A dataset that two sources list at different places is refused.
+
     Args:
         client_fn: Plain Python, from the client's own copy of the value, in NumPy, to one of the
             same shapes. The id is the client's in its `ClientData`, or its index in its

@@ -20,6 +20,8 @@ class Patience:
 
     The count is kept in the run's checkpoints.
 
+    The training metrics of a round that `min_clients` skipped do not count.
+
     Args:
         metric: Its flat name, such as `evaluation/loss`. Rounds without it do not count.
         mode: "min" if less is better, and "max" if more is.

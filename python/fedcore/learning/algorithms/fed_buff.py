@@ -72,6 +72,10 @@ def build_fed_buff(
     - Memory and checkpoints: they hold the trainable weights once for each step from which a client
       is still running, and 25 bytes for each such client. `max_staleness` bounds those copies.
 
+    Batch statistics are weighted by examples, whatever `client_weighting` is. For a secure
+    aggregator's `min_clients`, a client that reports twice into a buffer is one survivor, and a
+    skipped step loses its buffer.
+
     Args:
         model_fn: A model of `from_torch` or `from_jax`, a function that returns a `VariableModel`
             such as `from_keras_model`'s, or a `FunctionalModel`.

@@ -128,6 +128,9 @@ class PersonalProcess:
 
     A client that has not trained has the server's first values. FedProx holds a client's own
     weights near those that it began the round with.
+
+    The aggregator gets the update in its usual containers, without the local weights. A
+    `SynchronousRounds` around this process has `get_client_weights` and `evaluate` too.
     """
 
     def __init__(
