@@ -16,12 +16,11 @@ from fedcore.program.checkpoints import shared_arrays
 
 FORMAT = "fedcore-checkpoint"
 # Only a checkpoint with frozen arrays needs version 2.
-VERSION = 1
 VERSIONS = (1, 2)
 
 MANIFEST = "manifest.json"
 # NumPy allows 10,000 characters, and here counts each byte of UTF-8 as one.
-MAX_HEADER_BYTES = 40_000
+_MAX_HEADER_BYTES = 40_000
 
 _T = TypeVar("_T")
 
@@ -99,20 +98,14 @@ def _check_sizes(members: list[zipfile.ZipInfo], size: int) -> None:
         raise ValueError("its members are larger than the file")
 
 
-def read_array_header(file: BinaryIO) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    npy = np.lib.format
+def _array(member: bytes) -> NDArray[Any]:
+    file, npy = io.BytesIO(member), np.lib.format
     # Version 3 differs from 2 only in the encoding of field names, which take no part here.
     is_first = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file, max_header_size=MAX_HEADER_BYTES)
-    return shape, dtype
-
-
-def _array(member: bytes) -> NDArray[Any]:
-    file = io.BytesIO(member)
-    shape, dtype = read_array_header(file)
+    shape, _, dtype = read_header(file, max_header_size=_MAX_HEADER_BYTES)
     # NumPy allocates what the header claims before it reads.
     if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(member) - file.tell():
         raise ValueError(f"an array of {dtype} with shape {shape} has {len(member)} bytes")
     file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)
+    return npy.read_array(file, allow_pickle=False)
