@@ -37,7 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     command, as_json, page = options.pop("command"), options.pop("json"), options.pop("html", None)
     first, others, pairs = options.pop("first"), options.pop("others"), options.pop("tie")
-    options["tied"] = dict(pairs) or options["tied"]
+    ties = {name: [b for a, b in pairs if a == name] for name, _ in pairs}
+    options["tied"] = ties or options["tied"]
     report: structure.ValidationReport | structure.Comparison
     try:
         for path in first, *others:

@@ -208,6 +208,65 @@ def test_a_run_as_a_trainer_leaves_it():
     assert {name.split("/")[1][11:] for name in by_file} == {"2", "3", "4", "10"}
 
 
+def test_only_pytorchs_files_are_given_to_pytorch():
+    for name in "good", "zeroed", "text":
+        save_folder(name)
+        torch.save(Trap(), f"{name}/training_args.bin")
+        pathlib.Path(name, "openvino_model.bin").write_bytes(b"e" * 99)
+    pathlib.Path("zeroed/training_args.bin").write_bytes(bytes(5000))
+    pathlib.Path("text/training_args.bin").write_text("version 1")
+    found = faults("good", ".")
+    assert found.keys() == {"./zeroed", "./text"}
+    assert all("does not start as" in words for words in found.values())
+    assert st.compare("good", "good").ok
+
+
+def test_nothing_stands_in_for_a_folders_weights():
+    for name in "step-1", "step-2", "step-3":
+        save_folder(name)
+        torch.save({"moment": torch.ones(2)}, f"{name}/optimizer.pt")
+    os.rename("step-2/model.safetensors", "step-2/ema.safetensors")
+    WRITERS["safetensors"]("step-3/model.safetensors", {})
+    os.symlink("gone", "step-4")
+    found = faults("step-1", ".")
+    assert found.keys() == {"./step-2", "./step-3", "./step-4"}
+    assert "model.safetensors is missing" in found["./step-2"]
+    assert "no tensors" in faults("step-3", "step-3")["reference"]
+    WRITERS["safetensors"]("step-1/ema.safetensors", GOOD)
+    assert [d.path for d in st.compare("step-1", "step-2").differences] == [("model.safetensors",)]
+
+
+def test_infinity_in_training_state():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer).state_dict()
+    torch.save({"state_dict": tensors(GOOD), "lr_schedulers": [scheduler]}, "m.ckpt")
+    assert not faults("m.ckpt", "m.ckpt") and st.compare("m.ckpt", "m.ckpt").ok
+    save_folder("m")
+    torch.save(scheduler, "m/scheduler.pt")
+    optimizer.param_groups[0]["lr"] = np.inf
+    torch.save(optimizer.state_dict(), "m/optimizer.pt")
+    assert "['lr']" in faults("m", "m")["m"]
+    assert not faults("m", "m", allow_infinite="optimizer.pt/param_groups.0.lr")
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pt", "npz", "h5"])
+def test_complex_numbers_are_close_by_their_modulus(suffix):
+    a, b = np.random.default_rng(0).normal(size=(2, 90, 2)).astype("f4").view("c8")
+    WRITERS[suffix](f"b.{suffix}", {"z": b})
+    (found,) = st.compare({"z": a}, f"b.{suffix}", rtol=0.5, atol=1).differences
+    far = ~np.isclose(a, b, 0.5, 1)
+    assert (found.a, found.count) == ("90 values", far.sum())
+    assert found.max_error == pytest.approx(abs(a - b)[far].max())
+
+
+@pytest.mark.parametrize("stored", "abc")
+def test_three_tied_weights(stored):
+    np.savez("all.npz", a=W, b=W, c=W)
+    np.savez("one.npz", **{stored: W})
+    for ties in "--tie a b --tie a c", "--tie a b --tie b c":
+        assert main(["diff", "all.npz", "one.npz", *ties.split()]) == 0
+
+
 def test_a_pipeline_of_several_models():
     for root in "good", "all/same", "all/partial", "all/nan":
         save_folder(f"{root}/encoder")
@@ -288,6 +347,30 @@ def test_keras_files():
     assert faults("relu.keras", ".").keys() == {"./bad.keras", "./small.keras"}
 
 
+def test_keras_shards_are_checked_against_their_index():
+    model = keras.Sequential([keras.Input([30]), keras.layers.Dense(30), keras.layers.Dense(30)])
+    os.mkdir("m")
+    model.save_weights("m/model.weights.json", max_shard_size=3.4e-6)
+    model.save_weights("whole.weights.h5")
+    result = st.compare("m", "whole.weights.h5")
+    assert result.ok and result.total == 4
+    save_h5("m/model_00001.weights.h5", {})
+    assert "its index has '/layers/dense" in faults("whole.weights.h5", "m")["m/model.weights.json"]
+    os.remove("m/model_00001.weights.h5")
+    with pytest.raises(ValueError, match=r"model_00001\.weights\.h5 is missing"):
+        st.validate("m", "m")
+
+
+def test_floats_in_attributes_and_bytes_are_listed_as_skipped():
+    save_h5("m.h5", GOOD)
+    with h5py.File("m.h5", "a") as file:
+        file["n"].attrs["scale"] = np.nan
+    assert [x.name for x in st.compare("m.h5", "m.h5").skipped] == ["n/scale"]
+    save_folder("m")
+    torch.save({"blob": bytearray(3)}, "m/optimizer.pt")
+    assert "optimizer.pt/blob" in str(st.validate("m", "m", check_finite=True))
+
+
 def test_no_link_leads_out_of_an_hdf5_file():
     save_h5("other.h5", {"w": W})
     W.tofile("raw")
@@ -346,6 +429,7 @@ def test_fedcores_checkpoint_is_the_state_that_was_saved():
     }
     asyncio.run(tff.program.FileProgramStateManager("run", "v").save(state, 0))
     assert st.compare(state, "run/v0.npz").differences == () and faults(state, "run") == {}
+    assert not st.validate(state, "run", check_finite=True).skipped
     (file,) = pathlib.Path("run/vfrozen").iterdir()
     file.write_bytes(file.read_bytes()[:-1] + b"\0")
     assert "have changed" in faults(state, "run")["run/v0.npz"]

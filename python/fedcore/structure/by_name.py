@@ -4,13 +4,13 @@ A dict has the weights first, which is how the walk knows them. Then each of the
 files has an entry: a dict of its tensors, or else `None`.
 """
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedcore.structure.differences import Difference
-from fedcore.structure.files.checkpoint import INNER, Checkpoint, is_training_state
+from fedcore.structure.files import weights
+from fedcore.structure.files.checkpoint import INNER, Checkpoint, has_usual_name, is_training_state
 from fedcore.structure.filters import Filters, Named
 from fedcore.structure.inspection import Failure, error_text
 from fedcore.structure.sides import Side, is_on_disk
@@ -68,8 +68,8 @@ class Reference:
         except Exception as error:  # It is a finding.
             return Failure(error), None
         files = {name: self._file(side, name) for name in self._files if name in side.files}
-        if side.main in self._files:
-            files[side.main] = Failure(ValueError(f"{self.side.main} is missing"))
+        if self._is_stand_in(side):
+            return Failure(ValueError(f"{self.side.main} is missing")), None
         if INNER in side.skipped.values():
             for name in filter(is_training_state, self._files):
                 if name not in files:
@@ -100,6 +100,16 @@ class Reference:
                 path = self.side.weights.path(name)
         return Difference(path, kind, expected, found.b), positions
 
+    def _is_stand_in(self, side: Side) -> bool:
+        """Whether a folder lacks its weights, so that another of its files was taken for them."""
+        own, main = self.side.main, side.main
+        if main in self._files:
+            return True
+        is_odd = main != own and has_usual_name(own) and not has_usual_name(main)
+        if not is_odd or weights.suffix(main) != weights.suffix(own):
+            return False
+        return all(x.checkpoint and os.path.isdir(x.checkpoint.path) for x in (self.side, side))
+
     def _file(self, side: Side, name: str) -> Named | Failure | None:
         try:
             found = side.read(name)
@@ -107,7 +117,9 @@ class Reference:
             return Failure(error)
         if self._files[name] is None:
             return None
-        return found if isinstance(found, Named) else Failure(ValueError(side.skipped.pop(name)))
+        if isinstance(found, Named):
+            return found
+        return Failure(ValueError(side.skipped.pop(name, "it is no file of PyTorch's")))
 
     def _as_nest(self, side: Side, files: Mapping[str, Named | Failure | None]) -> dict[str, Any]:
         side.note(side.weights.skipped)
@@ -117,12 +129,10 @@ class Reference:
         for name, file in files.items():
             if isinstance(file, Named):
                 side.note(file.skipped, name)
-                # A scheduler's best loss starts as infinity.
-                nest[name] = {
-                    key: 0.0 if type(leaf) is float and math.isinf(leaf) else leaf
-                    for key, leaf in file.leaves.items()
-                }
+                nest[name] = file.leaves
         if self._reads_values and side.checkpoint is not None:
-            unknown = (name for name, leaf in nest.items() if isinstance(leaf, bytes))
-            side.skipped.update(dict.fromkeys(unknown, "bytes of unknown type"))
+            for name, file in ("", side.weights), *files.items():
+                leaves = file.leaves.items() if isinstance(file, Named) else ()
+                unknown = (key for key, leaf in leaves if isinstance(leaf, bytes | bytearray))
+                side.note(dict.fromkeys(unknown, "bytes of unknown type"), name)
         return nest

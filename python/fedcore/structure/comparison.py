@@ -1,5 +1,6 @@
 """How far the values of two nests or checkpoints are apart."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -26,7 +27,7 @@ def compare(
     ignore: Patterns = (),
     strip_prefixes: Patterns = (),
     any_float: bool = False,
-    tied: bool | Mapping[str, str] = False,
+    tied: bool | Mapping[str, Patterns] = False,
     allow_infinite: Patterns = (),
 ) -> Comparison:
     """Says which tensors differ and by how much, worst first. It reads a piece at a time.
@@ -97,7 +98,9 @@ class _Judge:
             if name in b.files:
                 yield from self._file(name, a, b)
             else:
-                yield ValueDifference((name,), "no_file", "a file", "nothing")
+                # It may be there, and stand in for the weights that are not.
+                lost = a.main if name == b.main else name
+                yield ValueDifference((lost,), "no_file", "a file", "nothing")
         self.skipped.update({name: "only B has it" for name in b.files if name not in a.files})
         # Equal bytes leave nothing unchecked.
         self.skipped.update(x for s in sides for x in s.skipped.items() if x[1] != UNSAFE)
@@ -190,10 +193,13 @@ class _Judge:
                         *_, has_nan, has_infinity = _core.measure_distance(piece, piece, 0, 0)
                         nans[index] |= has_nan[0]
                         infinities[index] |= has_infinity[0]
-        yield from self._non_finite(path, nans, infinities)
+        for found in self._non_finite(path, nans, infinities):
+            a, b = ("nothing" if leaf is _ABSENT else None for leaf, _ in leaves)
+            yield dataclasses.replace(found, a=a or found.a, b=b or found.b)
 
     def _values(self, path: Path, a: Any, b: Any) -> Iterator[ValueDifference]:
         size, count, largest, nans, infinities = 0, 0, 0.0, [False, False], [False, False]
+        is_complex = "complex" in str(getattr(a, "dtype", "")) and not getattr(a.dtype, "names", ())
         for x, y in zip_longest(values.pieces(a), values.pieces(b)):
             if (
                 x is None
@@ -209,7 +215,10 @@ class _Judge:
                 far, gap, has_nan, has_infinity = _core.measure_distance(x, y, *self._tolerance)
                 nans = [*map(max, nans, has_nan)]
                 infinities = [*map(max, infinities, has_infinity)]
-            size, count, largest = size + _length(x), count + far, max(largest, gap)
+                if is_complex and not any(has_nan) and not any(has_infinity):
+                    far, gap = _complex_distance(x[1], y[1], *self._tolerance)
+            size, count = size + _length(x) // (1 + is_complex), count + far
+            largest = max(largest, gap)
         spoilt = [*self._non_finite(path, nans, infinities, count)]
         yield from spoilt
         if count and not spoilt:
@@ -255,9 +264,18 @@ def _exact_distance(a: Any, b: Any) -> tuple[int, float]:
         pairs = zip(map(_as_bytes, a.tolist()), map(_as_bytes, b.tolist()), strict=True)
         return sum(x is not y and (x == y) is not True for x, y in pairs), 0.0
     a, b = a[unequal := a != b], b[unequal]
-    return len(a), max(np.abs(a.astype(float) - b.astype(float)).max().item(), 1.0) if len(
-        a
-    ) else 0.0
+    if not len(a):
+        return 0, 0.0
+    # Large integers that differ may be one float.
+    return len(a), np.abs(a.astype(float) - b.astype(float)).max(initial=1).item()
+
+
+def _complex_distance(a: Any, b: Any, rtol: float, atol: float) -> tuple[int, float]:
+    """Their parts come in turns. The tolerance is about the modulus, as NumPy's is."""
+    a, b = (parts.astype(float).view(complex) for parts in (a, b))
+    gaps = abs(a - b)
+    gaps = gaps[gaps > atol + rtol * abs(b)]
+    return len(gaps), gaps.max(initial=0).item()
 
 
 def _as_bytes(item: object) -> object:

@@ -14,6 +14,9 @@ from fedcore.structure import values
 Path: TypeAlias = tuple[Hashable, ...]
 Patterns: TypeAlias = str | Iterable[str]
 
+# PyTorch's schedulers and Lightning's callbacks keep infinity in these, for "nothing better yet".
+_NO_SCORE_YET = re.compile(r"(.*scheduler.*\.(best|mode_worse)|callbacks\..*\.kth_value)")
+
 
 @dataclasses.dataclass
 class Named:
@@ -34,7 +37,7 @@ class Filters:
         ignore: Patterns,
         strip_prefixes: Patterns,
         any_float: bool,
-        tied: bool | Mapping[str, str],
+        tied: bool | Mapping[str, Patterns],
         allow_infinite: Patterns,
     ) -> None:
         self._ignored = _pattern(_texts(ignore, "ignore"))
@@ -45,8 +48,12 @@ class Filters:
         if not isinstance(tied, bool | Mapping):
             raise checks.mismatch("tied", "True, False or a mapping of names", checks.brief(tied))
         self._finds_ties = bool(tied)
-        pairs = tied.items() if isinstance(tied, Mapping) else ()
-        self._ties = [[self._name((name,)) for name in _texts(pair, "tied")] for pair in pairs]
+        self._ties: list[list[str]] = []
+        for first, others in tied.items() if isinstance(tied, Mapping) else ():
+            tie = [self._name((name,)) for name in _texts(first, "tied") + _texts(others, "tied")]
+            joined = [each for each in self._ties if set(each) & set(tie)]
+            self._ties = [each for each in self._ties if each not in joined]
+            self._ties.append([name for each in (*joined, tie) for name in each])
         self.need_names = bool(self._ignored or prefixes or tied)
         self._judged = functools.lru_cache(1 << 16, typed=True)(self._judge)
 
@@ -54,7 +61,9 @@ class Filters:
         return bool(self._ignored and self._ignored.match(name))
 
     def allows_infinity(self, path: Path) -> bool:
-        names = self._name(path), dotted(path)
+        if _NO_SCORE_YET.fullmatch(dotted(path)):
+            return True
+        names = self._name(path), dotted(path), f"{dotted(path[:1])}/{dotted(path[1:])}"
         return bool(self._infinite and any(map(self._infinite.match, names)))
 
     def named(self, nest: object, file: str = "") -> Named:

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from fedcore.structure.files import weights
-from fedcore.structure.files.checkpoint import Checkpoint, open_checkpoint
+from fedcore.structure.files.checkpoint import Checkpoint, is_foreign, open_checkpoint
 from fedcore.structure.files.stored import UNSAFE, Contents, read_json, size_of
 from fedcore.structure.filters import Filters, Named
 
@@ -56,7 +56,7 @@ class Side:
     def read(self, name: str) -> Named | dict[str, Any] | None:
         """A file's tensors; or `{"value": ...}` for JSON; or `None` if it is of no known format."""
         path = self.files[name]
-        if weights.holds_tensors(name):
+        if weights.holds_tensors(name) and not is_foreign(name, path):
             contents = weights.read(path)
             found = self._named(contents, name)
             if contents.tensors is not None:

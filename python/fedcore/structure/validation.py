@@ -45,7 +45,7 @@ def validate(
     ignore: Patterns = (),
     strip_prefixes: Patterns = (),
     any_float: bool = False,
-    tied: bool | Mapping[str, str] = False,
+    tied: bool | Mapping[str, Patterns] = False,
     allow_infinite: Patterns = (),
     progress: bool = False,
 ) -> ValidationReport:
@@ -76,7 +76,8 @@ def validate(
         strip_prefixes: These are taken off the start of every key, on both sides.
         any_float: Let any dtype of floats stand for any other.
         tied: With `True`, a tensor may be absent if on the other side it shares its memory with one
-            that is present. A mapping like `{"lm_head.weight": "wte.weight"}` names more pairs.
+            that is present. A mapping like `{"lm_head.weight": "wte.weight"}` names more pairs;
+            a list in it ties several to one.
         allow_infinite: Patterns for the leaves that may hold infinity, such as masks.
         progress: Show a progress bar, if the standard error is a terminal.
 
@@ -183,7 +184,8 @@ class _Run:
         found: across.Findings = []
         if not walked["total"]:
             found.append((Difference((), "empty", "a candidate", "no candidates"), ()))
-        if not walked["has_arrays"]:
+        # An optimizer's tensors make up for no weights.
+        if not walked["has_arrays"] or (named and not named.side.weights.leaves):
             found.append((Difference((), "empty", "a tensor", "no tensors in the reference"), ()))
         for *record, positions in [*records, *walked["groups"]]:
             finding = Difference(*record), positions

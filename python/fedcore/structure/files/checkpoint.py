@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedcore import checks
-from fedcore.structure.files import weights
-from fedcore.structure.files.stored import UNSAFE, Contents
+from fedcore.structure.files import torch_file, weights
+from fedcore.structure.files.stored import UNSAFE, Contents, size_of
 
 # A folder of such a name is a checkpoint of its own, and never part of another.
 NUMBERED = re.compile(r"(checkpoint|ckpt|step|epoch|round|iter|iteration)[-_=]?\d+", re.I)
@@ -90,8 +90,19 @@ def is_training_state(name: str) -> bool:
     return _STATE.fullmatch(name.rpartition("/")[2]) is not None
 
 
+def has_usual_name(name: str) -> bool:
+    return _MODEL.fullmatch(name) is not None
+
+
+def is_foreign(name: str, path: str) -> bool:
+    """Whether it is another program's `.bin`, such as OpenVINO's."""
+    if not name.endswith(".bin") or has_usual_name(name) or is_training_state(name):
+        return False
+    return size_of(path) > 0 and not torch_file.is_torchs(path)
+
+
 def main_model(models: Sequence[str]) -> str | None:
-    named = models if len(models) == 1 else [name for name in models if _MODEL.fullmatch(name)]
+    named = models if len(models) == 1 else list(filter(has_usual_name, models))
     order = [*weights.READERS, ".json"]
     return min(named, key=lambda name: order.index(weights.suffix(name)), default=None)
 

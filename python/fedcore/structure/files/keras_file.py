@@ -42,7 +42,7 @@ def read(path: str, size: int) -> Contents:
     contents = _read_hdf5(h5py, opened, path, start)
     others = [name for name in members if name not in (_WEIGHTS, "config.json")]
     skipped = dict.fromkeys(others, "a member that holds no weights")
-    return Contents(contents.tensors, config, skipped, archives.checks(path))
+    return Contents(contents.tensors, config, contents.skipped | skipped, archives.checks(path))
 
 
 _AS_CONFIG: dict[str, Any] = {
@@ -78,8 +78,13 @@ def _read_hdf5(h5py: Any, opened: _Opener, path: str, start: int | None) -> Cont
         for name, link in links.items():
             if not isinstance(link, h5py.HardLink | h5py.SoftLink):
                 raise ValueError(f"{name!r} links to another file, which is never followed")
-        for name in links:
-            if not isinstance(dataset := file[name], h5py.Dataset) or dataset.shape is None:
+        for name in ".", *links:
+            for key in (attributes := (dataset := file[name]).attrs):
+                # Keras's older format has an empty array of floats for an empty list of names.
+                if (each := attributes.get_id(key)).dtype.kind in "fc" and each.shape != (0,):
+                    where = f"{name}/{key}".removeprefix("./")
+                    contents.skipped[where] = "an attribute, and no tensor"
+            if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
                 continue
             if dataset.is_virtual or dataset.external:
                 raise ValueError(f"{name!r} has its values in another file, which is never read")

@@ -38,7 +38,9 @@ def read(path: str, size: int) -> Contents:
 
         if fedcore_file.is_ours(manifest):
             checks += [functools.partial(fedcore_file.verify, each) for each in elsewhere.values()]
-            return Contents(fedcore_file.state(manifest, array), checks=checks)
+            notes = {"notes": "a run's records, and no part of its state"}
+            skipped = notes if manifest.get("notes") else {}
+            return Contents(fedcore_file.state(manifest, array), skipped=skipped, checks=checks)
         arrays = {name[:-4]: array(name) for name in members if name.endswith(".npy")}
     others = {name: "a member that is no array" for name in members if not name.endswith(".npy")}
     return Contents(arrays, skipped=others, checks=checks)

@@ -51,12 +51,15 @@ class Search:
         names = [name for name in files if self._is_wanted(files[name])]
         models = [name for name in names if self._is_like_reference(name)]
         parts = self._parts.intersection(folders)
-        others = [os.path.join(folder, name) for name in folders if name not in parts]
+        # fedcore's checkpoints read their frozen weights themselves.
+        read = {re.sub(r"\d+\.npz$", "frozen", x) for x in models if x.endswith(".npz")} | parts
+        others = [os.path.join(folder, name) for name in folders if name not in read]
         # A link such as `latest` comes last, so that a checkpoint goes by its own name.
         others = sorted(filter(self._is_wanted, others), key=os.path.islink)
         below = {x: self._below(x) for x in others if os.path.realpath(x) not in self._seen}
         families = self._families | {_family(path) for path in below if below[path]}
-        inner = []
+        # A link that leads nowhere is listed as a file.
+        inner = [files[x] for x in names if NUMBERED.fullmatch(x) and not os.path.exists(files[x])]
         for path, found in below.items():
             has_lost_all = not found and _family(path) in families - {None}
             inner += [path] if has_lost_all else found
@@ -68,7 +71,7 @@ class Search:
         if not models and not inner:
             is_checkpoint = has_signs or NUMBERED.fullmatch(os.path.basename(folder))
             return [folder] if is_checkpoint else []
-        rest = (files[name] for name in set(names).difference(models))
+        rest = {files[name] for name in set(names).difference(models)}.difference(inner)
         self.skipped.update(dict.fromkeys(sorted(rest), "no part of any candidate"))
         return [*(files[name] for name in models), *inner]
 

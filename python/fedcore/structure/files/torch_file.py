@@ -9,8 +9,20 @@ from fedcore import _extras
 from fedcore.structure.files import archives
 from fedcore.structure.files.stored import Contents
 
+# The older format starts with a pickle of this number.
+_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+
+
+def is_torchs(path: str) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(32)
+    return start.startswith(b"PK\x03\x04") or _MAGIC in start
+
 
 def read(path: str, size: int) -> Contents:
+    # `torch.load` would take other bytes for a pickle, or advise loading them unsafely.
+    if not is_torchs(path):
+        raise ValueError("it does not start as a file of PyTorch's does")
     torch = _extras.load("torch", "torch", "Reading a file of PyTorch's")
     contents, can_map = Contents(None), False
     with open(path, "rb") as file:

@@ -20,6 +20,7 @@ READERS = {
     **dict.fromkeys((".npz", ".npy"), "numpy_file"),
 }
 _INDEX = re.compile(r"(.*\.(?:safetensors|bin|pt|pth|h5))\.index(\.\w+)?\.json", re.DOTALL)
+_KERAS_INDEX = ".weights.json"
 _SHARD = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})(\.\w+)", re.DOTALL)
 
 
@@ -28,11 +29,17 @@ def suffix(name: str) -> str:
 
 
 def holds_tensors(name: str) -> bool:
-    return suffix(name) in READERS or _INDEX.fullmatch(name) is not None
+    return suffix(name) in READERS or _is_index(name)
+
+
+def _is_index(name: str) -> bool:
+    return name.endswith(_KERAS_INDEX) or _INDEX.fullmatch(name) is not None
 
 
 def whole_name(name: str) -> str:
     """What a file of tensors would be called if it had no shards."""
+    if name.endswith(_KERAS_INDEX):
+        return name.removesuffix(".json") + ".h5"
     if index := _INDEX.fullmatch(name):
         stem, ending = os.path.splitext(index[1])
         return f"{stem}{index[2] or ''}{ending}"
@@ -42,12 +49,12 @@ def whole_name(name: str) -> str:
 def without_shards(folder: str, names: Iterable[str]) -> list[str]:
     """These files, with each set of shards as its index, or else as one of the shards."""
     names = list(names)
-    indexes = [name for name in names if _INDEX.fullmatch(name)]
+    indexes = [name for name in names if _is_index(name)]
     sets, listed, kept = set(map(whole_name, indexes)), set[str](), []
     for index in indexes:
         # What is wrong with an index is reported when it is read.
         with contextlib.suppress(OSError, ValueError, RecursionError):
-            listed.update(_weight_map(os.path.join(folder, index)).values())
+            listed.update(*_weight_map(os.path.join(folder, index)).values())
     for name in names:
         is_shard = suffix(name) in READERS and _SHARD.fullmatch(name)
         if name in indexes or not (name in listed or (is_shard and whole_name(name) in sets)):
@@ -59,7 +66,7 @@ def without_shards(folder: str, names: Iterable[str]) -> list[str]:
 def read(path: str) -> Contents:
     """Of a file, an index, or the whole set that a shard belongs to."""
     folder, name = os.path.split(path)
-    if _INDEX.fullmatch(name):
+    if _is_index(name):
         return _read_indexed(path)
     if not (shard := _SHARD.fullmatch(name)):
         return _read_file(path)
@@ -89,17 +96,22 @@ def _reader(name: str) -> Any:
     return importlib.import_module(f"fedcore.structure.files.{name}")
 
 
-def _weight_map(path: str) -> dict[str, str]:
+def _weight_map(path: str) -> dict[str, set[str]]:
+    """The shard of each tensor, or in Keras's, the shards of each layer."""
     index = read_json(path, object_pairs_hook=without_repeats)
     shards = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise ValueError("its index has no `weight_map` from tensors to files")
-    return shards
+    if isinstance(shards, dict):
+        listed = {
+            key: files if isinstance(files, list) else [files] for key, files in shards.items()
+        }
+        if all(isinstance(name, str) for files in listed.values() for name in files):
+            return {key: set(files) for key, files in listed.items()}
+    raise ValueError("its index has no `weight_map` from tensors to files")
 
 
 def _read_indexed(path: str) -> Contents:
     (folder, index), listed = os.path.split(path), _weight_map(path)
-    shards = sorted(set(listed.values()))
+    shards = sorted(set[str]().union(*listed.values()))
     # In Hugging Face's cache, the index and its shards are links to one other folder.
     homes = os.path.realpath(folder), os.path.dirname(os.path.realpath(path))
     for name in shards:
@@ -107,10 +119,13 @@ def _read_indexed(path: str) -> Contents:
         is_plain = not os.path.isabs(name) and ".." not in pathlib.Path(name).parts
         if not (is_plain and any(map(target.is_relative_to, homes))):
             raise ValueError(f"its index leads out of its folder, through {name!r}")
-    contents, found = _merged(folder, shards)
+    (contents, places), found = _merged(folder, shards), dict[str, set[str]]()
+    for name, shard in places.items():
+        key = "/" + name.rpartition("/")[0] if index.endswith(_KERAS_INDEX) else name
+        found.setdefault(key, set()).add(shard)
     for name in {**listed, **found}:
         if listed.get(name) != found.get(name):
-            said, held = listed.get(name, "no shard"), found.get(name, "none")
+            said, held = (", ".join(sorted(x.get(name, ["no shard"]))) for x in (listed, found))
             raise ValueError(f"its index has {name!r} in {said}, but it is in {held}")
     for name in os.listdir(folder):
         if name not in shards and _SHARD.fullmatch(name) and whole_name(name) == whole_name(index):
