@@ -232,6 +232,9 @@ def test_nothing_stands_in_for_a_folders_weights():
     assert found.keys() == {"./step-2", "./step-3", "./step-4"}
     assert "model.safetensors is missing" in found["./step-2"]
     assert "no tensors" in faults("step-3", "step-3")["reference"]
+    save_folder("step-5")
+    save_folder("step-5/step-1")
+    assert "no_file" in faults("step-1", "step-5")["step-5"]
     WRITERS["safetensors"]("step-1/ema.safetensors", GOOD)
     assert [d.path for d in st.compare("step-1", "step-2").differences] == [("model.safetensors",)]
 
@@ -273,6 +276,15 @@ def test_a_pipeline_of_several_models():
         save_folder(f"{root}/decoder", {"w": W * (np.nan if "nan" in root else 1)})
     shutil.rmtree("all/partial/encoder")
     assert faults("good", "all").keys() == {"all/partial", "all/nan"}
+    assert st.compare("good", "all/nan", ignore="decoder/model.safetensors/w").ok
+    os.truncate("all/same/decoder/model.safetensors", 9)
+    assert "decoder/model.safetensors: " in faults("good", "all")["all/same"]
+
+
+def test_paths_from_a_glob_name_their_candidates():
+    np.savez("good.npz", w=W)
+    np.savez("bad.npz", w=W * np.nan)
+    assert list(faults("good.npz", pathlib.Path().glob("*.npz"))) == ["bad.npz"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,13 @@ from typing import Any
 
 from fedcore.structure.differences import Difference
 from fedcore.structure.files import weights
-from fedcore.structure.files.checkpoint import INNER, Checkpoint, has_usual_name, is_training_state
+from fedcore.structure.files.checkpoint import (
+    INNER,
+    NUMBERED,
+    Checkpoint,
+    has_usual_name,
+    is_training_state,
+)
 from fedcore.structure.filters import Filters, Named
 from fedcore.structure.inspection import Failure, error_text
 from fedcore.structure.sides import Side, is_on_disk
@@ -70,7 +76,8 @@ class Reference:
         files = {name: self._file(side, name) for name in self._files if name in side.files}
         if self._is_stand_in(side):
             return Failure(ValueError(f"{self.side.main} is missing")), None
-        if INNER in side.skipped.values():
+        folder = os.path.basename(side.checkpoint.path) if side.checkpoint is not None else ""
+        if INNER in side.skipped.values() and not NUMBERED.fullmatch(folder):
             for name in filter(is_training_state, self._files):
                 if name not in files:
                     side.skipped[name] = "a run's final model needs no training state"
@@ -108,7 +115,8 @@ class Reference:
         is_odd = main != own and has_usual_name(own) and not has_usual_name(main)
         if not is_odd or weights.suffix(main) != weights.suffix(own):
             return False
-        return all(x.checkpoint and os.path.isdir(x.checkpoint.path) for x in (self.side, side))
+        both = self.side.checkpoint, side.checkpoint
+        return all(each is not None and os.path.isdir(each.path) for each in both)
 
     def _file(self, side: Side, name: str) -> Named | Failure | None:
         try:

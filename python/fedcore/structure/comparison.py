@@ -10,7 +10,7 @@ from typing import Any
 from fedcore import _core, checks
 from fedcore.structure import values
 from fedcore.structure.files.stored import UNSAFE
-from fedcore.structure.filters import Filters, Named, Path, Patterns, dotted
+from fedcore.structure.filters import Filters, Named, Path, Patterns, in_file
 from fedcore.structure.inspection import Signature, error_text, signature
 from fedcore.structure.reports import Comparison, Skipped, ValueDifference, gravity
 from fedcore.structure.sides import Side, is_on_disk
@@ -127,7 +127,7 @@ class _Judge:
     def _settings(self, path: Path, a: Any, b: Any) -> Iterator[ValueDifference]:
         if a == b:
             return
-        name = f"{path[0]}/{dotted(path[1:])}".removesuffix("/")
+        name = in_file(path)
         if self._filters.ignores(name):
             self.skipped[name] = "ignored"
         elif isinstance(a, dict) and isinstance(b, dict):

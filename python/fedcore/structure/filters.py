@@ -63,7 +63,7 @@ class Filters:
     def allows_infinity(self, path: Path) -> bool:
         if _NO_SCORE_YET.fullmatch(dotted(path)):
             return True
-        names = self._name(path), dotted(path), f"{dotted(path[:1])}/{dotted(path[1:])}"
+        names = self._name(path), dotted(path), in_file(path)
         return bool(self._infinite and any(map(self._infinite.match, names)))
 
     def named(self, nest: object, file: str = "") -> Named:
@@ -97,7 +97,7 @@ class Filters:
 
     def _judge(self, file: str, *path: Hashable) -> tuple[str, bool]:
         name, start = self._name(path), f"{file}/" * bool(file)
-        return name, self.ignores(start + name) or self.ignores(start + dotted(path))
+        return name, any(self.ignores(start + x) for x in (name, dotted(path), in_file(path)))
 
     def _name(self, path: Path) -> str:
         if not self._prefixes or not path:
@@ -110,6 +110,11 @@ class Filters:
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def in_file(path: Path) -> str:
+    """The name of a path whose first step is a file."""
+    return f"{dotted(path[:1])}/{dotted(path[1:])}".removesuffix("/")
 
 
 def _texts(given: Patterns, argument: str) -> list[str]:

@@ -150,6 +150,8 @@ class _Run:
             first = list(itertools.islice(items, 1))
             if any(map(is_on_disk, first)):
                 self._go_by_name()
+                if self.names is None and not isinstance(first[0], Checkpoint):
+                    return self._named_by_path(_chained(first, items))
             return _chained(first, items)
         held = list(candidates)
         if isinstance(candidates, Mapping):
@@ -215,6 +217,12 @@ class _Run:
                 yield candidates[key]
             except Exception as error:  # It is a finding.
                 yield Failure(error)
+
+    def _named_by_path(self, paths: Iterator[object]) -> Iterator[object]:
+        self.names = []
+        for position, path in enumerate(paths):
+            self.names.append(os.fspath(path) if isinstance(path, str | os.PathLike) else position)
+            yield path
 
     def _faults_of_reference(self, nest: object, held: list[object]) -> list[Any]:
         named = self._by_name

@@ -147,6 +147,6 @@ def _read_weights(path: str, name: str = "") -> Contents:
         raise
     except Exception as error:  # The libraries raise many classes, by which byte is wrong.
         # A set of shards names the one that is at fault.
-        is_named = name == os.path.basename(path)
+        is_named = os.path.basename(name) == os.path.basename(path)
         raise ValueError(f"{name}: " * is_named + (str(error) or repr(error))) from error
     return contents
