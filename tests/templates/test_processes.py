@@ -104,5 +104,5 @@ def test_computations_that_do_not_fit_are_refused(call, message):
 
 
 def test_no_processes_are_refused():
-    with pytest.raises(ValueError, match="at least one"):
+    with pytest.raises(TypeError, match="at least one"):
         templates.chain_measured_processes({})

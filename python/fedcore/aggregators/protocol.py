@@ -48,7 +48,8 @@ class Protocol:
             output = inner.next(state, value, *weight)
             measured = output.measurements
             if self.measure_bytes:
-                names: Any = nests.names_of(member_of(measured.type_signature))
+                fields: Any = member_of(measured.type_signature)
+                names: Any = nests.names_of(fields)
                 whole = sum(value_types.size(x) * x.dtype.itemsize for x in nests.leaf_types(kind))
                 sizes = {"client_bytes": _sent_bytes(inner), "uncompressed_client_bytes": whole}
                 own = {name: federated_value(np.float64(x), SERVER) for name, x in sizes.items()}

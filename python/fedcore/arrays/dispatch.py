@@ -18,7 +18,7 @@ _PACKAGES = {
     "torch": "torch",
 }
 
-_running = contextvars.ContextVar("fedcore_namespace", default=NUMPY)
+_running = contextvars.ContextVar[Namespace]("fedcore_namespace", default=NUMPY)
 
 
 @contextlib.contextmanager

@@ -176,8 +176,8 @@ class PersonalProcess:
 
     def initialize(self) -> PersonalState:
         """The first state, in which no client has weights of its own."""
-        return PersonalState(
-            *self._server.initialize(), ClientStates(self._clients.split.untrained())
+        return PersonalState._make(
+            (*self._server.initialize(), ClientStates(self._clients.split.untrained()))
         )
 
     def next(
@@ -195,7 +195,7 @@ class PersonalProcess:
         server, metrics, kept = self._round(server, cohort, store.get(ids))
         if not metrics.get("skipped"):
             store.put(ids, kept)
-        return LearningProcessOutput(PersonalState(*server, store), metrics)
+        return LearningProcessOutput(PersonalState._make((*server, store)), metrics)
 
     def get_model_weights(self, state: PersonalState) -> ModelWeights:
         """The server's weights. The local ones among them are what a new client starts from."""
@@ -210,14 +210,14 @@ class PersonalProcess:
     def set_model_weights(self, state: PersonalState, model_weights: ModelWeights) -> PersonalState:
         """Clients that have trained keep their own."""
         server = self._server.set_model_weights(_server_part(state), model_weights)
-        return PersonalState(*server, state.client_weights)
+        return PersonalState._make((*server, state.client_weights))
 
     def get_hparams(self, state: PersonalState) -> Any:
         return self._server.get_hparams(_server_part(state))
 
     def set_hparams(self, state: PersonalState, hparams: Any) -> PersonalState:
         server = self._server.set_hparams(_server_part(state), hparams)
-        return PersonalState(*server, state.client_weights)
+        return PersonalState._make((*server, state.client_weights))
 
     def evaluate(
         self,

@@ -30,7 +30,7 @@ def unless_short(before: Value, after: Value, metrics: Value) -> tuple[Value, Va
     state, metrics, skipped = map(
         federated_unless_short, (after, metrics, next(flags)), (before, blank, next(flags))
     )
-    named = zip(nests.names_of(kind), metrics, strict=True)
+    named: Any = zip(nests.names_of(kind), metrics, strict=True)
     return state, federated_zip(collections.OrderedDict(named, skipped=skipped))
 
 

@@ -38,7 +38,7 @@ class SumByKey(Reducer[Array]):
         )
 
     def digest(self, parameters: Sequence[Buffer], members: Sequence[Column], first: int) -> Any:
-        values, keys = (np.require(x.stacked(), requirements="CA").ravel() for x in members)
+        values, keys = (np.require(x.stacked(), requirements=["C", "A"]).ravel() for x in members)
         if self._dtype.kind == "c":
             values = values.view(values.real.dtype)
         elif self._tables == 2:
