@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import tensorflow as tf
 
 import fedcore as tff
 from fedcore.jax import chunks, windows
@@ -149,6 +148,7 @@ def test_a_custom_aggregation_takes_the_clients_in_order():
 
 @each_path
 def test_both_languages_in_one_computation():
+    tf = pytest.importorskip("tensorflow")
     count = tff.tensorflow.computation(lambda data: data.reduce(0.0, tf.add))
     root, negate = local(jnp.sqrt, np.float32), tff.tensorflow.computation(lambda x: -x)
 
@@ -236,6 +236,7 @@ def test_types_that_jax_cannot_take(kind, words):
 
 def test_what_cannot_be_mixed():
     in_jax = local(lambda x: x + 1, np.int32)
+    pytest.importorskip("tensorflow")
     in_tensorflow = tff.tensorflow.computation(lambda x: x + 1, np.int32)
     with pytest.raises(ValueError, match=r"TensorFlow computation .* inside a jax\.computation"):
         local(lambda x: in_tensorflow(x), np.int32)
