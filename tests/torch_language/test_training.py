@@ -108,7 +108,16 @@ def ticking(persistent):
     return module
 
 
+def flagging(self, h):
+    self.is_used.fill_(True)
+    self.left.sub_(1)
+    return h
+
+
 VECTORISED = {
+    "boolean and unsigned buffers": lambda: Around(
+        flagging, is_used=nn.Buffer(torch.tensor(False)), left=nn.Buffer(torch.tensor(99).byte())
+    ),
     "plain": network,
     "tied": tied,
     "frozen": frozen,

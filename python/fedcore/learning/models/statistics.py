@@ -11,6 +11,7 @@ from fedcore.arrays import Tensor, xp
 from fedcore.learning import finite
 from fedcore.learning.model import Model, Tally
 from fedcore.learning.models.weights import ModelWeights
+from fedcore.types import tensors
 
 
 class Changes(NamedTuple):
@@ -45,8 +46,15 @@ def averaged(model: Model, choice: bool | None) -> Sequence[int]:
     return model.statistics if model.possible_statistics is None else model.possible_statistics
 
 
+def signed(statistic: Tensor) -> Tensor:
+    """In a dtype that can hold its changes, as a boolean or an unsigned one cannot."""
+    is_float = tensors.is_floating(xp.dtype(statistic))
+    return statistic if is_float else xp.astype(statistic, np.int64)
+
+
 def changes_of(tally: Tally, weights: ModelWeights, places: Sequence[int]) -> Changes:
     start, count = structure.flatten(weights.non_trainable), xp.astype(tally.examples, np.float64)
-    changes = [count * xp.astype(tally.statistics[i] - start[i], np.float64) for i in places]
+    moves = (signed(tally.statistics[i]) - signed(start[i]) for i in places)
+    changes = [count * xp.astype(move, np.float64) for move in moves]
     changes, count = finite.unless_finite(changes, count, xp.zeros_like(count))
     return Changes(count, collections.OrderedDict(zip(map(name_of, places), changes, strict=True)))

@@ -13,7 +13,7 @@ from fedcore.aggregators.factory import ranks_clients
 from fedcore.aggregators.robust import limits_norms
 from fedcore.arrays import xp
 from fedcore.ir import nodes
-from fedcore.learning.models.statistics import name_of, place_of
+from fedcore.learning.models.statistics import name_of, place_of, signed
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.templates import outliers, protection
 from fedcore.runtime.formulas import formula
@@ -134,7 +134,8 @@ def applied(weights: Value, measured: Value) -> tuple[Value, Value]:
                 # The median of no clients is NaN.
                 change, dtype = xp.where(xp.isnan(change), 0.0, change), xp.dtype(weight)
                 change = change if tensors.is_floating(dtype) else xp.round(change)
-                flat[place] = weight + xp.astype(change, dtype)
+                start = signed(weight)
+                flat[place] = xp.astype(start + xp.astype(change, xp.dtype(start)), dtype)
         return structure.pack_sequence_as(non_trainable, flat)
 
     names = nests.names_of(cast(StructType, member_of(measured.type_signature)))
