@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 
 import ml_dtypes
 import numpy as np
@@ -127,3 +128,34 @@ def test_the_users_threads_keep_their_settings():
         assert (torch.get_num_threads(), of_a_new_thread()) == (5, 5)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("how", ["load_state_dict", "copy", "rebind"])
+def test_defining_one_leaves_the_module_that_it_trains_as_it_was(how):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+    before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+    @tff.torch.computation(tff.TensorType(np.float32, [3]), tff.TensorType(np.float32, [None, 2]))
+    def train(bias, x):
+        if how == "load_state_dict":
+            module.load_state_dict({"0.bias": bias}, strict=False)
+        elif how == "copy":
+            module[0].bias.data.copy_(bias)
+        else:
+            module[0].bias.data = bias
+        module(x).exp().sum().backward()
+        torch.optim.SGD(module.parameters(), 0.1, foreach=True).step()
+        return torch.func.vmap(torch.func.grad(lambda row: module[0](row).sum()))(x)
+
+    torch.testing.assert_close(dict(module.state_dict()), before, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in module.parameters())
+    assert train(np.ones(3, np.float32), np.eye(2, dtype=np.float32)).shape == (2, 2)
+
+
+def test_a_module_that_the_function_builds_once_keeps_its_first_values():
+    @functools.cache
+    def module():
+        return torch.nn.LayerNorm(2)
+
+    scales = tff.torch.computation(lambda x: x * module().weight, VECTOR)
+    assert scales([2.0, 3.0]).tolist() == [2, 3]

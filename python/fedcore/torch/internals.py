@@ -19,6 +19,7 @@ _intercepted: set[str] = set()
 
 transform_level = torch._C._functorch.maybe_current_level
 outside_transforms = torch._C._DisableFuncTorch
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 copy_all = torch._foreach_copy_
 add_all = torch._foreach_add_
 

@@ -16,7 +16,7 @@ from fedcore.runtime import workers
 from fedcore.runtime.eager import EagerFunction, Leaf
 from fedcore.runtime.sequences.reading import ClientBatches
 from fedcore.runtime.values.columns import Column, host_array
-from fedcore.torch import language, made_up
+from fedcore.torch import language, made_up, undoing
 from fedcore.tracing import computation as computations
 from fedcore.tracing import local_results
 from fedcore.tracing.context import SyncContext, get_context_stack
@@ -75,7 +75,8 @@ def _result_type(
             leaves = nests.leaf_types(kind.element)
             return [nests.pack(kind.element, map(value, leaves)) for _ in range(length)]
 
-        return call(*map(value, kinds))
+        with undoing.writes_undone():
+            return call(*map(value, kinds))
 
     returned, errors = [], []
     with torch.random.fork_rng([] if library.device.type == "cpu" else [library.device]):  # type: ignore[attr-defined]
