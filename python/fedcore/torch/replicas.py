@@ -234,7 +234,7 @@ def _normalized(layer: Any, forward: Callable[..., Tensor], *args: Any, **kwargs
 
     That is normalized by the running statistics, and does not move them.
     """
-    shape = getattr(args[0], "shape", ()) if args else ()
+    shape: Sequence[int] = getattr(args[0], "shape", ()) if args else ()
     if not (layer.training and len(shape) > 1 and args[0].numel() == shape[1]):
         return forward(*args, **kwargs)
     layer.training = False
