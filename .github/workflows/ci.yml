@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  # Nothing is pinned, so this tries the newest TensorFlow, Keras, PyTorch and JAX.
+  schedule:
+    - cron: "0 4 * * 1"
 
 permissions:
   contents: read

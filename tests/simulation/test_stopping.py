@@ -109,3 +109,14 @@ def test_a_private_run_is_not_steered_by_metrics_without_noise():
     for rule in (Patience("loss", "min", 2), lambda metrics: metrics.get("loss", 0) > 1):
         with pytest.raises(ValueError, match=r"found 'loss'. It has no noise"):
             private(rule)
+
+
+def test_a_kill_between_a_checkpoint_and_its_best_state(tmp_path):
+    best = KeepBest(tmp_path, "train/loss", "min")
+    options = {"keep_best": best, "rounds_per_saving_program_state": 100}
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, 9, **options)
+    (tmp_path / "best_state_8.npz").unlink()
+    seen = []
+    run(tmp_path, **options, metrics_managers=[lambda _, number: seen.append(number)])
+    assert seen[0] == 9 and best.load(Counting().initialize()) == ({"trainable": 8}, 8)

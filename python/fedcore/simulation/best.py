@@ -18,7 +18,8 @@ _PREFIX = "best_state_"
 class KeepBest:
     """For `keep_best`: saves the state of the best round so far, as `best_state_{round}.npz`.
 
-    A resumed run must beat what is there. A new run moves that to the subfolder `earlier-1`.
+    Such a round is also saved as a checkpoint. A resumed run must beat what is there, and a new run
+    moves that to the subfolder `earlier-1`.
 
     Args:
         root_dir: The folder, which may be that of the run's other checkpoints.
@@ -49,28 +50,31 @@ class KeepBest:
         if not (versions := await self._manager.get_versions()):
             return
         if is_resumed:
-            notes = checkpoint_file.manifest_of(self._root / f"{_PREFIX}{versions[-1]}.npz")[
-                "notes"
-            ]
-            if (notes["metric"], notes["mode"]) == (self._metric, self._mode):
-                self._best = float(notes["score"])
+            manifest = checkpoint_file.manifest_of(self._root / f"{_PREFIX}{versions[-1]}.npz")
+            self._best = self._score_in(manifest["notes"])
+            if self._best > -math.inf:
                 return
         aside = earlier_runs.unused(self._root / "earlier")
         for path in list(self._root.glob(f"{_PREFIX}*")):
             earlier_runs.move(path, aside / path.name)
 
-    async def _offer(
-        self, state: Any, metrics: RoundMetrics, round_number: int, is_complete: bool
-    ) -> None:
+    def _note_if_best(self, metrics: RoundMetrics, is_complete: bool) -> dict[str, str] | None:
         """A round that is only evaluated after a resume is not complete."""
-        score = -math.inf
         with contextlib.suppress(NotThisRoundError if is_complete else KeyError):
-            score = round_metrics.score(metrics, self._metric, self._mode)
-        if not score > self._best:
+            if (score := round_metrics.score(metrics, self._metric, self._mode)) > self._best:
+                return {"metric": self._metric, "mode": self._mode, "score": repr(score)}
+        return None
+
+    def _score_in(self, note: Any) -> float:
+        is_ours = note and (note["metric"], note["mode"]) == (self._metric, self._mode)
+        return float(note["score"]) if is_ours else -math.inf
+
+    async def _save(self, state: Any, round_number: int, note: Any) -> None:
+        if not (score := self._score_in(note)) > self._best:
             return
-        # Rounds that are run again after a resume may turn out otherwise.
+        # After a damaged checkpoint, rounds are run again and may turn out otherwise.
         if max(await self._manager.get_versions() or [-1]) >= round_number:
             await self._manager.remove_all()
-        self._manager.set_notes({"metric": self._metric, "mode": self._mode, "score": repr(score)})
+        self._manager.set_notes(note)
         await self._manager.save(state, round_number)
         self._best = score

@@ -155,18 +155,17 @@ def run_training_process(
             for function in functions if metrics else ():
                 if inspect.isawaitable(result := function(flat(metrics), round_number)):
                     wait(result)
-            if keep_best is not None:
-                wait(keep_best._offer(state, seen(), round_number, is_complete=is_new))
-            if is_new and checkpoints and (is_last or round_number % saves_every == 0):
+            # The checkpoint comes first, so that the best round is never one that is run again.
+            best = keep_best and keep_best._note_if_best(seen(), is_complete=is_new)
+            if is_new and checkpoints and (best or is_last or round_number % saves_every == 0):
                 notes = {"privacy": account.record.stored(), **stopping.notes()}
-                wait(checkpoints.save(state, round_number, **notes, is_evaluated=is_evaluated))
+                notes.update({"best": best} if best else {}, is_evaluated=is_evaluated)
+                wait(checkpoints.save(state, round_number, **notes))
+            if keep_best:
+                wait(keep_best._save(state, round_number, best))
 
-        state, saved, done, checkpoints = (
-            _first_state(training_process, initial_state),
-            None,
-            0,
-            None,
-        )
+        state = _first_state(training_process, initial_state)
+        saved, done, checkpoints = None, 0, None
         if program_state_manager is not None:
             checkpoints = Checkpoints(program_state_manager, training_process, state, managers)
             saved, done = wait(checkpoints.load(state, total_rounds, evaluate is not None))
@@ -181,6 +180,8 @@ def run_training_process(
             account.resume(checkpoints.notes.get("privacy"), done, saved, state)
             stopping.resume(checkpoints.notes)
             state, saved = saved, None
+            if keep_best:
+                wait(keep_best._save(state, done, checkpoints.notes.get("best")))
             # A run that was to go further may have stopped at what is now its last round.
             if evaluate is not None and done == total_rounds and not checkpoints.has_later_rounds:
                 was_due = done % rounds_per_evaluation == 0
