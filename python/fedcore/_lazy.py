@@ -1,4 +1,8 @@
-"""What a public module does about names that it has not loaded, or does not have."""
+"""What a public module does about names that it has not loaded, or does not have.
+
+`lazy-loader` loads names only from a package's own submodules, where many of these come from a
+framework's package. Nor can it name a missing extra, or the line to write for a removed name.
+"""
 
 import importlib
 import sys

@@ -55,21 +55,11 @@ def set_sync_local_cpp_execution_context(*args: Any, **kwargs: Any) -> None:
     set_default_context(local_context(*args, **kwargs))
 
 
-def create_async_local_cpp_execution_context(
-    default_num_clients: int = 0,
-    max_concurrent_computation_calls: int = -1,
-    stream_structs: bool = False,
-    *,
-    evaluator: Evaluator = "fused",
-    use_kernels: bool = True,
-) -> AsyncContext:
+def create_async_local_cpp_execution_context(*args: Any, **kwargs: Any) -> AsyncContext:
     """As `local_context`, but a call gives a coroutine, which runs it on another thread."""
     from fedcore.backends.threaded import ThreadedContext  # asyncio is slow to import.
 
-    limit = max_concurrent_computation_calls
-    return ThreadedContext(
-        local_context(default_num_clients, limit, evaluator=evaluator, use_kernels=use_kernels)
-    )
+    return ThreadedContext(local_context(*args, **kwargs))
 
 
 def set_async_local_cpp_execution_context(*args: Any, **kwargs: Any) -> None:

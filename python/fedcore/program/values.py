@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedcore._forms import form_of
+from fedcore._rebuilding import form_of
 from fedcore.types import containers, tensors
 
 MAX_DEPTH = 100

@@ -64,7 +64,7 @@ class ExecutionContext(SyncContext):
         cores = workers.available_cores()
         self.threads = min(limit, cores) if limit > 0 else cores
         self.evaluator = evaluator
-        self._rewrite = rewrite
+        self.rewrite = rewrite
         self.use_kernels = bool(use_kernels)
         self.disabled_passes = optimisations.EVERY if evaluator == "plain" else disabled_passes
 
@@ -81,7 +81,7 @@ class ExecutionContext(SyncContext):
         functions: tuple[nodes.Node[FunctionType], ...],
         copied: frozenset[int],
     ) -> Plan:
-        key = (functions, self._rewrite, self.use_kernels, copied, self.disabled_passes)
+        key = (functions, self.rewrite, self.use_kernels, copied, self.disabled_passes)
         if (plan := _plans.get(node, {}).get(key)) is not None:
             return plan
         with workers.compiling:
@@ -90,7 +90,7 @@ class ExecutionContext(SyncContext):
                 # Of the plans that hold other computations, only the latest is worth its memory.
                 for stale in [old for old in made if old[0] != functions]:
                     del made[stale]
-                root, *rewritten = map(self._rewrite, (node, *functions))
+                root, *rewritten = map(self.rewrite, (node, *functions))
                 made[key] = plans.make_plan(root, rewritten, self.use_kernels, copied)
             return made[key]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Protocol, TypeAlias, TypeVar, cast, overload
 
 from fedcore import checks
-from fedcore._forms import Form
+from fedcore._rebuilding import ContainerForm
 from fedcore.ir import nodes, printing
 from fedcore.tracing.context import get_context_stack
 from fedcore.tracing.signatures import PythonFunction, Signature
@@ -67,7 +67,9 @@ class PolymorphicComputation:
     def __init__(self, function: PythonFunction, tracer: Tracer) -> None:
         self._function = function
         self._tracer = tracer
-        self._traced: dict[tuple[Type | None, bool], list[tuple[list[Form], Computation]]] = {}
+        self._traced: dict[
+            tuple[Type | None, bool], list[tuple[list[ContainerForm], Computation]]
+        ] = {}
         self._loosened: set[tuple[Type, bool, Type]] = set()
 
     def fn_for_argument_type(self, arg_type: Type | None) -> Computation:
@@ -78,7 +80,7 @@ class PolymorphicComputation:
         # Equal types may give different results, such as defaultdicts with different factories.
         forms = core.forms(parameter)
         for known, traced in self._traced.get((parameter, is_many), ()):
-            if all(map(Form.is_like, known, forms)):
+            if all(map(ContainerForm.is_like, known, forms)):
                 return traced
         traced = _trace(self._function, self._tracer, parameter, is_many)
         self._traced.setdefault((parameter, is_many), []).append((forms, traced))

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from fedcore import _core, structure
-from fedcore._forms import Form, form_of
+from fedcore._rebuilding import ContainerForm, form_of
 from fedcore.types import tensors
 
 Names: TypeAlias = tuple[str | None, ...]
 Path: TypeAlias = tuple[str | int, ...]
 Builder: TypeAlias = Callable[[Sequence[Any]], Any]
 # None stands for `Struct`.
-Container: TypeAlias = Form | type | None
+Container: TypeAlias = ContainerForm | type | None
 
 BUILT_IN = (tuple, list, dict, collections.OrderedDict)
 
@@ -96,7 +96,7 @@ def plain_container(names: Names) -> type | None:
 
 def builder(container: Any, names: Names) -> Builder:
     """A function from field values to a `container`, or to a `Struct` when that is None."""
-    form = container if isinstance(container, Form) else Form(container)
+    form = container if isinstance(container, ContainerForm) else ContainerForm(container)
     container = form.kind
     if container is None or issubclass(container, structure.Struct):
         return lambda values: structure.Struct(list(zip(names, values, strict=True)))

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from fedcore import structure
-from fedcore._forms import Form
+from fedcore._rebuilding import ContainerForm
 from fedcore.types import containers, errors, tensors
 from fedcore.types.placements import PlacementLiteral
 
@@ -257,18 +257,22 @@ def struct_type(
     if container is None:
         return StructType(elements)
     struct = StructWithPythonType(
-        elements, container.kind if isinstance(container, Form) else container
+        elements, container.kind if isinstance(container, ContainerForm) else container
     )
     struct._form = container
     return struct
 
 
-def forms(kind: Type | None) -> list[Form]:
+def forms(kind: Type | None) -> list[ContainerForm]:
     """What tells equal types apart: the forms of their containers."""
     inside = () if kind is None else walk(kind)
     structs = (inner for inner in inside if isinstance(inner, StructType))
     found = (struct._form for struct in structs if struct._container not in containers.BUILT_IN)
-    return [form if isinstance(form, Form) else Form(form) for form in found if form is not None]
+    return [
+        form if isinstance(form, ContainerForm) else ContainerForm(form)
+        for form in found
+        if form is not None
+    ]
 
 
 class SequenceType(Type):

@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from fedcore.simulation.datasets import ClientData, padding
+from fedcore.simulation.datasets import ClientData
+from fedcore.simulation.datasets.cohorts import padding
 
 OWNERS = np.random.default_rng(0).permutation(np.repeat(np.arange(9), [1, 2, 3, 4, 5, 7, 8, 9, 2]))
 ROWS = np.arange(1, len(OWNERS) + 1)

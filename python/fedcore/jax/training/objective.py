@@ -64,7 +64,7 @@ class Objective:
         """From the weights, a key's words and a batch to each example's measures, and the
         non-trainable weights afterwards."""
 
-        def measured(trainable: Any, others: Any, words: Any, batch: Any) -> list[Any]:
+        def run_on_batch(trainable: Any, others: Any, words: Any, batch: Any) -> list[Any]:
             inputs, labels = inputs_and_labels(nests.pack_result(self.element, iter(batch)))
             outputs, after = self.network.apply(trainable, others, inputs, words, training)
             count = shapes[self.counted][0]
@@ -74,7 +74,7 @@ class Objective:
 
         batch = list(map(jax.ShapeDtypeStruct, shapes, self.dtypes))
         words = jax.ShapeDtypeStruct((2,), np.uint32)
-        return jax.make_jaxpr(measured)(*self.weights, words, batch)
+        return jax.make_jaxpr(run_on_batch)(*self.weights, words, batch)
 
     def _like(self, new: Any, old: Any, index: int) -> Any:
         if jnp.shape(new) != old.shape:

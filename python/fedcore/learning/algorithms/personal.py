@@ -150,7 +150,7 @@ class PersonalProcess:
         self._traffic = traffic.Traffic(0, 0).plus(travelling, travelling)
 
         @formula
-        def trained(weights: ModelWeights, own: Own, fallen: Any) -> Own:
+        def own_after_training(weights: ModelWeights, own: Own, fallen: Any) -> Own:
             start = split.local_part(split.at_client(weights, own))
             after = collections.OrderedDict((k, x - fallen[k]) for k, x in start.items())
             # A client that was dropped, or had no data, goes on taking the server's.
@@ -169,7 +169,9 @@ class PersonalProcess:
             before = state.global_model_weights
             (after, metrics), result = server._round(state, federated_zip((cohort, own)))
             weights = federated_map(as_at_first, (before, after.global_model_weights))
-            kept = federated_map(trained, (federated_broadcast(before), own, result.update[1]))
+            kept = federated_map(
+                own_after_training, (federated_broadcast(before), own, result.update[1])
+            )
             return federated_zip(LearningAlgorithmState(weights, *list(after)[1:])), metrics, kept
 
         self._round = personal_round

@@ -1,7 +1,8 @@
 """The cells and records of a metrics CSV file. See docs/formats.md.
 
 Python's `csv` gives no byte offsets, cannot tell a cut record from a whole one, and refuses long
-cells unless a setting of the whole process is changed.
+cells unless a setting of the whole process is changed. Rewriting the file in each round would need
+no offsets, but a run's time would grow with the square of its rounds.
 """
 
 import codecs

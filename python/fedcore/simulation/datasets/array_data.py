@@ -8,11 +8,13 @@ import numpy as np
 from fedcore import checks, structure
 from fedcore.runtime.sequences.numpy_datasets import NumpyDataset, has_tensorflow
 from fedcore.runtime.values import columns
-from fedcore.simulation.datasets import cells, client_data, populations
+from fedcore.simulation.datasets import client_data
 from fedcore.simulation.datasets.client_data import ClientData, Dataset, DatasetFn, Seed
-from fedcore.simulation.datasets.groups import Groups
+from fedcore.simulation.datasets.cohorts import populations
 from fedcore.simulation.datasets.row_splits import RowSplit
-from fedcore.simulation.datasets.tables import Table
+from fedcore.simulation.datasets.storage import cells
+from fedcore.simulation.datasets.storage.groups import Groups
+from fedcore.simulation.datasets.storage.tables import Table
 from fedcore.types.arrays import Array
 
 

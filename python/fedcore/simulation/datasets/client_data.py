@@ -12,9 +12,10 @@ from fedcore import checks
 from fedcore.program.sources import spellings
 from fedcore.runtime.sequences.numpy_datasets import NumpyDataset, has_tensorflow
 from fedcore.runtime.values import columns
-from fedcore.simulation.datasets import cells, frames, groups, indexed, populations, sources, tables
-from fedcore.simulation.datasets.batching import Batching
+from fedcore.simulation.datasets.cohorts import populations, sources
+from fedcore.simulation.datasets.cohorts.batching import Batching
 from fedcore.simulation.datasets.row_splits import RowSplit, check_repeatable
+from fedcore.simulation.datasets.storage import cells, frames, groups, indexed, tables
 from fedcore.tracing.computation import Computation, PolymorphicComputation, node_of, signature_of
 from fedcore.types import TensorType, tensors
 from fedcore.types.arrays import Array, to_array

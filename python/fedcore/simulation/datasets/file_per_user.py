@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore import checks
-from fedcore.simulation.datasets import cells, client_data
+from fedcore.simulation.datasets import client_data
 from fedcore.simulation.datasets.client_data import ClientData, Dataset, DatasetFn, Seed
+from fedcore.simulation.datasets.storage import cells
 from fedcore.tensorflow.data import lazy
 
 

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from fedcore import checks
 from fedcore.runtime.sequences.tensors import count_within
-from fedcore.simulation.datasets import cells
-from fedcore.simulation.datasets.cells import Origin
-from fedcore.simulation.datasets.groups import Groups, group_rows
+from fedcore.simulation.datasets.storage import cells
+from fedcore.simulation.datasets.storage.cells import Origin
+from fedcore.simulation.datasets.storage.groups import Groups, group_rows
 from fedcore.types import tensors
 from fedcore.types.arrays import Array
 

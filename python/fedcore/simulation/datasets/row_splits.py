@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedcore import checks
-from fedcore.simulation.datasets import batching
-from fedcore.simulation.datasets.batching import Batching
-from fedcore.simulation.datasets.groups import Groups
+from fedcore.simulation.datasets.cohorts import batching
+from fedcore.simulation.datasets.cohorts.batching import Batching
+from fedcore.simulation.datasets.storage.groups import Groups
 from fedcore.types.arrays import Array
 
 _ONE_SHUFFLE = Batching(None, 1, shuffle=True)

@@ -12,8 +12,9 @@ from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.sequences.tensors import Tensors
 from fedcore.runtime.values import columns
-from fedcore.simulation.datasets import client_data, populations
+from fedcore.simulation.datasets import client_data
 from fedcore.simulation.datasets.client_data import ClientData, DatasetFn
+from fedcore.simulation.datasets.cohorts import populations
 from fedcore.tensorflow.data import lazy, parsing
 from fedcore.tensorflow.data.lazy import LazyDataset
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fedcore import checks
-from fedcore.simulation.datasets import cells, client_data
+from fedcore.simulation.datasets import client_data
 from fedcore.simulation.datasets.client_data import ClientData, Dataset, DatasetFn
+from fedcore.simulation.datasets.storage import cells
 
 
 class TransformingClientData(ClientData):

@@ -85,7 +85,7 @@ fn in_form_of<'py>(
     contents: Object<'py>,
 ) -> PyResult<Object<'py>> {
     static REBUILD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let rebuild = REBUILD.import(source.py(), "fedcore._forms", "rebuild")?;
+    let rebuild = REBUILD.import(source.py(), "fedcore._rebuilding", "rebuild")?;
     rebuild.call1((source, class, contents))
 }
 

@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore import checks
-from fedcore.simulation.datasets import cells, client_data
+from fedcore.simulation.datasets import client_data
 from fedcore.simulation.datasets.client_data import ClientData, Dataset, DatasetFn
 from fedcore.simulation.datasets.sql import examples
 from fedcore.simulation.datasets.sql.database import Split
+from fedcore.simulation.datasets.storage import cells
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.data import lazy
 from fedcore.types.arrays import Array

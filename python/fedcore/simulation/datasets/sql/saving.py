@@ -12,9 +12,10 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore import checks
-from fedcore.simulation.datasets import cells, client_data
+from fedcore.simulation.datasets import client_data
 from fedcore.simulation.datasets.client_data import DatasetFn
 from fedcore.simulation.datasets.sql import database, examples
+from fedcore.simulation.datasets.storage import cells
 from fedcore.types.nests import Where
 
 

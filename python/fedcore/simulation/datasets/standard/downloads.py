@@ -1,4 +1,8 @@
-"""Finds TFF's published files in its cache folders, and downloads those that are not there."""
+"""Finds TFF's published files in its cache folders, and downloads those that are not there.
+
+pooch stores a whole download before it unpacks it, and a kill leaves that file behind. Stack
+Overflow's is gigabytes, so these are unpacked as they arrive, into a file that has no name yet.
+"""
 
 import contextlib
 import hashlib
@@ -10,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-# TensorFlow requires `requests`, which requires `urllib3`.
 import requests
 import tqdm
 import urllib3

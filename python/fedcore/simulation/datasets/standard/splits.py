@@ -9,11 +9,11 @@ import tensorflow as tf
 from fedcore import checks
 from fedcore.simulation.datasets.array_data import ArrayClientData
 from fedcore.simulation.datasets.client_data import ClientData
-from fedcore.simulation.datasets.groups import Groups
 from fedcore.simulation.datasets.sql import examples, reading
 from fedcore.simulation.datasets.sql.database import Split
 from fedcore.simulation.datasets.standard import copies
-from fedcore.simulation.datasets.tables import Table
+from fedcore.simulation.datasets.storage.groups import Groups
+from fedcore.simulation.datasets.storage.tables import Table
 from fedcore.types.arrays import Array
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedcore.runtime.sequences.tensors import Rows, Tensors
 from fedcore.runtime.values import layouts
-from fedcore.simulation.datasets.cells import stored
-from fedcore.simulation.datasets.lazy_arrays import LazyRows
+from fedcore.simulation.datasets.storage.cells import stored
+from fedcore.simulation.datasets.storage.lazy_arrays import LazyRows
 from fedcore.types.arrays import Array
 
 

@@ -23,7 +23,7 @@ _REFUSALS = (TypeError, ValueError, LookupError, AttributeError, AssertionError,
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Form:
+class ContainerForm:
     """All of a mapping or a sequence but its items.
 
     A constructor is used if it gives back just the items that it was given, since it may work
@@ -80,7 +80,7 @@ class Form:
         _set_attributes(made, {**self.derived, **self.settings, **aliases, **holders})
         return made
 
-    def keeping(self, accepts: Callable[[Any], bool]) -> "Form":
+    def keeping(self, accepts: Callable[[Any], bool]) -> "ContainerForm":
         """This form without the attributes whose values `accepts` refuses."""
         settings, derived = (
             {name: value for name, value in attributes.items() if accepts(value)}
@@ -88,25 +88,25 @@ class Form:
         )
         return dataclasses.replace(self, settings=settings, derived=derived)
 
-    def is_like(self, other: "Form") -> bool:
+    def is_like(self, other: "ContainerForm") -> bool:
         mine, theirs = self.settings, other.settings
         return (
             (self.kind, self.aliases, mine.keys()) == (other.kind, other.aliases, theirs.keys())
         ) and all(_is_same(mine[name], theirs[name]) for name in mine)
 
-    def __deepcopy__(self, memo: object) -> "Form":
+    def __deepcopy__(self, memo: object) -> "ContainerForm":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A type must reach a worker, which needs no attribute, even if its factory is a lambda.
-        return Form, tuple(vars(self.keeping(_can_pickle)).values())
+        return ContainerForm, tuple(vars(self.keeping(_can_pickle)).values())
 
 
-def form_of(container: Any, kind: Any) -> Form:
+def form_of(container: Any, kind: Any) -> ContainerForm:
     """The form of a mapping or a sequence, whose class is `kind` unless it is a proxy."""
     attributes = {} if _is_tracking(kind) else _attributes(container)
     if not attributes and getattr(container, "__dict__", None) is not container:
-        return Form(kind)
+        return ContainerForm(kind)
     items = _items(container)
     twin, call = _construct(kind, None, items)
     restored = {} if twin is None else _attributes(twin)
@@ -131,7 +131,7 @@ def form_of(container: Any, kind: Any) -> Form:
     is_complete = call is not None and {*aliases, *holders} <= restored.keys()
     is_own_namespace = getattr(container, "__dict__", None) is container
     calls = (call,) if call is not None and is_complete else ()
-    return Form(kind, calls, settings, derived, aliases, holders, is_own_namespace)
+    return ContainerForm(kind, calls, settings, derived, aliases, holders, is_own_namespace)
 
 
 def _is_never_the_same(name: str, twin: Any, items: Items) -> bool:

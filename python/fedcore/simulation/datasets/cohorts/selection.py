@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fedcore.simulation.datasets.batching import Batching
-from fedcore.simulation.datasets.groups import Groups
+from fedcore.simulation.datasets.cohorts.batching import Batching
+from fedcore.simulation.datasets.storage.groups import Groups
 from fedcore.types.arrays import Array
 
 

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from fedcore.runtime.sequences.loading import Seeding
 from fedcore.runtime.sequences.recipes import Recipe
-from fedcore.simulation.datasets.batching import Batching
-from fedcore.simulation.datasets.groups import Groups
-from fedcore.simulation.datasets.tables import Table
+from fedcore.simulation.datasets.cohorts.batching import Batching
+from fedcore.simulation.datasets.storage.groups import Groups
+from fedcore.simulation.datasets.storage.tables import Table
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.data import building, lazy
 from fedcore.tensorflow.data.forms import tf_form

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcore.simulation.datasets import hugging_face
+from fedcore.simulation.datasets.storage import hugging_face
 from fedcore.types import arrays, tensors
 from fedcore.types.arrays import Array
 

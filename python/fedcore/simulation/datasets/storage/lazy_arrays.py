@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fedcore import checks
-from fedcore.simulation.datasets import cells
-from fedcore.simulation.datasets.cells import Origin
+from fedcore.simulation.datasets.storage import cells
+from fedcore.simulation.datasets.storage.cells import Origin
 from fedcore.types import tensors
 from fedcore.types.arrays import Array
 

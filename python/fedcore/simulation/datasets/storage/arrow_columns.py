@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fedcore import _extras, checks
-from fedcore.simulation.datasets import text_cells
-from fedcore.simulation.datasets.cells import Origin
-from fedcore.simulation.datasets.leaves import UnevenRows
+from fedcore.simulation.datasets.storage import text_cells
+from fedcore.simulation.datasets.storage.cells import Origin
+from fedcore.simulation.datasets.storage.leaves import UnevenRows
 from fedcore.types.arrays import Array
 
 

@@ -9,10 +9,12 @@ from fedcore import checks
 from fedcore.program.sources import envelope
 from fedcore.program.sources.data_source import FederatedDataSource, FederatedDataSourceIterator
 from fedcore.program.sources.sampler import Sampler
-from fedcore.simulation.datasets import batching, cells, cohorts
-from fedcore.simulation.datasets.batching import Batching
-from fedcore.simulation.datasets.populations import Population
-from fedcore.simulation.datasets.selection import Selection
+from fedcore.simulation.datasets.cohorts import batching
+from fedcore.simulation.datasets.cohorts.batching import Batching
+from fedcore.simulation.datasets.cohorts.populations import Population
+from fedcore.simulation.datasets.cohorts.selected_clients import SelectedClients
+from fedcore.simulation.datasets.cohorts.selection import Selection
+from fedcore.simulation.datasets.storage import cells
 from fedcore.types import CLIENTS, FederatedType, arrays
 from fedcore.types.arrays import Array
 
@@ -39,10 +41,10 @@ class _Rounds:
         """The seed that was given or, without one, drawn. Give it again to repeat a run."""
         return self._sampler.seed
 
-    def _cohort(self, clients: Array, round_number: int) -> cohorts.SelectedClients:
+    def _cohort(self, clients: Array, round_number: int) -> SelectedClients:
         key = batching.round_key(self.seed, round_number)
         selection = Selection(clients.view(np.int64), range(len(clients)), self._batching, key)
-        return cohorts.SelectedClients(selection, self._population)
+        return SelectedClients(selection, self._population)
 
 
 class ClientDataSourceIterator(_Rounds, FederatedDataSourceIterator):
@@ -50,7 +52,7 @@ class ClientDataSourceIterator(_Rounds, FederatedDataSourceIterator):
 
     _population: ClassVar[Population]  # type: ignore[misc]
 
-    def select(self, k: int | None = None) -> cohorts.SelectedClients:
+    def select(self, k: int | None = None) -> SelectedClients:
         """Returns the next round's `k` clients: a sequence of datasets, with `client_ids`."""
         return self._cohort(*self._sampler.next_numbered(k))
 
@@ -106,7 +108,7 @@ class ClientDataSource(_Rounds, FederatedDataSource):
         """Returns a stream of cohorts: the same each time if a seed was given, or else new."""
         return self._iterator_class(self._batching, self._sampler.restarted())
 
-    def selection_fn(self, k: int) -> Callable[[int], cohorts.SelectedClients]:
+    def selection_fn(self, k: int) -> Callable[[int], SelectedClients]:
         """Returns a function from a round's number to its cohort of `k` clients.
 
         The clients and their shuffling depend only on `seed` and that number. With a given seed,
@@ -115,7 +117,7 @@ class ClientDataSource(_Rounds, FederatedDataSource):
         clients = self._sampler.by_round(k)
         return lambda round_number: self._cohort(clients(round_number), round_number)
 
-    def poisson_selection_fn(self, rate: float) -> Callable[[int], cohorts.SelectedClients]:
+    def poisson_selection_fn(self, rate: float) -> Callable[[int], SelectedClients]:
         """Returns a function from a round's number to a cohort that has each client by chance.
 
         See `FederatedDataSource.poisson_selection_fn`.
@@ -124,14 +126,14 @@ class ClientDataSource(_Rounds, FederatedDataSource):
 
     def min_separation_selection_fn(
         self, k: int, *, min_separation: int
-    ) -> Callable[[int], cohorts.SelectedClients]:
+    ) -> Callable[[int], SelectedClients]:
         """Returns a function from a round's number to `k` distinct clients, who take turns.
 
         See `FederatedDataSource.min_separation_selection_fn`.
         """
         return self._sampler.separated_by_round(k, min_separation, self._cohort)
 
-    def cohort(self, client_ids: Any, *, round_number: int = 0) -> cohorts.SelectedClients:
+    def cohort(self, client_ids: Any, *, round_number: int = 0) -> SelectedClients:
         """Returns the cohort of these clients, in this order, batched as a drawn one is.
 
         `seed`, `round_number` and each client's place in the list decide its shuffling.

@@ -12,9 +12,9 @@ from fedcore.runtime import global_generators, workers
 from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.sequences.tensors import starts_of
 from fedcore.runtime.values import layouts
-from fedcore.simulation.datasets import cells, tables
-from fedcore.simulation.datasets.groups import Groups
-from fedcore.simulation.datasets.tables import Table
+from fedcore.simulation.datasets.storage import cells, tables
+from fedcore.simulation.datasets.storage.groups import Groups
+from fedcore.simulation.datasets.storage.tables import Table
 from fedcore.types import TensorType, arrays, containers, core, nests, tensors
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where

@@ -10,8 +10,8 @@ import numpy as np
 
 from fedcore.program.sources import spellings
 from fedcore.runtime.sequences.tensors import spans
-from fedcore.simulation.datasets import cells
-from fedcore.simulation.datasets.cells import Origin
+from fedcore.simulation.datasets.storage import cells
+from fedcore.simulation.datasets.storage.cells import Origin
 from fedcore.types.arrays import Array
 
 _KEY = "a string or an integer"

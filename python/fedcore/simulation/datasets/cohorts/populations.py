@@ -15,16 +15,16 @@ from fedcore.runtime.sequences import following
 from fedcore.runtime.sequences.chains import Chain
 from fedcore.runtime.sequences.loading import Seeding
 from fedcore.runtime.sequences.recipes import Recipe, Recipes
-from fedcore.simulation.datasets import cells
-from fedcore.simulation.datasets.batching import Batching, signed
-from fedcore.simulation.datasets.groups import Groups
-from fedcore.simulation.datasets.selection import Selection
-from fedcore.simulation.datasets.tables import Table
+from fedcore.simulation.datasets.cohorts.batching import Batching, signed
+from fedcore.simulation.datasets.cohorts.selection import Selection
+from fedcore.simulation.datasets.storage import cells
+from fedcore.simulation.datasets.storage.groups import Groups
+from fedcore.simulation.datasets.storage.tables import Table
 from fedcore.types import SequenceType
 from fedcore.types.arrays import Array
 
 if TYPE_CHECKING:
-    from fedcore.simulation.datasets.tf_datasets import TableDatasets
+    from fedcore.simulation.datasets.cohorts.tf_datasets import TableDatasets
     from fedcore.tensorflow.data.shared_steps import SharedSteps
 
 # Part of the stored format, through the fingerprint.
@@ -163,7 +163,7 @@ class ArrayPopulation(Population):
 
     @functools.cached_property
     def datasets(self) -> TableDatasets:
-        from fedcore.simulation.datasets.tf_datasets import TableDatasets
+        from fedcore.simulation.datasets.cohorts.tf_datasets import TableDatasets
 
         return TableDatasets(self.groups, self.table, self.recipe_of)
 

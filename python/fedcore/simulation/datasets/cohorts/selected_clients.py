@@ -12,9 +12,9 @@ from fedcore.runtime.sequences import chains, numpy_datasets
 from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.sequences.numpy_datasets import NumpyDataset
 from fedcore.runtime.values import columns
-from fedcore.simulation.datasets import padding
-from fedcore.simulation.datasets.populations import ArrayPopulation, Population, Seen
-from fedcore.simulation.datasets.selection import Selection
+from fedcore.simulation.datasets.cohorts import padding
+from fedcore.simulation.datasets.cohorts.populations import ArrayPopulation, Population, Seen
+from fedcore.simulation.datasets.cohorts.selection import Selection
 from fedcore.types import SequenceType
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
@@ -106,7 +106,7 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
     def _datasets(self, selection: Selection) -> Iterator[Any]:
         make: Any = NumpyDataset
         if numpy_datasets.has_tensorflow():
-            from fedcore.simulation.datasets import tf_datasets
+            from fedcore.simulation.datasets.cohorts import tf_datasets
             from fedcore.tensorflow.data.lazy import LazyDataset as make
 
         recipes = self._population.for_round(selection, self._seen)

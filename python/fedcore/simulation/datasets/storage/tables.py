@@ -15,10 +15,16 @@ from fedcore.runtime.sequences.chains import Link
 from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.sequences.loading import Load, Loader, Seeding
 from fedcore.runtime.sequences.tensors import Tensors
-from fedcore.simulation.datasets import arrow_columns, cells, headers, lazy_arrays, text_cells
-from fedcore.simulation.datasets.cells import Origin
-from fedcore.simulation.datasets.lazy_arrays import LazyRows
-from fedcore.simulation.datasets.leaves import Leaf, UnevenRows, as_tensors
+from fedcore.simulation.datasets.storage import (
+    arrow_columns,
+    cells,
+    headers,
+    lazy_arrays,
+    text_cells,
+)
+from fedcore.simulation.datasets.storage.cells import Origin
+from fedcore.simulation.datasets.storage.lazy_arrays import LazyRows
+from fedcore.simulation.datasets.storage.leaves import Leaf, UnevenRows, as_tensors
 from fedcore.types import TensorType, arrays, containers, core, tensors
 from fedcore.types.arrays import Array
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fedcore import _extras, checks
-from fedcore.simulation.datasets import arrow_columns, groups, headers, hugging_face, tables
-from fedcore.simulation.datasets.cells import Origin
-from fedcore.simulation.datasets.headers import Name
-from fedcore.simulation.datasets.leaves import Leaf, UnevenRows
-from fedcore.simulation.datasets.tables import Table
+from fedcore.simulation.datasets.storage import arrow_columns, groups, headers, hugging_face, tables
+from fedcore.simulation.datasets.storage.cells import Origin
+from fedcore.simulation.datasets.storage.headers import Name
+from fedcore.simulation.datasets.storage.leaves import Leaf, UnevenRows
+from fedcore.simulation.datasets.storage.tables import Table
 from fedcore.types import tensors
 
 # For each column's name, a function that gives it.

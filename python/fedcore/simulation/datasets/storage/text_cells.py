@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from fedcore.program.sources import spellings
-from fedcore.simulation.datasets import cells
-from fedcore.simulation.datasets.cells import Origin
+from fedcore.simulation.datasets.storage import cells
+from fedcore.simulation.datasets.storage.cells import Origin
 from fedcore.types.arrays import Array
 
 Cells: TypeAlias = Sequence[Any] | Array

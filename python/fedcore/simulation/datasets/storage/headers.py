@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from fedcore import checks
 from fedcore.program.sources import spellings
-from fedcore.simulation.datasets import cells
+from fedcore.simulation.datasets.storage import cells
 
 Name: TypeAlias = str | int
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from fedcore import checks
 from fedcore.runtime.values.layouts import aligned
-from fedcore.simulation.datasets.groups import Groups
-from fedcore.simulation.datasets.selection import Selection
-from fedcore.simulation.datasets.tables import Table
+from fedcore.simulation.datasets.cohorts.selection import Selection
+from fedcore.simulation.datasets.storage.groups import Groups
+from fedcore.simulation.datasets.storage.tables import Table
 from fedcore.types.arrays import Array
 
 MAX_BYTES = 16 << 30

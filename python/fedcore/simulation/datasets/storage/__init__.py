@@ -1,0 +1,1 @@
+"""Users' arrays, frames and data sets as tables of rows, grouped by client."""
