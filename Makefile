@@ -37,7 +37,7 @@ lint: $(VENV)/.built $(VENV)/.group-lint
 
 # The manual and the API reference, as a site in out/site.
 docs: $(VENV)/.built $(VENV)/.group-docs
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --config-file site/mkdocs.yml
+	$(BIN)/python site/build.py
 
 # A long comparison of generated programs with eager TensorFlow. It takes about 4 s a program.
 oracle: $(VENV)/.built $(VENV)/.group-test

@@ -1,16 +1,28 @@
+# Zensical's settings. build.py adds the navigation, and writes this beside the pages.
 site_name: fedcore
-docs_dir: ../docs
-site_dir: ../out/site
-strict: true
+docs_dir: site-pages
+site_dir: site
 # So that the pages also open as files, without a server.
 use_directory_urls: false
-hooks: [pages.py]
-plugins: [search]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: { warnings: false, returns_multiple_items: false, returns_named_value: false }
+            extensions: [../site/rust_docstrings.py]
+            filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_toc_entry: false
+            show_source: false
 extra_css: [style.css]
-validation:
-  anchors: warn
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
   palette:

@@ -79,7 +79,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
         Returns:
             The factory.
 
-        Example:
+        Examples:
             >>> quantized = tff.aggregators.EncodedSumFactory.quantize_above_threshold
             >>> process = quantized(1, 0, stochastic=False).create(tff.TensorType(np.float32, [3]))
             >>> process.next(process.initialize(), [[0.0, 3.0, 4.0]]).result.tolist()

@@ -47,7 +47,7 @@ class MeanFactory(WeightedAggregationFactory):
         weight_sum_factory: Sums the weights.
         no_nan_division: Whether a total weight of zero gives zeros.
 
-    Example:
+    Examples:
         >>> scalar = tff.TensorType(np.float32)
         >>> process = tff.aggregators.MeanFactory().create(scalar, scalar)
         >>> print(process.next(process.initialize(), [0.0, 4.0], [3.0, 1.0]).result)

@@ -140,7 +140,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         Returns:
             A factory for an unweighted learning algorithm's `model_aggregator`.
 
-        Example:
+        Examples:
             >>> factory = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(0.0, 2, 1.0)
             >>> process = factory.create(tff.TensorType(np.float32))
             >>> print(process.next(process.initialize(), [0.5, 30.0]).result)

@@ -52,7 +52,7 @@ def clipping_factory(
     Returns:
         A factory.
 
-    Example:
+    Examples:
         >>> factory = tff.aggregators.clipping_factory(2.0, tff.aggregators.SumFactory())
         >>> process = factory.create(tff.TensorType(np.float32))
         >>> print(process.next(process.initialize(), [1.0, 50.0]).result)

@@ -59,7 +59,7 @@ def transforming_factory(
     Returns:
         A factory that is weighted if the inner one is, with its measurements.
 
-    Example:
+    Examples:
         >>> def attack(update, client_id):
         ...     return -update if client_id == 2 else update
         >>> factory = tff.aggregators.transforming_factory(attack, tff.aggregators.SumFactory())

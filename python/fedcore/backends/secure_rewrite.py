@@ -35,7 +35,7 @@ def replace_secure_intrinsics_with_bodies(comp: Computation) -> Computation:
     Returns:
         A computation that any context runs.
 
-    Example:
+    Examples:
         >>> @tff.federated_computation(tff.FederatedType(np.int32, tff.CLIENTS))
         ... def total(values):
         ...     return tff.federated_secure_sum(values, 10)

@@ -57,7 +57,7 @@ def build_fed_kmeans(
         A process whose model weights are the centroids. `state.finalizer` counts each one's
         points, from 1. A centroid stays where it is while its count would not be above 0.
 
-    Example:
+    Examples:
         >>> process = tff.learning.algorithms.build_fed_kmeans(2, data_shape=(1,))
         >>> state = process.set_model_weights(process.initialize(), [[0.0], [10.0]])
         >>> state, _ = process.next(state, [[[1.0], [2.0]], [[12.0]]])

@@ -50,7 +50,7 @@ def epsilon(
         accountant: "rdp" is quick. "pld" is tighter and takes up to seconds; where epsilon is
             above 100, or above 50 for one round, or delta is lost in its rounding, it gives RDP's.
 
-    Example:
+    Examples:
         >>> plan = {"sampling_rate": 0.01, "rounds": 1000, "delta": 1e-5}
         >>> round(tff.privacy.epsilon(noise_multiplier=1.0, **plan), 1)
         2.1
@@ -98,7 +98,7 @@ def noise_multiplier(
     Raises:
         ValueError: If no multiplier up to 1,000,000 is enough. None below 0.01 is returned.
 
-    Example:
+    Examples:
         >>> plan = {"sampling_rate": 0.01, "rounds": 1000, "delta": 1e-5}
         >>> round(tff.privacy.noise_multiplier(epsilon=2.1, **plan), 2)
         1.0
@@ -148,7 +148,7 @@ def correlated_epsilon(
         delta: The probability with which the bound may fail.
         accountant: "rdp" or "pld", as for `epsilon`.
 
-    Example:
+    Examples:
         >>> plan = {"rounds": 1000, "min_separation": 1000, "delta": 1e-5}
         >>> round(tff.privacy.correlated_epsilon("tree", noise_multiplier=10.0, **plan), 1)
         1.3

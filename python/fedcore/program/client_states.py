@@ -40,7 +40,7 @@ class ClientStates(GrowingState):
     Args:
         default: One client's first state: a nest of numbers and arrays.
 
-    Example:
+    Examples:
         >>> states = tff.simulation.ClientStates({"visits": 0})
         >>> states.put(["al"], {"visits": [3]})
         >>> states.get(["bo", "al"])["visits"].tolist()

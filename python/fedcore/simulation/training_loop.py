@@ -106,7 +106,7 @@ def run_training_process(
         ValueError: If the checkpoint's run was built with other hyperparameters, or if an epsilon
             is asked of a run that has none.
 
-    Example:
+    Examples:
         >>> start = tff.tensorflow.computation(lambda: 0)
         >>> add = tff.tensorflow.computation(lambda s, x: (s + x, {"added": x}), np.int32, np.int32)
         >>> process = tff.templates.IterativeProcess(start, add)

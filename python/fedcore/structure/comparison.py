@@ -49,7 +49,7 @@ def compare(
         tied: Let tied weights be stored once.
         allow_infinite: Patterns for the leaves that may hold infinity, at the same places.
 
-    Example:
+    Examples:
         >>> result = tff.structure.compare({"w": np.ones(3)}, {"w": np.array([1, 1, 1.5])})
         >>> result.ok, result.differences[0].path, result.differences[0].max_error
         (False, ('w',), 0.5)

@@ -81,7 +81,7 @@ def validate(
         allow_infinite: Patterns for the leaves that may hold infinity, such as masks.
         progress: Show a progress bar, if the standard error is a terminal.
 
-    Example:
+    Examples:
         >>> updates = [{"w": np.ones(3)}, {"w": np.ones(4)}]
         >>> report = tff.structure.validate({"w": np.zeros(3)}, updates)
         >>> report.failed, str(report.groups[0].difference)

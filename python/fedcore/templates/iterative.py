@@ -17,7 +17,7 @@ class IterativeProcess:
         next_fn: A computation whose first parameter and first result are the state.
         next_is_multi_arg: Whether `next_fn` takes more than the state.
 
-    Example:
+    Examples:
         >>> start = tff.tensorflow.computation(lambda: 0)
         >>> count = tff.tensorflow.computation(lambda state: state + 1, np.int32)
         >>> process = tff.templates.IterativeProcess(start, count)

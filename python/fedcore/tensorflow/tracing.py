@@ -75,7 +75,7 @@ def computation(*args: object) -> object:
     Returns:
         A computation, to call directly or to give to `federated_map`.
 
-    Example:
+    Examples:
         >>> add = tff.tensorflow.computation(lambda x, y: x + y, np.int32, np.int32)
         >>> print(add.type_signature, add(1, 2))
         (<x=int32,y=int32> -> int32) 3

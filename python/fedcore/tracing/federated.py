@@ -34,7 +34,7 @@ def federated_computation(*args: object) -> object:
         A computation. Call it with a list for a value at the clients, and a plain value for one
         at the server.
 
-    Example:
+    Examples:
         >>> @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))
         ... def mean(readings):
         ...     return tff.federated_mean(readings)

@@ -38,7 +38,7 @@ def federated_value(value: object, placement: PlacementLiteral) -> Value:
     Returns:
         The placed value.
 
-    Example:
+    Examples:
         >>> start = tff.federated_computation(lambda: tff.federated_value(0, tff.SERVER))
         >>> print(start.type_signature)
         ( -> int32@SERVER)
@@ -72,7 +72,7 @@ def federated_broadcast(value: object) -> Value:
     Returns:
         The same value at all the clients.
 
-    Example:
+    Examples:
         >>> send = tff.federated_computation(
         ...     tff.federated_broadcast, tff.FederatedType(np.int32, tff.SERVER)
         ... )
@@ -112,7 +112,7 @@ def federated_map(fn: object, arg: object) -> Value:
     Returns:
         The results, at the same placement.
 
-    Example:
+    Examples:
         >>> double = tff.tensorflow.computation(lambda x: 2 * x)
         >>> @tff.federated_computation(tff.FederatedType(np.int32, tff.CLIENTS))
         ... def doubled(values):
@@ -145,7 +145,7 @@ def federated_sum(value: object) -> Value:
     Returns:
         The sum, at the server.
 
-    Example:
+    Examples:
         >>> @tff.federated_computation(tff.FederatedType(np.int32, tff.CLIENTS))
         ... def total(values):
         ...     return tff.federated_sum(values)
@@ -169,7 +169,7 @@ def federated_sum_by_key(value: object, keys: object, num_keys: int) -> Value:
     Returns:
         At the server, `value`'s tensors with a first axis of `num_keys`.
 
-    Example:
+    Examples:
         >>> numbers = tff.FederatedType(np.int32, tff.CLIENTS)
         >>> @tff.federated_computation(numbers, numbers)
         ... def totals(values, regions):
@@ -197,7 +197,7 @@ def federated_mean(value: object, weight: object = None) -> Value:
     Returns:
         The mean, at the server.
 
-    Example:
+    Examples:
         >>> floats = tff.FederatedType(np.float32, tff.CLIENTS)
         >>> mean = tff.federated_computation(tff.federated_mean, floats, floats)
         >>> print(mean([0.0, 4.0], [3.0, 1.0]))
@@ -258,7 +258,7 @@ def federated_aggregate(
     Returns:
         The result, at the server.
 
-    Example:
+    Examples:
         >>> times = tff.tensorflow.computation(lambda a, b: a * b, np.int32, np.int32)
         >>> same = tff.tensorflow.computation(lambda a: a, np.int32)
         >>> @tff.federated_computation(tff.FederatedType(np.int32, tff.CLIENTS))

@@ -95,7 +95,7 @@ class TensorType(Type):
         dtype: A dtype of NumPy or TensorFlow.
         shape: The sizes; by default, a scalar's.
 
-    Example:
+    Examples:
         >>> print(tff.TensorType(np.float32, [None, 8]))
         float32[?,8]
     """
@@ -140,7 +140,7 @@ class StructType(Type):
     Args:
         elements: Types, `(name, type)` pairs, or a mapping from names to types.
 
-    Example:
+    Examples:
         >>> print(tff.StructType([("count", np.int32), ("mean", np.float32)]))
         <count=int32,mean=float32>
     """
@@ -281,7 +281,7 @@ class SequenceType(Type):
     Args:
         element: The type of an element, or a dataset's `element_spec`.
 
-    Example:
+    Examples:
         >>> print(tff.SequenceType(tf.data.Dataset.range(9).batch(2).element_spec))
         int64[?]*
     """
@@ -358,7 +358,7 @@ class FederatedType(Type):
         placement: `CLIENTS` or `SERVER`.
         all_equal: By default, true at the server and false at the clients.
 
-    Example:
+    Examples:
         >>> print(tff.FederatedType(np.int32, tff.CLIENTS))
         {int32}@CLIENTS
     """
@@ -492,8 +492,9 @@ def to_type(obj: Any) -> Any:
 
     Ragged and sparse tensors are structs of their parts.
 
-    >>> print(tff.to_type({"x": (np.float32, [None, 8]), "y": np.int32}))
-    <x=float32[?,8],y=int32>
+    Examples:
+        >>> print(tff.to_type({"x": (np.float32, [None, 8]), "y": np.int32}))
+        <x=float32[?,8],y=int32>
     """
     return _to_type(obj, ())
 

@@ -39,7 +39,7 @@ def functional_model_from_keras(
     Returns:
         A model that an algorithm takes in place of `model_fn`.
 
-    Example:
+    Examples:
         >>> network = keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones")])
         >>> batch = tf.TensorSpec([None, 2]), tf.TensorSpec([None, 1])
         >>> model = tff.learning.models.functional_model_from_keras(network, "mse", batch)

@@ -117,7 +117,7 @@ def from_keras_model(
     Returns:
         The model. An algorithm's `model_fn` is a function that returns it.
 
-    Example:
+    Examples:
         >>> network = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
         >>> batch = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])
         >>> model = tff.learning.models.from_keras_model(network, "mse", batch)

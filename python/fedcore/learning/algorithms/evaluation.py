@@ -75,7 +75,7 @@ def build_per_client_eval(model_fn: ModelFn) -> Callable[[ModelWeights, Any], di
         `evaluate(weights, datasets)`. It gives each metric's name an array with a row for each
         client, in the order of `datasets`; `pandas.DataFrame` takes that as it is.
 
-    Example:
+    Examples:
         >>> data = [tf.data.Dataset.from_tensors(([[1.0]], [[y]])) for y in (1.0, 3.0)]
         >>> def model_fn():
         ...     network = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])

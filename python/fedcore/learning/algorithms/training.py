@@ -80,7 +80,7 @@ def build_weighted_fed_avg(
         A process whose `next(state, datasets)` gives the new state and the round's metrics. The
         model's are in `metrics["client_work"]["train"]`.
 
-    Example:
+    Examples:
         >>> data = [tf.data.Dataset.from_tensors(([[1.0]], [[2.0]]))] * 3
         >>> def model_fn():
         ...     network = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])

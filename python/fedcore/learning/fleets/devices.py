@@ -34,7 +34,7 @@ class Devices:
         population: The number of clients, which functions need unless there is an array too.
         seed: Fixes the draws, and which devices are away or fail in each round.
 
-    Example:
+    Examples:
         >>> devices = tff.simulation.Devices(
         ...     lambda rng, n: rng.lognormal(4, 1, n), dropout=0.05, population=1_000_000
         ... )

@@ -206,7 +206,7 @@ def build_sgdm(
     Returns:
         An optimizer for the clients or the server.
 
-    Example:
+    Examples:
         >>> sgd = tff.learning.optimizers.build_sgdm(0.5)
         >>> state = sgd.initialize(tf.TensorSpec([]))
         >>> state, weight = sgd.next(state, tf.constant(3.0), tf.constant(2.0))

@@ -125,7 +125,7 @@ class DatasetDataSource(SampledSource):
     Raises:
         ValueError: If `datasets` is empty or its element types differ.
 
-    Example:
+    Examples:
         >>> datasets = [tf.data.Dataset.range(size) for size in range(1, 10)]
         >>> cohorts = tff.program.DatasetDataSource(datasets, replace=False, seed=1).iterator()
         >>> len(set(cohorts.select(4)))

@@ -23,7 +23,8 @@ DEFAULT_SEQUENCE_LENGTH = 80
 _CHARACTERS = (
     b"dhlptx@DHLPTX $(,048cgkoswCGKOSW[_#'/37;?bfjnrvzBFJNRVZ\"&*.26:\naeimquyAEIMQUY]!%)-159\r"
 )
-_UNKNOWN, _START, _END, VOCAB_LENGTH = range(len(_CHARACTERS) + 1, len(_CHARACTERS) + 5)
+_UNKNOWN, _START, _END = range(len(_CHARACTERS) + 1, len(_CHARACTERS) + 4)
+VOCAB_LENGTH = _END + 1
 _TOKEN_OF_BYTE = np.array([_CHARACTERS.find(byte) + 1 or _UNKNOWN for byte in range(256)], np.int64)
 
 

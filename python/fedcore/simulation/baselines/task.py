@@ -18,7 +18,7 @@ class BaselineTask:
         model_fn: Makes a new model, which takes the preprocessed training batches. It is called
             once here, to check that.
 
-    Example:
+    Examples:
         >>> baselines = tff.simulation.baselines
         >>> spec = baselines.ClientSpec(num_epochs=1, batch_size=4)
         >>> task = baselines.emnist.create_character_recognition_task(spec, use_synthetic_data=True)

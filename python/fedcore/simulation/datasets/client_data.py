@@ -108,7 +108,7 @@ class ClientData(abc.ABC):
             ValueError: For a missing id or value, two spellings of one id, or unequal lengths.
             TypeError: For values that cannot be ids or tensors.
 
-        Example:
+        Examples:
             >>> data = tff.simulation.datasets.ClientData.from_arrays([5, 6, 7], ["bo", "al", "bo"])
             >>> print(data.client_ids, *data.as_numpy("bo"))
             ['al', 'bo'] 5 7
@@ -153,7 +153,7 @@ class ClientData(abc.ABC):
             ValueError: For an unknown column, or a missing or infinite number in a named one.
             TypeError: For text where numbers are needed.
 
-        Example:
+        Examples:
             >>> frame = pd.DataFrame({"user": ["al", "bo"], "age": [31, 58], "bought": [0, 1]})
             >>> ClientData = tff.simulation.datasets.ClientData
             >>> data = ClientData.from_dataframe(frame, "user", label="bought")
@@ -186,7 +186,7 @@ class ClientData(abc.ABC):
                 raises it for an item of another shape.
             TypeError: For an iterable-style data set, or items that cannot be tensors.
 
-        Example:
+        Examples:
             >>> rows = [(np.float32([1, 2]), 0), (np.float32([3, 4]), 1)]
             >>> data = tff.simulation.datasets.ClientData.from_dataset(rows, ["al", "bo"])
             >>> print(data.as_data_source(batch_size=8).federated_type)
@@ -337,7 +337,7 @@ class ClientData(abc.ABC):
             seed: An integer of at least 0 that fixes the cohorts and the shuffling.
             max_batches: The most elements that a client has in a round, over all its epochs.
 
-        Example:
+        Examples:
             >>> data = tff.simulation.datasets.ClientData.from_arrays([5, 6, 7], ["bo", "al", "bo"])
             >>> source = data.as_data_source(batch_size=8, replace=False)
             >>> sorted(source.selection_fn(2)(round_number=1).client_ids)

@@ -37,7 +37,7 @@ def iid_partition(num_rows: int, num_clients: int, *, seed: int) -> NDArray[np.i
     Returns:
         Each row's client, for `ClientData.from_arrays`.
 
-    Example:
+    Examples:
         >>> np.bincount(tff.simulation.datasets.iid_partition(6, 3, seed=0)).tolist()
         [2, 2, 2]
     """

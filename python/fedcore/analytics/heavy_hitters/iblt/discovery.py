@@ -90,7 +90,7 @@ def build_iblt_computation(
     Returns:
         A computation from a dataset of batches of strings at each client to a `ServerOutput`.
 
-    Example:
+    Examples:
         >>> find = tff.analytics.heavy_hitters.iblt.build_iblt_computation(capacity=10)
         >>> found = find([[["oak", "elm"]], [["oak"]]])
         >>> found.heavy_hitters.tolist(), found.heavy_hitters_counts.tolist()

@@ -58,7 +58,7 @@ class SelectedClients(columns.Cohort, MutableSequence[Any]):
 
         They are those that a round reads. Array-backed data does not load TensorFlow for this.
 
-        Example:
+        Examples:
             >>> data = tff.simulation.datasets.ClientData.from_arrays([5, 6, 7], ["bo", "al", "bo"])
             >>> al, bo = data.as_data_source(batch_size=8).cohort(["al", "bo"]).as_numpy()
             >>> print(*al, *bo)
