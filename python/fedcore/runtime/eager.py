@@ -157,10 +157,11 @@ class EagerPass(CompiledPass):
         rows = range(count)
         sizes = passes.input_sizes(self.step, values, rows) + self._made_bytes
         budget = max((x.pace.chunk_bytes for x in self._functions), default=_UNMAPPED_CHUNK_BYTES)
-        if not self._functions:
+        if not self._functions and not any(x.reducer.wants_split for x in self.step.reductions):
             return passes.chunks(rows, sizes, count, budget)
         # Each thread gets as many chunks, so that none is left to finish alone.
-        each = -(-int(np.broadcast_to(sizes, count).sum()) // (budget * threads))
+        total = np.sum(sizes) if np.ndim(sizes) else sizes * count
+        each = -(-int(total) // (budget * threads))
         least = threads * max(each, _LOOPED_CHUNKS_PER_THREAD if self.is_looped else 1)
         most = 1 if self._is_ragged else -(-count // least)
         return passes.chunks(rows, sizes, most, budget, least)

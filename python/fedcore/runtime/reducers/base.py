@@ -22,6 +22,8 @@ class Reducer(abc.ABC, Generic[_State]):
     name: str
     # Whether the order of the clients changes at most the rounding. A digest is then a state.
     ignores_order = False
+    # Whether `digest` gains from a chunk for each thread. Most kernels start threads of their own.
+    wants_split = False
 
     @abc.abstractmethod
     def start(self, parameters: Sequence[Buffer]) -> _State:

@@ -17,12 +17,17 @@ from fedcore.types.core import known_shape
 from fedcore.types.nests import Where
 
 _NAME = "federated_sum_by_key"
+_CLIENTS_FOR_A_KEY = 16
 
 
 class SumByKey(Reducer[Array]):
-    """Its members are the values and the keys. All chunks go into one table, which may be large."""
+    """Its members are the values and the keys.
+
+    A chunk gets a table of its own, on its worker's thread, only if that is small beside it.
+    """
 
     name = "sum by key"
+    wants_split = True
 
     def __init__(self, result: TensorType, field: str) -> None:
         self._dtype, self._shape, self._field = result.dtype, known_shape(result), field
@@ -39,29 +44,39 @@ class SumByKey(Reducer[Array]):
 
     def digest(self, parameters: Sequence[Buffer], members: Sequence[Column], first: int) -> Any:
         values, keys = (np.require(x.stacked(), requirements=["C", "A"]).ravel() for x in members)
+        rows = keys, self._parts(values)
+        is_small = self._shape[0] * _CLIENTS_FOR_A_KEY <= len(keys)
+        return self._add(self.start(parameters), *rows, first) if is_small else rows
+
+    def _parts(self, values: Array) -> list[Array]:
+        """What goes into each table, in a dtype that the kernel takes."""
         if self._dtype.kind == "c":
             values = values.view(values.real.dtype)
         elif self._tables == 2:
             is_small = values.min(initial=0) > -(2**32) and values.max(initial=0) < 2**32
             halves = [values] if is_small else [values & 0xFFFF_FFFF, values >> 32]
-            return keys, [half.view(np.int64) for half in halves]
+            return [half.view(np.int64) for half in halves]
         elif values.dtype not in (np.float32, np.float64, np.int32):
             values = values.astype(np.int64 if self._is_integer else np.float32)
-        return keys, [values]
+        return [values]
 
     def absorb(
         self,
         parameters: Sequence[Buffer],
         state: Array,
-        digest: tuple[Array, list[Array]],
+        digest: Array | tuple[Array, list[Array]],
         clients: range,
         plain: bool,
     ) -> Array:
-        keys, parts = digest
+        if isinstance(digest, tuple):
+            return self._add(state, *digest, clients.start)
+        return self.merge(parameters, state, digest)
+
+    def _add(self, state: Array, keys: Array, parts: list[Array], first: int) -> Array:
         places = keys if keys.dtype == np.int32 else keys.astype(np.int64, copy=False)
         for values, table in zip(parts, state, strict=False):
             if (bad := _core.add_by_key(places, values, self._width, table)) is not None:
-                where = Where(f"{_NAME}, argument keys").at_client(clients[bad])
+                where = Where(f"{_NAME}, argument keys").at_client(first + bad)
                 raise checks.invalid(where, f"a key from 0 to {self._shape[0] - 1:,}", keys[bad])
         return state
 
