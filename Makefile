@@ -6,8 +6,11 @@ BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 RUST_SOURCES := $(shell find rust -type f) Cargo.toml
+# The demos, the Ray cluster, fuzzing, killed runs and the largest nests.
+SLOW_TESTS := tests/project/test_demo.py tests/backends/ray_cluster tests/fuzz \
+	tests/simulation/test_kill.py tests/structure/test_limits.py
 
-.PHONY: demo test test-oldest lint docs oracle fuzz bench wheel
+.PHONY: demo test test-slow test-oldest lint docs oracle fuzz bench wheel
 
 demo: $(VENV)/.built $(VENV)/.group-demo
 	$(BIN)/python examples/find_bad_updates.py
@@ -16,7 +19,10 @@ demo: $(VENV)/.built $(VENV)/.group-demo
 
 test: $(VENV)/.built $(VENV)/.group-test
 	cargo test --quiet -p fedcore-kernels
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal $(addprefix --ignore=,$(SLOW_TESTS))
+
+test-slow: $(VENV)/.built $(VENV)/.group-test
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal $(SLOW_TESTS)
 
 # The tests, with each dependency at its lower bound. Those need PYTHON to be Python 3.10 to 3.12.
 # JAX's needs a later NumPy, so the tests of `fedcore.jax` are skipped.
@@ -24,7 +30,7 @@ test-oldest:
 	mkdir -p .venv-oldest
 	sed -n '/^dependencies/p; /^\[project.optional/,/^$$/p' pyproject.toml \
 		| grep -oE '[a-z-]+>=[0-9.]+' | grep -v ^jax | sed 's/>=/==/' > .venv-oldest/constraints.txt
-	PIP_CONSTRAINT=$(abspath .venv-oldest/constraints.txt) $(MAKE) test VENV=.venv-oldest
+	PIP_CONSTRAINT=$(abspath .venv-oldest/constraints.txt) $(MAKE) test test-slow VENV=.venv-oldest
 
 lint: $(VENV)/.built $(VENV)/.group-lint
 	$(BIN)/ruff check

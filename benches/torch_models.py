@@ -76,27 +76,32 @@ def measure(form, name, dropout, clients):
     print(json.dumps(race({"round_s": one_round}, repeats=3 if is_slow else 15)))
 
 
-@functools.cache
-def measured(form, name, dropout=0.0, clients=0):
+def in_new_process(form, name, dropout=0.0, clients=0):
     return last_json(FEDCORE, __file__, "--measure", form, name, dropout, clients)
 
 
+@functools.cache
 def seconds(*arguments):
-    return measured(*arguments)["round_s"]
+    return in_new_process(*arguments)["round_s"]
+
+
+def in_turns(forms, name):
+    """The median of three processes for each form, since the machine drifts between processes."""
+    return np.median([[in_new_process(x, name)["round_s"] for x in forms] for _ in range(3)], 0)
 
 
 def against_hand(name):
     forms = ["loop", "threads", *["vmap"] * (name in SMALL)]
     quickest = min(forms, key=lambda form: seconds(form, name))
-    by_hand = seconds(quickest, name)
-    report(name, seconds("fedcore", name), quickest, by_hand, BARS[name])
-    report(f"{name}, with torch.optim", seconds("torch.optim", name), quickest, by_hand, None)
+    ours, with_optim, by_hand = in_turns(["fedcore", "torch.optim", quickest], name)
+    report(name, ours, quickest, by_hand, BARS[name])
+    report(f"{name}, with torch.optim", with_optim, quickest, by_hand, None)
     ours, theirs = (seconds(form, name, 0.1) for form in ("fedcore", quickest))
     report(f"{name}, with dropout", ours, quickest, theirs, None)
 
 
 def memory():
-    found = measured("fedcore", "crowd", 0.0, MANY_CLIENTS)
+    found = in_new_process("fedcore", "crowd", 0.0, MANY_CLIENTS)
     verdict = "met" if found["peak_mib"] < MOST_MIB else "MISSED"
     print(
         f"{MANY_CLIENTS:,} clients: {found['round_s']:.3g} s a round, and a peak of "

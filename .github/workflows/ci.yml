@@ -19,9 +19,9 @@ jobs:
         include:
           - { python: "3.10", command: make test-oldest }
           - { python: "3.11", command: .ci/run }
-          - { python: "3.12", command: make test }
-          - { python: "3.13", command: make test }
-          - { python: "3.14", command: make test }
+          - { python: "3.12", command: make test test-slow }
+          - { python: "3.13", command: make test test-slow }
+          - { python: "3.14", command: make test test-slow }
     runs-on: ubuntu-latest
     env:
       FEDCORE_REQUIRE_CLUSTER: "1"

@@ -142,6 +142,7 @@ def sgd(tff, *args):
 
 OUR_KEYWORDS = (
     "as_published",
+    "local_weights",
     "client_learning_rate_fn",
     "average_batch_statistics",
     "weighted_metrics",

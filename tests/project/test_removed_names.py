@@ -203,7 +203,7 @@ def test_a_missing_extra_is_named(library, extra, use, monkeypatch, tmp_path):
 
 def test_the_command_names_its_extra(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    (path := tmp_path / "a.safetensors").write_bytes(b"0")
+    (path := tmp_path / "a.safetensors").write_bytes(b"\x0b\0\0\0\0\0\0\0{         }")
     with pytest.raises(SystemExit):
         command.main(["validate", str(path), str(path)])
     assert "fedcore[safetensors]" in capsys.readouterr().err

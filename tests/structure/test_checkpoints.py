@@ -1,9 +1,11 @@
 """Checkpoints as folders and in each format, written by the formats' own libraries."""
 
 import asyncio
+import io
 import json
 import os
 import pathlib
+import pickle
 import shutil
 import subprocess
 import sys
@@ -83,6 +85,11 @@ WRITERS = {
         path, x, max_shard_size=300, safe_serialization=False
     ),
 }
+WRITERS["old.bin"](old := io.BytesIO(), {})
+try:
+    torch.load(io.BytesIO(old.getvalue()), weights_only=True)
+except pickle.UnpicklingError:  # Later versions of PyTorch no longer read that format safely.
+    del WRITERS["old.bin"]
 
 
 def faults(reference, candidates, **options):

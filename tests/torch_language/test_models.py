@@ -249,6 +249,7 @@ def test_a_hook_that_closes_over_the_module_gets_the_clients_own():
     assert not module.norm.running_mean.any()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch has dropped TorchScript.")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_torchscript():
     module = network(nn.BatchNorm1d(5))

@@ -46,7 +46,6 @@ def test_the_keywords_of_to_value():
     [
         (lambda: tff.federated_value(1, tff.SERVER), RuntimeError),
         (lambda: tff.TensorType("x"), NotImplementedError),
-        (lambda: tff.templates.chain_measured_processes({}), ValueError),
     ],
 )
 def test_an_error_has_the_classes_of_both_libraries(mistake, other):

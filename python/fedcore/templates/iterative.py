@@ -70,6 +70,8 @@ def _keeping_order(comp: Computation, state: Type) -> Computation:
     result, wanted = comp.type_signature.result, state
     if not reordering.fits(state, result):
         wanted = core.struct_type(nests.names_of(result), [state, *list(result)[1:]], None)
+    if wanted.is_assignable_from(result):
+        return comp
     node = reordering.in_order(node_of(comp), wanted)
     return comp if node is node_of(comp) else Computation(node, signature_of(comp))
 

@@ -84,7 +84,7 @@ def test_every_library_gives_the_same_clients(library):
         ({"a": [1, 2]}, {"label": "a"}, ValueError, "features: expected at least one"),
         ({"a": [1, 2]}, {"label": "a", "features": ["a"]}, ValueError, "no other use"),
         ({"a": [1, 2]}, {"sample_weight": "a"}, ValueError, "label: expected a column"),
-        ({"a": ["x", "y"]}, {"features": ["a"]}, TypeError, "column 'a', row 0.*is text"),
+        ({"a": ["x", "y"]}, {"features": ["a"]}, ValueError, "column 'a', row 0.*is text"),
         ({"a": [1, np.nan]}, {"features": ["a"]}, ValueError, "column 'a', row 1.*missing"),
         ({"a": [1, 1e39]}, {"features": ["a"]}, ValueError, "row 1.*float32 holds"),
     ],

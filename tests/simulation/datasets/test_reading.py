@@ -248,7 +248,7 @@ def test_columns_keep_their_values_and_dtypes(column, expected):
         (pd.Categorical([1, None]), ValueError, ", row 1: .* a missing value"),
         (pd.Series(["a", None], ["p", "q"]), ValueError, r", row 1 \(index 'q'\): .* missing"),
         (pd.Series([1, None], dtype=object), ValueError, ", row 1: .* a missing value"),
-        (pd.Series([1.5, "n/a"]), TypeError, ", row 1: .* the str 'n/a'"),
+        (pd.Series([1.5, "n/a"]), ValueError, ", row 1: .* the str 'n/a'"),
         (pd.Series([{}, {}]), TypeError, ", row 0: .* the dict"),
         (pd.to_datetime(["2024-01-01"]), TypeError, ": .* datetime64"),
         (pd.to_datetime(["2024-01-01"], utc=True), TypeError, ", row 0: .* Timestamp"),
