@@ -26,7 +26,8 @@ Leaf: TypeAlias = Stacked | Column
 
 # Without a map nothing is stacked, and the kernels do best on long runs.
 _UNMAPPED_CHUNK_BYTES = 64 << 20
-# Spare chunks let a thread that drew quick clients take work from the others.
+# Spare chunks let a thread that drew quick clients take work from the others. Clients with equal
+# sizes of data need none.
 _LOOPED_CHUNKS_PER_THREAD = 4
 
 
@@ -162,7 +163,8 @@ class EagerPass(CompiledPass):
         # Each thread gets as many chunks, so that none is left to finish alone.
         total = np.sum(sizes) if np.ndim(sizes) else sizes * count
         each = -(-int(total) // (budget * threads))
-        least = threads * max(each, _LOOPED_CHUNKS_PER_THREAD if self.is_looped else 1)
+        is_uneven = self.is_looped and (not np.ndim(sizes) or np.any(sizes != sizes[:1]))
+        least = threads * max(each, _LOOPED_CHUNKS_PER_THREAD if is_uneven else 1)
         most = 1 if self._is_ragged else -(-count // least)
         return passes.chunks(rows, sizes, most, budget, least)
 

@@ -30,8 +30,8 @@ from fedcore.torch.weights import weights_of as weights_of
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.types import SequenceType, to_type
 
-# A call under `vmap` costs about as much as a pass over 10 MiB.
-_LOCKSTEP_CHUNK_BYTES = 32 << 20
+# A chunk's calls cost about as much as a pass over 10 MiB.
+_HOST_CHUNK_BYTES = 32 << 20
 _DEVICE_CHUNK_BYTES = 1 << 30
 
 # While a client's function is tried out: why each of its passes must be looped, or None.
@@ -172,8 +172,7 @@ class TorchModel(seam.Model):
         path = "vectorised, because the model is small"
         if obstacle:
             path = f"looped on {threads}, because {obstacle}"
-        size = Pace().chunk_bytes if obstacle else _LOCKSTEP_CHUNK_BYTES
-        size = size if device.type == "cpu" else _DEVICE_CHUNK_BYTES
+        size = _HOST_CHUNK_BYTES if device.type == "cpu" else _DEVICE_CHUNK_BYTES
         kind = language.InTurn if takes_turns else Pace
         return kind(f"{path}; in PyTorch on {device}", size, is_looped=bool(obstacle))
 
