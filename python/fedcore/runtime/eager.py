@@ -163,7 +163,7 @@ class EagerPass(CompiledPass):
         # Each thread gets as many chunks, so that none is left to finish alone.
         total = np.sum(sizes) if np.ndim(sizes) else sizes * count
         each = -(-int(total) // (budget * threads))
-        is_uneven = self.is_looped and (not np.ndim(sizes) or np.any(sizes != sizes[:1]))
+        is_uneven = self.is_looped and (not np.ndim(sizes) or np.any(sizes != np.ravel(sizes)[:1]))
         least = threads * max(each, _LOOPED_CHUNKS_PER_THREAD if is_uneven else 1)
         most = 1 if self._is_ragged else -(-count // least)
         return passes.chunks(rows, sizes, most, budget, least)
