@@ -29,7 +29,7 @@ test-slow: $(VENV)/.built $(VENV)/.group-test
 test-oldest:
 	mkdir -p .venv-oldest
 	sed -n '/^dependencies/p; /^\[project.optional/,/^$$/p' pyproject.toml \
-		| grep -oE '[a-z-]+>=[0-9.]+' | grep -v ^jax | sed 's/>=/==/' > .venv-oldest/constraints.txt
+		| grep -oE '[a-z0-9-]+>=[0-9.]+' | grep -v ^jax | sed 's/>=/==/' > .venv-oldest/constraints.txt
 	PIP_CONSTRAINT=$(abspath .venv-oldest/constraints.txt) $(MAKE) test test-slow VENV=.venv-oldest
 
 lint: $(VENV)/.built $(VENV)/.group-lint

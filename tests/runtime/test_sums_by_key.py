@@ -51,10 +51,13 @@ def test_integers_are_exact_and_only_a_total_must_fit(dtype):
 
 @pytest.mark.parametrize("key", [-1, 3, 2**40])
 @pytest.mark.parametrize("shape", [(), (2,)])
-def test_a_key_out_of_range_names_its_client(key, shape):
+@pytest.mark.parametrize("count", [1, 999])
+def test_a_key_out_of_range_names_its_client(key, shape, count):
     totals = by_key(tff.TensorType(np.float32, shape), 3, np.int64)
-    with pytest.raises(ValueError, match=f"client 1: expected a key from 0 to 2, found {key}"):
-        totals(np.ones((2, *shape), np.float32), [0, key])
+    with pytest.raises(
+        ValueError, match=f"client {count}: expected a key from 0 to 2, found {key}"
+    ):
+        totals(np.ones((count + 1, *shape), np.float32), [0] * count + [key])
 
 
 def test_keys_are_integer_scalars():
