@@ -41,11 +41,13 @@ class BatchForm:
         )
         self._answers: dict[tuple[int, tuple[str, ...]], bool] = {}
         count = len(nests.leaf_types(element))
-        args, kwargs, _ = self.call([_Place(place) for place in range(count)])
+        args, kwargs, labels = self.call([_Place(place) for place in range(count)])
         if not count or not self._takes(len(args), tuple(kwargs)):
             expected = f"batches of inputs and labels, where the inputs suit {self._signature}"
             raise checks.invalid("input_spec", expected, element)
         self._first_input = _first_place([*args, *kwargs.values()])
+        # The leaf of the labels, if they are one tensor beside the inputs.
+        self.label_place = int(labels) if isinstance(labels, _Place) and count > 1 else None
 
     def rows(self, shapes: Sequence[Sequence[int]]) -> int:
         """The number of examples in a batch whose leaves have these shapes."""

@@ -32,6 +32,8 @@ class Padding:
     shape: tuple[int, ...]
     # As text, or as the bytes of a number, since NaN equals nothing and 0.0 equals -0.0.
     filler: bytes
+    # Whether `ClientData` chose it for uneven rows, where the user asked for no padding.
+    is_automatic: bool = False
 
     @classmethod
     def of(cls, shape: Array, filler: Any) -> Padding:

@@ -92,7 +92,7 @@ class Batching:
 def _to_longest(leaf: TensorType) -> batches.Padding:
     filler = b"" if leaf.dtype == tensors.STRING else np.zeros((), leaf.dtype)
     shape = np.array([-1 if size is None else size for size in leaf.shape or ()], int)
-    return batches.Padding.of(shape, filler)
+    return dataclasses.replace(batches.Padding.of(shape, filler), is_automatic=True)
 
 
 def signed(key: int) -> int:
