@@ -72,8 +72,7 @@ def _keeping_order(comp: Computation, state: Type) -> Computation:
         wanted = core.struct_type(nests.names_of(result), [state, *list(result)[1:]], None)
     if wanted.is_assignable_from(result):
         return comp
-    node = reordering.in_order(node_of(comp), wanted)
-    return comp if node is node_of(comp) else Computation(node, signature_of(comp))
+    return Computation(reordering.in_order(node_of(comp), wanted), signature_of(comp))
 
 
 def _whole_or_first(kind: Type | None) -> list[Type]:
