@@ -1,0 +1,129 @@
+"""What fedcore uses of TensorFlow's objects, for mypy.
+
+TensorFlow ships no types, and typeshed's refuse valid calls such as `tf.Variable(1)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+_Operator: TypeAlias = Callable[[Any, object], "Tensor"]
+
+
+class Spec(Protocol):
+    """A `tf.TensorSpec`, or whatever else has a `tf.TensorShape` and a `tf.DType`."""
+
+    shape: Any
+    dtype: Any
+
+
+class Tensor(Spec, Protocol):
+    """Traced or eager."""
+
+    name: str
+    op: Operation
+    graph: Any
+    device: str
+    numpy: Callable[[], Any]
+    set_shape: Callable[[object], None]
+    __neg__: ClassVar[Callable[[Any], Tensor]]
+    __invert__: ClassVar[Callable[[Any], Tensor]]
+    __getitem__: ClassVar[_Operator]
+    __add__: ClassVar[_Operator]
+    __radd__: ClassVar[_Operator]
+    __sub__: ClassVar[_Operator]
+    __rsub__: ClassVar[_Operator]
+    __mul__: ClassVar[_Operator]
+    __rmul__: ClassVar[_Operator]
+    __truediv__: ClassVar[_Operator]
+    __rtruediv__: ClassVar[_Operator]
+    __floordiv__: ClassVar[_Operator]
+    __mod__: ClassVar[_Operator]
+    __matmul__: ClassVar[_Operator]
+    __and__: ClassVar[_Operator]
+    __or__: ClassVar[_Operator]
+    __lt__: ClassVar[_Operator]
+    __le__: ClassVar[_Operator]
+    __gt__: ClassVar[_Operator]
+    __ge__: ClassVar[_Operator]
+
+
+class Variable(Tensor, Protocol):
+    """TensorFlow's own. Keras's wraps one."""
+
+    handle: Tensor
+    trainable: bool
+    read_value: Callable[[], Tensor]
+    assign: Callable[..., Any]
+    assign_add: Callable[..., Any]
+
+
+class Operation(Protocol):
+    """An op of a graph that is being traced."""
+
+    name: str
+    type: str
+    graph: Any
+    node_def: Node
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    control_inputs: Sequence[Operation]
+    get_attr: Callable[[str], Any]
+
+
+class Message(Protocol):
+    CopyFrom: Callable[[Any], None]
+    ClearField: Callable[[str], None]
+    SerializeToString: Callable[..., bytes]
+
+
+class Node(Message, Protocol):
+    """A NodeDef: an op that has been traced."""
+
+    name: str
+    op: str
+    device: str
+    input: list[str]
+    attr: MutableMapping[str, Any]
+
+
+class Nodes(Protocol):
+    add: Callable[..., Node]
+    append: Callable[[Node], None]
+    extend: Callable[[Any], None]
+    __iter__: ClassVar[Callable[[Any], Iterator[Node]]]
+    __len__: ClassVar[Callable[[Any], int]]
+
+
+class Definition(Message, Protocol):
+    """A FunctionDef. Its signature is an OpDef."""
+
+    signature: Any
+    node_def: Nodes
+    ret: MutableMapping[str, str]
+    control_ret: MutableMapping[str, str]
+    attr: MutableMapping[str, Any]
+    arg_attr: MutableMapping[int, Any]
+
+
+class Concrete(Protocol):
+    """A `ConcreteFunction`."""
+
+    function_def: Definition
+    graph: Any
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    captured_inputs: Sequence[Tensor]
+    variables: Sequence[Variable]
+    structured_outputs: Any
+    __call__: ClassVar[Callable[..., Any]]
+
+
+class Dataset(Protocol):
+    """A `tf.data.Dataset`."""
+
+    element_spec: Any
+    __iter__: ClassVar[Callable[[Any], Iterator[Any]]]
+
+    def __getattr__(self, step: str) -> Callable[..., Any]: ...
