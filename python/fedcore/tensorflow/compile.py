@@ -7,7 +7,7 @@ closure's later values. All else works on the traced FunctionDefs. Each function
 
 import contextlib
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedcore.runtime import optimisations
 from fedcore.runtime.sequences.column import Reading
@@ -35,6 +35,7 @@ from fedcore.tensorflow.semantics import (
     streams,
     tables,
 )
+from fedcore.tensorflow.typing import Concrete
 from fedcore.types import SequenceType
 
 OPTIONAL = {
@@ -63,7 +64,7 @@ def why_off(name: str) -> str | None:
     return None if is_on(name) else f"the context has turned off the pass {name}"
 
 
-def with_meaning(concrete: Any, name: str) -> Graph:
+def with_meaning(concrete: Concrete, name: str) -> Graph:
     """A trace of `fresh_state.trace_with_fresh_state`, as eager TensorFlow would run it."""
     graph = graphs.from_concrete(concrete)
     fresh_state.refuse_lasting_state(graph, name)
@@ -130,7 +131,7 @@ def for_lifting(graph: Graph) -> Graph:
 
 class Runnable(NamedTuple):
     graph: Graph
-    attrs: tuple[Any, ...]
+    attrs: tuple[object, ...]
     inline_call: InlineCall | None
 
 
@@ -151,7 +152,7 @@ def for_running(graph: Graph, prefer_sequential: bool) -> Runnable:
     return Runnable(graph, _attrs(is_sequential), inline_call)
 
 
-def _attrs(is_sequential: bool) -> tuple[Any, ...]:
+def _attrs(is_sequential: bool) -> tuple[object, ...]:
     config = default_config()
     # Grappler gains little, and changes results: `x / 0.1` becomes `x * 10`, `~(x <= 1)` `x > 1`.
     config.graph_options.rewrite_options.disable_meta_optimizer = True

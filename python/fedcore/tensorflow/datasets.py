@@ -24,6 +24,7 @@ from fedcore.tensorflow.internals.datasets import dataset_inputs, listed_inputs
 from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.tensorflow.semantics import element_keys
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import SequenceType, Type, containers, nests
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
@@ -91,7 +92,7 @@ def elements(buffer: Buffer, kind: SequenceType) -> Iterator[list[Array]]:
         yield list(map(specs.to_array, tf.nest.flatten(element, expand_composites=True)))
 
 
-def advice(cohort: Sequence[Any]) -> Iterator[str]:
+def advice(cohort: Sequence[object]) -> Iterator[str]:
     made = (x for x in cohort if isinstance(x, tf.data.Dataset) and not isinstance(x, LazyDataset))
     # A source marks those that it holds.
     if any(columns.CLIENT_MARK not in vars(dataset) for dataset in made):
@@ -119,7 +120,7 @@ def reorder(given: SequenceType, wanted: SequenceType) -> LocalFunction:
 def narrow(given: Sequence[Type], wanted: Sequence[Type]) -> LocalFunction:
     shapes = [spec.shape for spec in specs.leaf_specs(wanted)]
 
-    def body(*leaves: Any) -> list[Any]:
+    def body(*leaves: Tensor) -> list[Tensor]:
         return [tf.ensure_shape(*pair) for pair in zip(leaves, shapes, strict=True)]
 
     return LocalFunction("narrow", body, given)
@@ -133,7 +134,7 @@ def map_elements(given: SequenceType, wanted: SequenceType, block: Block) -> Loc
 def select(keys: Type, wanted: SequenceType, block: Block) -> LocalFunction:
     look_up = _mapping(SequenceType(np.int32), wanted, _caller(block))
 
-    def body(keys: Any, *captured: Any) -> list[Any]:
+    def body(keys: Tensor, *captured: Tensor) -> list[Tensor]:
         return look_up(specs.to_variant(tf.data.Dataset.from_tensor_slices(keys)), *captured)
 
     return LocalFunction("federated_select", body, [keys, *_captured(block)])
@@ -152,12 +153,12 @@ def sum_elements(given: SequenceType) -> LocalFunction:
         for spec in specs.leaf_specs(sums.carried_types(kind))
     ]
 
-    def add(both: Sequence[Any]) -> list[Any]:
+    def add(both: Sequence[Tensor]) -> list[Tensor]:
         element = both[len(carried) :]
         pairs = zip(both, carried, strict=False)
         return [total + tf.cast(element[index], total.dtype) for total, (index, _) in pairs]
 
-    def body(variant: Any) -> list[Any]:
+    def body(variant: Tensor) -> list[Tensor]:
         zeros = (tf.zeros(spec.shape, spec.dtype) for _, spec in carried)
         totals = iter(_reducing(given, len(carried), add)(variant, *zeros))
         return [
@@ -169,7 +170,7 @@ def sum_elements(given: SequenceType) -> LocalFunction:
 
 
 # A function of an element's leaves, followed by the values that it closes over.
-_Inner = Callable[[Sequence[Any]], list[Any]]
+_Inner = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def _captured(block: Block) -> list[Type]:
@@ -180,8 +181,10 @@ def _caller(block: Block) -> _Inner:
     return lambda values: block.replay(values, lambda step, inputs: step.concrete(*inputs))
 
 
-def _mapping(given: SequenceType, wanted: SequenceType, inner: _Inner) -> Callable[..., list[Any]]:
-    def body(variant: Any, *captured: Any) -> list[Any]:
+def _mapping(
+    given: SequenceType, wanted: SequenceType, inner: _Inner
+) -> Callable[..., list[Tensor]]:
+    def body(variant: Tensor, *captured: Tensor) -> list[Tensor]:
         dataset = specs.to_dataset(variant, given)
         mapped = sequences.map_elements(
             dataset, given, wanted, lambda *element: inner([*element, *captured])
@@ -191,12 +194,12 @@ def _mapping(given: SequenceType, wanted: SequenceType, inner: _Inner) -> Callab
     return body
 
 
-def _reducing(given: SequenceType, state_size: int, inner: _Inner) -> Callable[..., list[Any]]:
-    def body(variant: Any, *rest: Any) -> list[Any]:
+def _reducing(given: SequenceType, state_size: int, inner: _Inner) -> Callable[..., list[Tensor]]:
+    def body(variant: Tensor, *rest: Tensor) -> list[Tensor]:
         zero, captured = rest[:state_size], rest[state_size:]
 
         @tf.autograph.experimental.do_not_convert
-        def step(state: Any, element: Any) -> Any:
+        def step(state: Any, element: Tensor) -> Any:
             return tuple(inner([*state, *sequences.element_leaves(element, given), *captured]))
 
         return list(specs.to_dataset(variant, given).reduce(zero, step))

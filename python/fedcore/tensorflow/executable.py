@@ -2,11 +2,16 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from fedcore.tensorflow import compile
 from fedcore.tensorflow.graph.graphs import Graph
-from fedcore.tensorflow.internals.running import register_function, run_op, unregister_function
+from fedcore.tensorflow.internals.running import (
+    Cancellation,
+    register_function,
+    run_op,
+    unregister_function,
+)
+from fedcore.tensorflow.typing import Tensor
 
 
 class Executable:
@@ -23,7 +28,9 @@ class Executable:
         weakref.finalize(self, _unregister, list(self.graph.definitions)).atexit = False
         self._name = self.graph.main.signature.name
 
-    def __call__(self, arguments: Sequence[Any], cancel: Any = None) -> list[Any]:
+    def __call__(
+        self, arguments: Sequence[Tensor], cancel: Cancellation | None = None
+    ) -> list[Tensor]:
         inputs = [*arguments, *self.graph.captures]
         if self._inline is not None:
             return self._inline(inputs, self._attrs, cancel)

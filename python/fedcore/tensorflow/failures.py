@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore.arrays.namespace import SLOT as SLOT
+from fedcore.tensorflow.typing import Operation, Tensor
 
 _CARRIED = {
     error.__name__: error for error in (ValueError, OverflowError, tf.errors.OutOfRangeError)
@@ -16,11 +17,11 @@ _GRAPH_NOISE = re.compile(r"\{\{function_node [^}]*\}\} ?|\s*\[\[.*?\]\]|\s*\[Op
 
 
 def require(
-    condition: Any, error: type[Exception], message: str, values: Sequence[Any] = ()
-) -> Any:
+    condition: Tensor, error: type[Exception], message: str, values: Sequence[Tensor] = ()
+) -> Operation:
     """An op that fails unless `condition` holds; `explain` turns the failure into `error`."""
     first, *rest = f"<fedcore:{error.__name__}>{message}</fedcore>".split(SLOT)
-    pieces = [first]
+    pieces: list[str | Tensor] = [first]
     for value, text in zip(values, rest, strict=True):
         pieces += [value if value.dtype == tf.string else tf.strings.as_string(value), text]
     return tf.raw_ops.Assert(condition=condition, data=[tf.strings.join(pieces)])

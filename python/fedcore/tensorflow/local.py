@@ -3,16 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.runtime import optimisations, workers
-from fedcore.runtime.language import Function
+from fedcore.runtime.language import Buffer, Function
 from fedcore.tensorflow import compile, failures, specs, stopping
 from fedcore.tensorflow.executable import Executable
 from fedcore.tensorflow.graph import effects, graphs
 from fedcore.tensorflow.semantics import fresh_state
+from fedcore.tensorflow.typing import Concrete, Tensor
 from fedcore.types import Type
 
 _LONG_OPS = ("While", "Dataset", "Iterator", "PyFunc")
@@ -24,7 +24,9 @@ class LocalFunction(Function):
     It is traced when it is first needed. Its `language` is built on this class, and sets itself.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], parameters: Sequence[Type]) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Sequence[Tensor]], parameters: Sequence[Type]
+    ) -> None:
         self.name = name
         self.parameters = tuple(parameters)
         self._function = function
@@ -41,7 +43,7 @@ class LocalFunction(Function):
         return function
 
     @functools.cached_property
-    def concrete(self) -> Any:
+    def concrete(self) -> Concrete:
         """The function as TensorFlow code calls it."""
         inputs = specs.leaf_specs(self.parameters)
         return fresh_state.trace_with_fresh_state(self._function, inputs, self.name)
@@ -70,10 +72,10 @@ class LocalFunction(Function):
         nodes = self._executable.graph.nodes()
         return any(part in node.op for node in nodes for part in _LONG_OPS)
 
-    def run(self, arguments: Sequence[Any], client: int | None = None) -> list[Any]:
+    def run(self, arguments: Sequence[Buffer], client: int | None = None) -> list[Tensor]:
         tensors = list(map(specs.held, arguments))
 
-        def stoppably(stopper: workers.Stopper) -> list[Any]:
+        def stoppably(stopper: workers.Stopper) -> list[Tensor]:
             with stopping.progress(stopper) as progress:
                 return self._executable(tensors, progress.cancellation)
 

@@ -6,9 +6,10 @@ and strings inside a variant cannot be copied there. A user's own ops are left t
 
 import contextlib
 import functools
-from typing import Any
 
 import tensorflow as tf
+
+from fedcore.tensorflow.typing import Definition, Node
 
 HOST = "/device:CPU:0"
 _HOST_TYPES = (tf.variant.as_datatype_enum, tf.resource.as_datatype_enum)
@@ -21,17 +22,17 @@ def has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
-def on_host() -> contextlib.AbstractContextManager[Any]:
+def on_host() -> contextlib.AbstractContextManager[object]:
     """A scope for ops that run at once."""
     return tf.device(HOST) if has_accelerator() else contextlib.nullcontext()
 
 
-def pin(node: Any) -> None:
+def pin(node: Node) -> None:
     if has_accelerator():
         node.device = HOST
 
 
-def pin_handles(definition: Any) -> None:
+def pin_handles(definition: Definition) -> None:
     """Pins a function's ops on variants and resources, except the calls that pass them on."""
     for node in definition.node_def if has_accelerator() else ():
         types = (dtype for attr in node.attr.values() for dtype in (attr.type, *attr.list.type))

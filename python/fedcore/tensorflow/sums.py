@@ -1,7 +1,6 @@
 """Sums inside a graph that raise an OverflowError where `+` would wrap."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +9,7 @@ from fedcore.ir.secure import overflow_message
 from fedcore.runtime.reducers import elementwise, integer_sum
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.failures import require
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import TensorType, tensors
 
 
@@ -20,7 +20,7 @@ def carried_types(kind: TensorType) -> Sequence[TensorType]:
     return elementwise.Sum(kind).carried_types
 
 
-def total(carried: Iterator[Any], kind: TensorType, caller: str, field: str) -> Any:
+def total(carried: Iterator[Tensor], kind: TensorType, caller: str, field: str) -> Tensor:
     """Takes the sums in the `carried_types`, and gives the one in `kind`."""
     parts = [next(carried) for _ in carried_types(kind)]
     result = tf.cast(parts[0], specs.tf_dtype(kind.dtype))

@@ -12,6 +12,7 @@ from fedcore.tensorflow import keras_hooks, namespace, specs, unrolling
 from fedcore.tensorflow.data import sequences
 from fedcore.tensorflow.language import TENSORFLOW
 from fedcore.tensorflow.local import LocalFunction
+from fedcore.tensorflow.typing import Tensor
 from fedcore.tracing import computation as computations
 from fedcore.tracing import local_results
 from fedcore.tracing.context import SyncContext, get_context_stack
@@ -101,13 +102,13 @@ def _trace(
         )
     result_types = []
 
-    def flat(*tensors: Any) -> list[Any]:
+    def flat(*tensors: Tensor) -> list[Tensor]:
         argument = None if parameter is None else from_tensors(parameter, tensors)
         context = get_context_stack().install(_TensorFlowContext())
         guard, in_tensorflow = unrolling.guard(signature.name), using(namespace.TENSORFLOW)
         with context, guard, in_tensorflow, keras_hooks.surrounding_users_code():
             returned = function.call(signature, parameter, argument)
-        outputs: list[Any] = []
+        outputs: list[Tensor] = []
         take, where = functools.partial(_take_leaf, outputs), Where(f"{signature.name}, result")
         result_types.append(local_results.result_type(returned, where, take))
         return outputs
@@ -119,7 +120,7 @@ def _trace(
     return nodes.Local(FunctionType(parameter, result), signature.name, lambda: local)
 
 
-def from_tensors(kind: Type, tensors: Sequence[Any]) -> Any:
+def from_tensors(kind: Type, tensors: Sequence[Tensor]) -> Any:
     """The value that TensorFlow code sees, from one tensor for each leaf of `kind`."""
     leaves = (
         specs.to_dataset(tensor, leaf) if isinstance(leaf, SequenceType) else tensor
@@ -128,7 +129,7 @@ def from_tensors(kind: Type, tensors: Sequence[Any]) -> Any:
     return nests.pack(kind, leaves)
 
 
-def _take_leaf(outputs: list[Any], value: Any, where: Where) -> Type:
+def _take_leaf(outputs: list[Tensor], value: Any, where: Where) -> Type:
     if isinstance(value, tf.data.Dataset):
         outputs.append(specs.to_variant(value))
         return SequenceType(value.element_spec)
@@ -140,7 +141,7 @@ def _take_leaf(outputs: list[Any], value: Any, where: Where) -> Type:
         raise where.mismatch("a boolean, numeric or string tensor", tensor.dtype.name) from None
 
 
-def _to_tensor(value: Any, kind: TensorType | None, where: Where) -> Any:
+def _to_tensor(value: Any, kind: TensorType | None, where: Where) -> Tensor:
     if tf.is_tensor(value) or hasattr(value, "__tf_tensor__"):
         return tf.convert_to_tensor(value)
     if any(tf.is_tensor(item) for item in tf.nest.flatten(value)):
@@ -151,7 +152,7 @@ def _to_tensor(value: Any, kind: TensorType | None, where: Where) -> Any:
     return tf.constant(arrays.to_array(value, wanted, where), specs.tf_dtype(wanted.dtype))
 
 
-def to_tensors(value: Any, kind: Type, where: Where) -> Iterator[Any]:
+def to_tensors(value: object, kind: Type, where: Where) -> Iterator[Tensor]:
     """One tensor for each leaf of `kind`, from a value that TensorFlow code holds."""
     for item, leaf, place in nests.flatten(value, kind, where):
         if isinstance(leaf, SequenceType):

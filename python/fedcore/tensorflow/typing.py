@@ -5,7 +5,7 @@ TensorFlow ships no types, and typeshed's refuse valid calls such as `tf.Variabl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, MutableSequence, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 _Operator: TypeAlias = Callable[[Any, object], "Tensor"]
@@ -26,6 +26,10 @@ class Tensor(Spec, Protocol):
     graph: Any
     device: str
     numpy: Callable[[], Any]
+    ref: Callable[[], Hashable]
+    __float__: ClassVar[Callable[[Any], float]]
+    __int__: ClassVar[Callable[[Any], int]]
+    __len__: ClassVar[Callable[[Any], int]]
     set_shape: Callable[[object], None]
     __neg__: ClassVar[Callable[[Any], Tensor]]
     __invert__: ClassVar[Callable[[Any], Tensor]]
@@ -65,6 +69,8 @@ class Operation(Protocol):
     name: str
     type: str
     graph: Any
+    device: str
+    op_def: Any
     node_def: Node
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
@@ -88,12 +94,8 @@ class Node(Message, Protocol):
     attr: MutableMapping[str, Any]
 
 
-class Nodes(Protocol):
+class Nodes(MutableSequence[Node]):
     add: Callable[..., Node]
-    append: Callable[[Node], None]
-    extend: Callable[[Any], None]
-    __iter__: ClassVar[Callable[[Any], Iterator[Node]]]
-    __len__: ClassVar[Callable[[Any], int]]
 
 
 class Definition(Message, Protocol):

@@ -3,9 +3,9 @@
 import collections
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 from fedcore.tensorflow.internals import graphs
+from fedcore.tensorflow.typing import Tensor
 
 MAX_READS = 1000
 """How many separate `next` ops one iterator may have in a traced function."""
@@ -13,9 +13,9 @@ MAX_READS = 1000
 
 def guard(name: str) -> contextlib.AbstractContextManager[None]:
     """Watches the ops that this thread traces for the function `name`."""
-    reads: collections.Counter[Any] = collections.Counter()
+    reads: collections.Counter[object] = collections.Counter()
 
-    def count(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def count(op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if op != "IteratorGetNext":
             return
         reads[iterator := inputs[0].ref()] += 1

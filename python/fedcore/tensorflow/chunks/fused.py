@@ -1,7 +1,7 @@
 """The fast evaluation of a pass: chunks of clients, one TensorFlow call each, on all cores."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -26,6 +26,7 @@ from fedcore.tensorflow.graph import effects
 from fedcore.tensorflow.local import LocalFunction
 from fedcore.tensorflow.many_clients.stacked import NeedsLoopError
 from fedcore.tensorflow.many_clients.vectorising import Vectorised
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import SequenceType
 
 # What a chunk may copy in and stack up. With the window of waiting chunks, this bounds memory.
@@ -90,7 +91,7 @@ class FusedPass(CompiledPass):
         after = tuple(Slot(kind) for _, kind in carried)
         inputs = (*before, *(item.members[0] for item, _ in carried))
 
-        def combine(*leaves: Any) -> list[Any]:
+        def combine(*leaves: Tensor) -> list[Tensor]:
             return _combine_all(reducers, leaves[: len(before)], leaves[len(before) :])
 
         combiner = LocalFunction("aggregate", combine, [slot.type for slot in inputs])
@@ -99,7 +100,7 @@ class FusedPass(CompiledPass):
         return looping.BlockLoop(whole, len(before), block.name)
 
     @functools.cached_property
-    def _neutral_values(self) -> list[Any]:
+    def _neutral_values(self) -> list[Tensor]:
         return [specs.to_tensor(x) for item in self._carried for x in item.reducer.first_carried()]
 
     @functools.cached_property
@@ -117,7 +118,7 @@ class FusedPass(CompiledPass):
             return "a dataset's function changes a variable or a generator"
         return self._why_ordered
 
-    def for_data(self, values: Mapping[Slot, Any]) -> tuple["FusedPass", Mapping[Slot, Any]]:
+    def for_data(self, values: Values) -> tuple["FusedPass", Values]:
         """The pass and its inputs, after taking in the maps that its datasets end in."""
         found = {
             slot: split
@@ -200,7 +201,7 @@ class FusedPass(CompiledPass):
         return passes.chunks(rows, sizes, most, _CHUNK_BYTES, least)
 
     def _digests(
-        self, values: Mapping[Slot, Any], rows: range, clients: range, stopper: workers.Stopper
+        self, values: Values, rows: range, clients: range, stopper: workers.Stopper
     ) -> list[Any]:
         """Each reduction's digest of one chunk."""
         block = self.step.block
@@ -226,7 +227,7 @@ class FusedPass(CompiledPass):
         ]
 
     def _vectorised_outputs(
-        self, inputs: Sequence[Any], shared: Sequence[Any], count: int
+        self, inputs: Sequence[Any], shared: Sequence[Tensor], count: int
     ) -> dict[Slot, columns.Column] | None:
         if not isinstance(self.vectorised, Vectorised):
             return None
@@ -241,10 +242,10 @@ class FusedPass(CompiledPass):
 
 
 def _combine_all(
-    reducers: Sequence[Elementwise], carried: Sequence[Any], values: Sequence[Any]
-) -> list[Any]:
+    reducers: Sequence[Elementwise], carried: Sequence[Tensor], values: Sequence[Tensor]
+) -> list[Tensor]:
     """In a graph: each reducer's carried value after one more client."""
-    combined: dict[int, Any] = {}
+    combined: dict[int, Tensor] = {}
     for ufunc in dict.fromkeys(reducer.ufunc for reducer in reducers):
         chosen = [index for index, reducer in enumerate(reducers) if reducer.ufunc is ufunc]
         both = ([column[index] for index in chosen] for column in (carried, values))
@@ -253,7 +254,7 @@ def _combine_all(
     return [combined[index] for index in range(len(reducers))]
 
 
-def _combine(name: str, carried: Any, value: Any) -> Any:
+def _combine(name: str, carried: Tensor, value: Tensor) -> Tensor:
     return getattr(tf, name)(carried, tf.cast(value, carried.dtype))
 
 

@@ -1,15 +1,15 @@
 """Takes a chunk of small clients through their dataset loops together."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fedcore.runtime import plain
+from fedcore.runtime.language import Values
 from fedcore.runtime.plan import scheduling
 from fedcore.runtime.plan.scheduling import Pass
-from fedcore.runtime.plan.steps import Slot
 from fedcore.runtime.sequences.column import DatasetColumn, NeedsPassesError, Reading, passes_of
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.sequences.turns import Call, Turns
@@ -76,10 +76,10 @@ class LockstepPass:
         except NeedsLoopError as error:
             return str(error)
 
-    def _column(self, values: Mapping[Slot, Any]) -> Any:
+    def _column(self, values: Values) -> Any:
         return values.get(self._step.block.parameters[self._position])
 
-    def why_not(self, values: Mapping[Slot, Any], count: int) -> str | None:
+    def why_not(self, values: Values, count: int) -> str | None:
         """Why these clients go one by one; None if their chunks are tried in lockstep."""
         if (column := self._column(values)) is None:
             return "its datasets are made by an earlier step"
@@ -95,7 +95,7 @@ class LockstepPass:
             return str(error)
         return None
 
-    def explain(self, values: Mapping[Slot, Any], count: int) -> str | None:
+    def explain(self, values: Values, count: int) -> str | None:
         """As `why_not`, after planning the first chunk."""
         if reason := self.why_not(values, count):
             return reason
@@ -110,7 +110,7 @@ class LockstepPass:
             return str(error)
         return None
 
-    def chunks(self, values: Mapping[Slot, Any], count: int, threads: int) -> Iterator[range]:
+    def chunks(self, values: Values, count: int, threads: int) -> Iterator[range]:
         sample = self._column(values).chunk(0, _SAMPLE)
         given = [_or_raise(self._packed)[1]] if isinstance(sample, DatasetColumn) else []
         each = int(np.mean(sample.sizes(*given))) + 1
@@ -139,7 +139,7 @@ class LockstepPass:
             raise NeedsLoopError("two kinds of sequence have the same hash")
         return turns, calls
 
-    def digests(self, values: Mapping[Slot, Any], rows: range, first: int, stopper: Stopper) -> Any:
+    def digests(self, values: Values, rows: range, first: int, stopper: Stopper) -> list[Any]:
         """Each reduction's digest of a chunk. An error does not say which client is at fault."""
         reductions, block = self._step.reductions, self._step.block
         given = {item: [values[slot] for slot in item.parameters] for item in reductions}
@@ -169,7 +169,7 @@ class LockstepPass:
         ]
 
     def _outputs(
-        self, values: Mapping[Slot, Any], rows: range, stopper: Stopper
+        self, values: Values, rows: range, stopper: Stopper
     ) -> Iterator[tuple[Array, Sequence[Array]]]:
         """Some clients' positions in the chunk, and their outputs."""
         block, function = self._step.block, _or_raise(self._lifted)

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import tensorflow as tf
 
+from fedcore.runtime.language import Buffer
 from fedcore.runtime.plan.steps import Block
 from fedcore.runtime.sequences.column import DatasetColumn, NeedsPassesError, Reading
 from fedcore.runtime.sequences.tensors import CannotPackError, TooLargeError
@@ -23,8 +24,9 @@ from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.packing import InPasses
 from fedcore.tensorflow.graph.wiring import Wiring
 from fedcore.tensorflow.local import LocalFunction
-from fedcore.tensorflow.many_clients.across_clients import ClientFunction, ClientLoop, Form
+from fedcore.tensorflow.many_clients.across_clients import ClientFunction, ClientLoop, Feeding
 from fedcore.tensorflow.optimise.dataset_fusion import NeedsRealDatasetError
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import SequenceType
 
 _MAX_PASSES = 128
@@ -66,7 +68,7 @@ class BlockLoop:
         self._block = block
         self._carried = carried
         self._name = name or block.name
-        self._loops: dict[tuple[bool, tuple[Form, ...]], ClientLoop] = {}
+        self._loops: dict[tuple[bool, tuple[Feeding, ...]], ClientLoop] = {}
         # How many passes over a changing dataset are packed. It grows until it is enough.
         self._passes = 2
         self._unused_rewrite: ClientFunction | None = None
@@ -76,7 +78,7 @@ class BlockLoop:
             if isinstance(slot.type, SequenceType)
         ]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return BlockLoop, (self._block, self._carried, self._name)
 
     @property
@@ -131,11 +133,11 @@ class BlockLoop:
             for index, x in enumerate(members)
         )
 
-    def _feed(self, members: Sequence[Column]) -> tuple[ClientLoop, list[Any]]:
+    def _feed(self, members: Sequence[Column]) -> tuple[ClientLoop, list[Tensor]]:
         packed = self._packed_feeds(members)
         fed = [packed.get(index) or feeds.feed(item) for index, item in enumerate(members)]
         forms = tuple(form for form, _ in fed)
-        in_passes = [index for index, form in enumerate(forms) if form is Form.PASSES]
+        in_passes = [index for index, form in enumerate(forms) if form is Feeding.PASSES]
         with compiling:
             if (key := (bool(packed), forms)) not in self._loops:
                 if not packed:
@@ -150,12 +152,12 @@ class BlockLoop:
 
     def fold(
         self,
-        state: Sequence[Any],
+        state: Sequence[Buffer],
         members: Sequence[Column],
-        shared: Sequence[Any],
+        shared: Sequence[Buffer],
         clients: range,
         stopper: Stopper,
-    ) -> list[Any]:
+    ) -> list[Tensor]:
         held = [list(map(specs.held, values)) for values in (state, shared)]
         return self.run(held[0], members, held[1], clients, stopper)[0]
 
@@ -201,12 +203,12 @@ class BlockLoop:
 
     def run(
         self,
-        carried: Sequence[Any],
+        carried: Sequence[Tensor],
         members: Sequence[Column],
-        shared: Sequence[Any],
+        shared: Sequence[Tensor],
         clients: range,
         stopper: Stopper,
-    ) -> tuple[list[Any], list[Column]]:
+    ) -> tuple[list[Tensor], list[Column]]:
         """The carried tensors after the last client, and a column for each other output."""
         passes, kinds = self._passes, [slot.type for slot in self._block.outputs[self._carried :]]
         try:

@@ -22,6 +22,7 @@ from fedcore.tensorflow import placement, specs
 from fedcore.tensorflow.data.forms import tf_form
 from fedcore.tensorflow.executable import Executable
 from fedcore.tensorflow.graph import graphs, packing
+from fedcore.tensorflow.typing import Concrete, Dataset, Tensor
 from fedcore.types import SequenceType, TensorType, tensors
 from fedcore.types.arrays import Array
 
@@ -30,7 +31,7 @@ _plain = tf.autograph.experimental.do_not_convert
 _loading: weakref.WeakKeyDictionary[loading.Loader, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def build(recipe: Recipe, words: Mapping[Any, Array] | None = None, place: int = 0) -> Any:
+def build(recipe: Recipe, words: Mapping[Tensor, Array] | None = None, place: int = 0) -> Tensor:
     """The variant of a real dataset that has never been read.
 
     Given a call's `words`, its functions take keys as they do for that `place` in a cohort.
@@ -49,7 +50,7 @@ def build(recipe: Recipe, words: Mapping[Any, Array] | None = None, place: int =
         return _of_rows(rows, own.chain.root.form, links, words, place)
 
 
-def kept(recipe: Recipe) -> Any:
+def kept(recipe: Recipe) -> Tensor:
     """The variant of one that never changes."""
     if recipe.variant is None:
         recipe.variant = build(recipe)
@@ -66,9 +67,10 @@ def _of_rows(
     links: Sequence[Link],
     words: Mapping[Any, Array] | None,
     place: int,
-) -> Any:
+) -> Tensor:
     """The variant for one client, whose table holds just its own `rows`."""
-    variant, is_keyed = None, words is not None
+    variant: Any = None
+    is_keyed = words is not None
     if links and isinstance(first := links[0].step, batches.Epochs) and first.sorts_rows:
         variant, form, links = _sorted_epochs(rows, form, first, links[0]), links[0].form, links[1:]
     elif rows.table.tensors:
@@ -85,7 +87,7 @@ def _of_rows(
     return variant
 
 
-def after(variant: Any, form: Form, link: Link, is_keyed: bool = False) -> Any:
+def after(variant: Tensor, form: Form, link: Link, is_keyed: bool = False) -> Tensor:
     """The step on a dataset of this `form`."""
     step, numbers, attrs = link.step, link.numbers, _attrs(link.form)
     given = {"input_dataset": variant, **attrs}
@@ -125,16 +127,16 @@ def after(variant: Any, form: Form, link: Link, is_keyed: bool = False) -> Any:
     return step.function.stage(op, variant, is_keyed, **attrs)
 
 
-def _dataset(variant: Any, form: Form) -> Any:
+def _dataset(variant: Tensor, form: Form) -> Dataset:
     return tf.data.experimental.from_variant(variant, tf_form(form).spec())
 
 
-def _parts(rows: Sequences, form: Form) -> list[Any]:
+def _parts(rows: Sequences, form: Form) -> list[Tensor]:
     pairs = zip(rows.table.tensors, form.components, strict=True)
     return [specs.to_tensor(part) for item, kind in pairs for part in item.parts(kind)]
 
 
-def _of_parts(parts: Sequence[Any], form: Form) -> Any:
+def _of_parts(parts: Sequence[Tensor], form: Form) -> Tensor:
     if all(map(layouts.is_fixed, form.components)):
         return _ops.TensorSliceDataset(
             components=parts, output_shapes=_attrs(form)["output_shapes"]
@@ -142,12 +144,12 @@ def _of_parts(parts: Sequence[Any], form: Form) -> Any:
     return dataset_of_bundle(_bundle(parts), form.flat_kind)
 
 
-def _bundle(parts: Sequence[Any]) -> Any:
+def _bundle(parts: Sequence[Tensor]) -> Tensor:
     # The last part has a row for each element, whichever way its tensor is packed.
     return packing.bundle(parts, *(tf.constant(end, tf.int64) for end in (0, len(parts[-1]))))
 
 
-def _shuffling(numbers: Sequence[Any], reshuffles: bool) -> dict[str, Any]:
+def _shuffling(numbers: Sequence[object], reshuffles: bool) -> dict[str, object]:
     return {
         **dict(zip(("buffer_size", "seed", "seed2"), numbers, strict=True)),
         "seed_generator": _ops.DummySeedGenerator(),
@@ -159,13 +161,13 @@ def _is_reshuffle(step: steps.Step) -> bool:
     return isinstance(step, steps.Shuffle) and step.reshuffles
 
 
-def _shuffle_and_repeat(variant: Any, shuffle: Link, count: int) -> Any:
+def _shuffle_and_repeat(variant: Tensor, shuffle: Link, count: int) -> Tensor:
     """tf.data joins the two, which then count one pass fewer than they would apart."""
     settings = {**_shuffling(shuffle.numbers, True), **_attrs(shuffle.form)}
     return _ops.ShuffleAndRepeatDatasetV2(input_dataset=variant, count=count, **settings)
 
 
-def _batch(variant: Any, step: batches.Batch | None, size: int, form: Form) -> Any:
+def _batch(variant: Tensor, step: batches.Batch | None, size: int, form: Form) -> Tensor:
     if step is None:
         return variant
     given = {"input_dataset": variant, "batch_size": size, "drop_remainder": step.drops_remainder}
@@ -182,7 +184,7 @@ def _batch(variant: Any, step: batches.Batch | None, size: int, form: Form) -> A
     )
 
 
-def shuffled(variant: Any, form: Form, stream: Any) -> Any:
+def shuffled(variant: Tensor, form: Form, stream: Tensor | int) -> Tensor:
     """In one order. `Dataset.shuffle` would mix in TensorFlow's global seed."""
     return _ops.ShuffleDataset(
         input_dataset=variant,
@@ -194,7 +196,7 @@ def shuffled(variant: Any, form: Form, stream: Any) -> Any:
     )
 
 
-def _epochs(step: batches.Epochs, link: Link, epoch: Any) -> Any:
+def _epochs(step: batches.Epochs, link: Link, epoch: Any) -> Tensor:
     """`epoch(stream)` gives the variant of one."""
     key, place, _ = link.numbers
     streams = step.streams(key, np.array([place])).view(np.int64)
@@ -204,14 +206,14 @@ def _epochs(step: batches.Epochs, link: Link, epoch: Any) -> Any:
     return specs.to_variant(tf.data.Dataset.from_tensor_slices(streams).flat_map(each))
 
 
-def _shuffled_epochs(variant: Any, form: Form, step: batches.Epochs, link: Link) -> Any:
-    def epoch(stream: Any) -> Any:
+def _shuffled_epochs(variant: Tensor, form: Form, step: batches.Epochs, link: Link) -> Tensor:
+    def epoch(stream: Tensor) -> Tensor:
         return _batch(shuffled(variant, form, stream), step.batch, link.numbers[2], link.form)
 
     return _epochs(step, link, epoch)
 
 
-def _sorted_epochs(rows: Sequences, form: Form, step: batches.Epochs, link: Link) -> Any:
+def _sorted_epochs(rows: Sequences, form: Form, step: batches.Epochs, link: Link) -> Tensor:
     """All epochs at once if they are small. Otherwise each is sorted when it is reached."""
     with contextlib.suppress(TooLargeError):
         packed = rows.then([step], link.numbers).passes(1)[0].packed(link.form.components)
@@ -219,7 +221,7 @@ def _sorted_epochs(rows: Sequences, form: Form, step: batches.Epochs, link: Link
     parts, count, size = _parts(rows, form), int(rows.counts[0]), link.numbers[2]
     bundle, are_even = _bundle(parts), all(map(layouts.is_fixed, form.components))
 
-    def epoch(stream: Any) -> Any:
+    def epoch(stream: Tensor) -> Tensor:
         order = tf.cast(tf.argsort(_sorting_keys(stream, count), stable=True), tf.int64)
         places = tf.data.Dataset.from_tensor_slices(order[: min(step.most, count)])
         if are_even and step.batch is not None:
@@ -233,13 +235,13 @@ def _sorted_epochs(rows: Sequences, form: Form, step: batches.Epochs, link: Link
     return specs.to_variant(whole.apply(tf.data.experimental.assert_cardinality(length)))
 
 
-def _sorting_keys(stream: Any, count: int) -> Any:
+def _sorting_keys(stream: Tensor, count: int) -> Tensor:
     """The high halves of `steps.splitmix`."""
 
-    def word(number: int) -> Any:
+    def word(number: int) -> Tensor:
         return tf.constant(number, tf.uint64)
 
-    def mixed(words: Any, shift: int) -> Any:
+    def mixed(words: Tensor, shift: int) -> Tensor:
         return tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, word(shift)))
 
     places = tf.bitcast(tf.range(1, count + 1, dtype=tf.int64), tf.uint64)
@@ -249,7 +251,7 @@ def _sorting_keys(stream: Any, count: int) -> Any:
     return tf.bitcast(tf.bitwise.right_shift(mixed(words, 31), word(32)), tf.int64)
 
 
-def _loaded(variant: Any, form: Form, step: loading.Load, link: Link) -> Any:
+def _loaded(variant: Tensor, form: Form, step: loading.Load, link: Link) -> Tensor:
     key, place = link.numbers
     stream = step.streams(key, place, np.zeros(1, int)).view(np.int64)
     places = tf.data.Dataset.range(2**62)
@@ -272,17 +274,17 @@ def _loaded(variant: Any, form: Form, step: loading.Load, link: Link) -> Any:
     return specs.to_variant(_dataset(loaded, link.form).with_options(options))
 
 
-def _loading_function(step: loading.Load, before: Form, after: Form) -> Any:
+def _loading_function(step: loading.Load, before: Form, after: Form) -> Concrete:
     """TensorFlow forgets its Python when it is freed, so it is kept as long as the loader is."""
     step = dataclasses.replace(step, loader=weakref.proxy(step.loader))
     leaves = tf_form(after).leaves
 
-    def load(rows: Any, place: Any, stream: Any) -> list[Array]:
+    def load(rows: Array, place: Array, stream: Array) -> list[Array]:
         seeds = step.seeds(stream.view(np.uint64), np.array([place]))
         found = step.loader.load(np.ravel(rows), np.array([np.size(rows)]), seeds)
         return found if np.ndim(rows) else [stack[0, ...] for stack in found]
 
-    def element(*given: Any) -> list[Any]:
+    def element(*given: Tensor) -> list[Tensor]:
         found = tf.nest.flatten(tf.numpy_function(load, given, [leaf.dtype for leaf in leaves]))
         return list(map(tf.ensure_shape, found, (leaf.shape for leaf in leaves)))
 
@@ -290,7 +292,7 @@ def _loading_function(step: loading.Load, before: Form, after: Form) -> Any:
     return graphs.concrete_function(element, given, "load")
 
 
-def _random_numbers(seed: Any) -> Any:
+def _random_numbers(seed: object) -> Tensor:
     """Others in each pass."""
     return _ops.RandomDatasetV2(
         seed=seed,
@@ -302,7 +304,7 @@ def _random_numbers(seed: Any) -> Any:
     )
 
 
-def _with_keys(variant: Any, form: Form, words: Array, place: int) -> Any:
+def _with_keys(variant: Tensor, form: Form, words: Array, place: int) -> Tensor:
     numbers = _random_numbers(place + 1)
     pairs = _batch(numbers, batches.Batch(True), 2, Form(TensorType(np.int64, [2])))
     keys = _ops.MapDataset(
@@ -317,19 +319,19 @@ def _with_keys(variant: Any, form: Form, words: Array, place: int) -> Any:
 
 
 @functools.cache
-def _mixing() -> Any:
+def _mixing() -> Concrete:
     given = [tf.TensorSpec([2], tf.int64), tf.TensorSpec([None, 2], tf.int64)]
     return graphs.concrete_function(lambda *both: [tf.bitwise.bitwise_xor(*both)], given, "keys")
 
 
-def dataset_of_bundle(bundle: Any, kind: SequenceType) -> Any:
+def dataset_of_bundle(bundle: Tensor, kind: SequenceType) -> Tensor:
     """As `packing.Elements.as_dataset`, at once and without tracing again."""
     return _dataset_maker(kind)([bundle])[0]
 
 
 @functools.lru_cache(maxsize=64)
 def _dataset_maker(kind: SequenceType) -> Executable:
-    def make(bundle: Any) -> list[Any]:
+    def make(bundle: Tensor) -> list[Tensor]:
         return [packing.Elements(bundle, kind).as_dataset()]
 
     return Executable(graphs.trace(make, [specs.VARIANT], "make_dataset"))

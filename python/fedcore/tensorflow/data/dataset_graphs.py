@@ -1,11 +1,12 @@
 """A `tf.data.Dataset` as the graph that builds it, in a form that any process can run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from fedcore.tensorflow.graph import effects
+from fedcore.tensorflow.typing import Dataset, Node, Tensor
 
 _IGNORE_EXTERNAL_STATE = 1
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
@@ -19,7 +20,7 @@ _FRESH_STATE = {
 }
 
 
-def parse(variant: Any) -> Any:
+def parse(variant: Tensor) -> Any:
     """The GraphDef, which holds for this process. Raises ValueError with the reason for none."""
     try:
         serialized = tf.raw_ops.DatasetToGraphV2(
@@ -36,11 +37,10 @@ def parse(variant: Any) -> Any:
     return graph
 
 
-def to_graph(dataset: Any) -> bytes:
+def to_graph(dataset: Dataset) -> bytes:
     """Returns the serialized graph, or raises ValueError with the reason that there is none."""
     graph = parse(tf.data.experimental.to_variant(dataset))
-    in_functions = (node for function in graph.library.function for node in function.node_def)
-    for node in (*graph.node, *in_functions):
+    for node in (*graph.node, *in_functions(graph)):
         if node.op in _PYTHON_OPS:
             raise ValueError(
                 "it calls Python code (`from_generator`, `tf.py_function` or `tf.numpy_function`), "
@@ -53,7 +53,7 @@ def to_graph(dataset: Any) -> bytes:
     return graph.SerializeToString(deterministic=True)
 
 
-def from_graph(graph: bytes, element_spec: Any) -> Any:
+def from_graph(graph: bytes, element_spec: object) -> Dataset:
     """Returns the dataset whose graph `to_graph` gave."""
     try:
         with tf.device("CPU"):
@@ -63,16 +63,24 @@ def from_graph(graph: bytes, element_spec: Any) -> Any:
         raise ValueError(f"TensorFlow cannot rebuild a stored dataset: {error.message}") from error
 
 
+def in_functions(graph: Any) -> Iterator[Node]:
+    return (node for function in graph.library.function for node in function.node_def)
+
+
+def draws(graph: Any) -> bool:
+    """Whether a function of a parsed graph has a seeded op."""
+    return any(map(effects.is_seeded, in_functions(graph)))
+
+
 def has_seeded_randomness(graph: Any) -> bool:
     """Whether the dataset of a parsed graph may give elements that depend on its earlier uses."""
     nodes = {node.name: node for node in graph.node}
-    in_functions = (node for function in graph.library.function for node in function.node_def)
-    return any(has_seeds(n, nodes) for n in graph.node if n.op in effects.SEED_INPUTS) or any(
-        map(effects.is_seeded, in_functions)
+    return any(has_seeds(n, nodes) for n in graph.node if n.op in effects.SEED_INPUTS) or draws(
+        graph
     )
 
 
-def has_seeds(node: Any, nodes: Mapping[str, Any]) -> bool:
+def has_seeds(node: Node, nodes: Mapping[str, Node]) -> bool:
     """Whether a random dataset op among a parsed graph's `nodes` is seeded."""
     names = node.input[effects.SEED_INPUTS[node.op]]
     return any(tf.make_ndarray(nodes[name].attr["value"].tensor) for name in names)

@@ -23,16 +23,16 @@ from fedcore.tensorflow.executable import Executable
 from fedcore.tensorflow.graph import effects, graphs
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.local import LocalFunction
-from fedcore.tensorflow.many_clients.across_clients import ClientFunction, ClientLoop, Form
+from fedcore.tensorflow.many_clients.across_clients import ClientFunction, ClientLoop, Feeding
 from fedcore.tensorflow.many_clients.stacked import NeedsLoopError
 from fedcore.tensorflow.many_clients.vectorising import Vectorised
 from fedcore.tensorflow.semantics import element_keys
 from fedcore.tensorflow.stopping import Progress
+from fedcore.tensorflow.typing import Concrete, Node, Tensor
 from fedcore.types import TensorType
 
-_CHECKS = ("Assert", "CheckNumerics")
 # Ops with state that may run anywhere, as long as they run once for each element.
-_HARMLESS = frozenset({*_CHECKS, "LookupTableFindV2", "LookupTableSizeV2", "ReadVariableOp"})
+_HARMLESS = frozenset({*effects.CHECKS, "LookupTableFindV2", "LookupTableSizeV2", "ReadVariableOp"})
 _BYTES_AT_ONCE = 8 << 20
 # Results of unknown size are taken for a few elements first, and then for so many times more.
 _GROWTH = 8
@@ -48,7 +48,7 @@ class ElementFunction:
     One that draws from seeded ops or generators becomes a `graph` that takes a key in their place.
     """
 
-    def __init__(self, graph: Graph, concrete: Any = None) -> None:
+    def __init__(self, graph: Graph, concrete: Concrete | None = None) -> None:
         self.concrete, self._name = concrete, uuid.uuid4()
         self._captures = graph.captures
         self._compiled: dict[frozenset[str], _Compiled] = {}
@@ -65,16 +65,16 @@ class ElementFunction:
         self.graph = keyed or graph
         self.key_rows = 0 if self.graph is graph else 1 + len(self.generators)
         # A check gives the same verdict each time.
-        self.is_pure = all(node.op in _CHECKS for node in stateful)
+        self.is_pure = all(node.op in effects.CHECKS for node in stateful)
 
     @classmethod
-    def of(cls, concrete: Any) -> ElementFunction:
+    def of(cls, concrete: Concrete) -> ElementFunction:
         has_callees = any(any(graphs.function_attrs(n)) for n in concrete.function_def.node_def)
         graph = graphs.from_concrete(concrete, has_callees)
         key = (_digest(graph), graph.inputs, *map(id, graph.captures))
         return _known.get(key) or _known.setdefault(key, cls(graph, concrete))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         function = LocalFunction.from_graph("map", self.graph, ())
         return _arrive, (self._name, function, self.key_rows)
 
@@ -82,7 +82,7 @@ class ElementFunction:
     def results(self) -> list[TensorType]:
         return [TensorType(spec.dtype, spec.shape) for spec in self.graph.outputs]
 
-    def stage(self, op: str, variant: Any, is_keyed: bool, **attrs: Any) -> Any:
+    def stage(self, op: str, variant: Tensor, is_keyed: bool, **attrs: object) -> Tensor:
         """A dataset op with this function: as it was traced, or as the `graph`."""
         if self.concrete is not None and not (is_keyed and self.key_rows):
             function, captures = self.concrete, self._captures
@@ -120,7 +120,7 @@ class _Compiled:
             Vectorised.check_types([*kinds, *results])
             self._vectorised = Vectorised(self._function)
         except NeedsLoopError:
-            self._loop = ClientLoop(self._function, [Form.TENSORS] * len(kinds), False)
+            self._loop = ClientLoop(self._function, [Feeding.TENSORS] * len(kinds), False)
 
     def pieces(self, elements: Sequence[Tensors]) -> Iterator[list[Tensors]]:
         """The results for some elements at a time, so that neither they nor those are too many."""
@@ -159,7 +159,7 @@ def _as_tensors(results: Sequence[Any], kinds: Sequence[TensorType]) -> list[Ten
     return [Tensors.from_parts(iter(layouts.pack(items, kind)), kind) for items, kind in pairs]
 
 
-def _is_pure(node: Any) -> bool:
+def _is_pure(node: Node) -> bool:
     # The functions of a call, a loop or a branch speak for themselves.
     is_control_flow = any(graphs.function_attrs(node)) and "Dataset" not in node.op
     return is_control_flow or effects.is_pure_op(node.op)
@@ -177,7 +177,7 @@ def _digest(graph: Graph) -> bytes:
     return digest.digest()
 
 
-def _arrive(name: uuid.UUID, function: LocalFunction, key_rows: int) -> Any:
+def _arrive(name: uuid.UUID, function: LocalFunction, key_rows: int) -> ElementFunction:
     if (found := _known.get(name)) is None:
         found = _known[name] = ElementFunction(function.graph)
         found.is_movable, found.key_rows = True, key_rows

@@ -12,6 +12,7 @@ import tensorflow as tf
 from fedcore.runtime.sequences.forms import Form
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.internals.datasets import dataset_attrs
+from fedcore.tensorflow.typing import Dataset
 from fedcore.types import TensorType
 
 _MAX_CALLS = 256
@@ -22,7 +23,7 @@ _known: weakref.WeakValueDictionary[Hashable, ElementForm] = weakref.WeakValueDi
 class ElementForm(Form):
     """Equal specs of dense tensors in plain containers have one form."""
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: object) -> None:
         super().__init__(spec)
         self.leaves = tf.nest.flatten(spec)
         self.is_dense = bool(self.leaves) and all(
@@ -33,16 +34,16 @@ class ElementForm(Form):
         self.calls: dict[Hashable, Any] = {}
 
     @classmethod
-    def of(cls, spec: Any) -> ElementForm:
+    def of(cls, spec: object) -> ElementForm:
         key = _key(spec)
         if (form := _known.get(key)) is None:
             form = _known[key] = cls(tf.nest.map_structure(lambda leaf: leaf, spec))
         return form
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _arrive, (self.example,)
 
-    def remember(self, key: Hashable | None, made: Any) -> None:
+    def remember(self, key: Hashable | None, made: object) -> None:
         if len(self.calls) >= _MAX_CALLS:
             self.calls.clear()
         if key is not None:
@@ -66,7 +67,7 @@ class ElementForm(Form):
         return tuple(TensorType(leaf.dtype, leaf.shape) for leaf in self.leaves)
 
     @functools.cached_property
-    def stand_in(self) -> Any:
+    def stand_in(self) -> Dataset:
         """An empty dataset of this form."""
         with tf.init_scope():
             variant = tf.data.experimental.to_variant(tf.data.Dataset.range(0))
@@ -98,7 +99,7 @@ def tf_form(form: Form) -> ElementForm:
     return found
 
 
-def _arrive(spec: Any) -> ElementForm:
+def _arrive(spec: object) -> ElementForm:
     return ElementForm.of(spec)
 
 

@@ -14,9 +14,10 @@ from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.tensorflow.graph import graphs
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.internals.datasets import seeded_order
+from fedcore.tensorflow.typing import Node
 
 
-def link_of(node: Any, values: Sequence[Any], graph: Graph) -> Link | None:
+def link_of(node: Node, values: Sequence[Any], graph: Graph) -> Link | None:
     """For a dataset op whose other inputs have these values."""
     try:
         step, numbers = _READERS[node.op](node, values, graph)
@@ -28,7 +29,7 @@ def link_of(node: Any, values: Sequence[Any], graph: Graph) -> Link | None:
     return Link(step, form, tuple(map(int, numbers))) if form.is_dense else None
 
 
-def _function(node: Any, closed_over: Sequence[Any], graph: Graph) -> ElementFunction:
+def _function(node: Node, closed_over: Sequence[Any], graph: Graph) -> ElementFunction:
     (attr,) = graphs.function_attrs(node)
     whole = graphs.from_definition(graph.library[attr.name], graph.library)
     inputs = whole.inputs[: len(whole.inputs) - len(closed_over)]
@@ -40,14 +41,14 @@ def _function(node: Any, closed_over: Sequence[Any], graph: Graph) -> ElementFun
     return function
 
 
-def _shuffle(node: Any, values: Sequence[Any], _: Graph) -> parsing.Read:
+def _shuffle(node: Node, values: Sequence[Any], _: Graph) -> parsing.Read:
     _require(values[0] > 0 or values[0] == tf.data.UNKNOWN_CARDINALITY)
     _require(not any(values[1:3]) or seeded_order.holds())
     flag = node.attr.get("reshuffle_each_iteration")
     return parsing.shuffle(values[:3], flag is None or flag.b)
 
 
-def _batch(node: Any, values: Sequence[Any], _: Graph) -> parsing.Read:
+def _batch(node: Node, values: Sequence[Any], _: Graph) -> parsing.Read:
     _require(values[0] > 0)
     paddings = None
     if node.op == "PaddedBatchDatasetV2":
@@ -56,23 +57,23 @@ def _batch(node: Any, values: Sequence[Any], _: Graph) -> parsing.Read:
     return batches.Batch(bool(values[-1]), paddings), values[:1]
 
 
-def _shard(node: Any, values: Sequence[Any], _: Graph) -> parsing.Read:
+def _shard(node: Node, values: Sequence[Any], _: Graph) -> parsing.Read:
     _require(0 <= values[1] < values[0])
     return steps.Shard(), values
 
 
-def _cache(node: Any, values: Sequence[Any], _: Graph) -> parsing.Read:
+def _cache(node: Node, values: Sequence[Any], _: Graph) -> parsing.Read:
     _require(not values[0].item())
     return steps.Cache(), ()
 
 
-def _require(is_valid: Any) -> None:
+def _require(is_valid: object) -> None:
     """A step that tf.data would refuse is left to it."""
     if not is_valid:
         raise LookupError
 
 
-_READERS: dict[str, Callable[[Any, Sequence[Any], Graph], parsing.Read]] = {
+_READERS: dict[str, Callable[[Node, Sequence[Any], Graph], parsing.Read]] = {
     "RepeatDataset": lambda _, values, __: parsing.repeat(int(values[0])),
     "TakeDataset": lambda _, values, __: (steps.Take(), values),
     "SkipDataset": lambda _, values, __: (steps.Skip(), values),

@@ -16,6 +16,7 @@ from fedcore.tensorflow.data import building, parsing, retracing
 from fedcore.tensorflow.data.forms import ElementForm, tf_form
 from fedcore.tensorflow.internals.datasets import DeferredDataset, dataset_class, dataset_inputs
 from fedcore.tensorflow.internals.graphs import global_seed, the_global_seed
+from fedcore.tensorflow.typing import Dataset, Tensor
 
 RECIPE = "_fedcore_recipe"
 """The attribute in which any dataset keeps its `Recipe`, once that is known."""
@@ -56,12 +57,14 @@ def link_for(form: ElementForm, name: str, /, *args: Any, **kwargs: Any) -> Link
     return link
 
 
-def _draws_seed(buffer_size: Any = None, seed: Any = None, *args: Any, **kwargs: Any) -> bool:
+def _draws_seed(
+    buffer_size: object = None, seed: object = None, *args: object, **kwargs: object
+) -> bool:
     return seed is None and global_seed() is not None
 
 
 def _with_drawn_seed(
-    form: ElementForm, buffer_size: Any, seed: None = None, *args: Any, **kwargs: Any
+    form: ElementForm, buffer_size: object, seed: None = None, *args: object, **kwargs: object
 ) -> Link | None:
     link = link_for(form, "shuffle", buffer_size, 1, *args, **kwargs)
     return link and link._replace(numbers=(link.numbers[0], *tf.compat.v1.random.get_seed(None)))
@@ -92,7 +95,7 @@ class LazyDataset(DeferredDataset):
     def element_spec(self) -> Any:
         return self.form.spec()
 
-    def make_variant(self) -> Any:
+    def make_variant(self) -> Tensor:
         # From the first step that has none, so that a long chain does not recurse.
         waiting, dataset = [], self.before
         while isinstance(dataset, LazyDataset) and not dataset.has_variant:
@@ -119,17 +122,17 @@ class LazyDataset(DeferredDataset):
     take = _noted("take")
 
 
-def form_of(dataset: Any) -> ElementForm:
+def form_of(dataset: Dataset) -> ElementForm:
     return (
         dataset.form if isinstance(dataset, LazyDataset) else ElementForm.of(dataset.element_spec)
     )
 
 
-def then(dataset: Any, links: Sequence[Link]) -> Any:
+def then(dataset: Dataset, links: Sequence[Link]) -> Dataset:
     return functools.reduce(lambda before, link: LazyDataset(link, before), links, dataset)
 
 
-def recipe_of(dataset: Any) -> Recipe | None:
+def recipe_of(dataset: Dataset) -> Recipe | None:
     """That of any eager dataset, if it has only steps that a chain can hold."""
     later, start = [], dataset
     while (recipe := vars(start).get(RECIPE)) is None:
@@ -156,14 +159,14 @@ def recipe_of(dataset: Any) -> Recipe | None:
     return recipe
 
 
-def deferred(dataset: Any) -> Any:
+def deferred(dataset: Dataset) -> Dataset:
     """Rows in memory as a `LazyDataset`, so that later steps cost little; any other as it is."""
     is_rows = dataset_class(dataset) == "TensorSliceDataset" and tf.executing_eagerly()
     recipe = recipe_of(dataset) if is_rows else None
     return dataset if recipe is None else LazyDataset(recipe)
 
 
-def shuffled(dataset: Any, seed: int) -> Any:
+def shuffled(dataset: Dataset, seed: int) -> Dataset:
     """All of it, in one order that the global seed does not change."""
     form = form_of(dataset)
     if tf.executing_eagerly():

@@ -14,6 +14,7 @@ from fedcore.tensorflow.data.element_functions import ElementFunction
 from fedcore.tensorflow.data.forms import ElementForm
 from fedcore.tensorflow.internals.datasets import dataset_class, dataset_settings
 from fedcore.tensorflow.specs import to_array
+from fedcore.tensorflow.typing import Dataset
 
 # A step and its numbers.
 Read: TypeAlias = tuple[Step, Sequence[Any]]
@@ -23,7 +24,7 @@ _Settings: TypeAlias = Callable[[str], Any]
 _LONGEST_RANGE = 2**62
 
 
-def source_of(dataset: Any) -> Recipe | None:
+def source_of(dataset: Dataset) -> Recipe | None:
     """That of an eager dataset of tensors or of a range; None for any other."""
     name, get = dataset_class(dataset), dataset_settings(dataset)
     if name not in ("TensorSliceDataset", "TensorDataset", "RangeDataset"):
@@ -39,7 +40,7 @@ def source_of(dataset: Any) -> Recipe | None:
     return Recipe.of_rows(form, [Tensors([array]) for array in arrays])
 
 
-def link_of(dataset: Any) -> Link | None:
+def link_of(dataset: Dataset) -> Link | None:
     """The last step of an eager dataset; None if it is not one that a chain can hold."""
     read = _READERS.get(dataset_class(dataset))
     if read is None or (found := read(dataset_settings(dataset))) is None:

@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from typing import Any
 
 import tensorflow as tf
 
@@ -16,7 +15,8 @@ from fedcore.tensorflow import specs
 from fedcore.tensorflow.data import lazy, restarting
 from fedcore.tensorflow.data.element_functions import ElementFunction
 from fedcore.tensorflow.data.forms import tf_form
-from fedcore.tensorflow.internals.datasets import dataset_class, dataset_functions
+from fedcore.tensorflow.internals.datasets import dataset_class, dataset_functions, untuned
+from fedcore.tensorflow.typing import Dataset, Tensor
 
 MAX_ELEMENTS = 10_000
 """A dataset with more elements than this is not read."""
@@ -62,12 +62,12 @@ def size_of(copy: Recipe) -> int:
     return int(copy.table.element_bytes * copy.numbers[1])
 
 
-def is_repeatable(dataset: Any) -> bool:
+def is_repeatable(dataset: Dataset) -> bool:
     """Whether it is small, and provably gives the same elements every time."""
     return all(map(_is_repeatable_step, restarting.steps(dataset)))
 
 
-def _is_repeatable_step(step: Any) -> bool:
+def _is_repeatable_step(step: Dataset) -> bool:
     if isinstance(step, lazy.LazyDataset):
         if (recipe := lazy.recipe_of(step)) is not None:
             return is_repeatable_recipe(recipe)
@@ -82,7 +82,7 @@ def is_repeatable_recipe(recipe: Recipe) -> bool:
     return is_small and not recipe.chain.changes
 
 
-def _is_small(step: Any) -> bool:
+def _is_small(step: Dataset) -> bool:
     length = int(step.cardinality())
     if length == tf.data.UNKNOWN_CARDINALITY:
         # That comes from a filter, which the steps before it bound, unless it is repeated.
@@ -90,16 +90,11 @@ def _is_small(step: Any) -> bool:
     return 0 <= length <= _MAX_SOURCE_ELEMENTS
 
 
-def copy_of(variant: Any, form: Form) -> Recipe:
+def copy_of(variant: Tensor, form: Form) -> Recipe:
     """Raises `CannotPackError`."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.experimental_optimization.apply_default_optimizations = False
     form, found, size = tf_form(form).flat, [], 0
     try:
-        for element in tf.data.experimental.from_variant(variant, form.spec()).with_options(
-            options
-        ):
+        for element in untuned(tf.data.experimental.from_variant(variant, form.spec())):
             found.append(list(map(specs.to_array, element)))
             size += sum(array.nbytes + tensors.text_bytes(array) for array in found[-1])
             tensors.check_size(size)

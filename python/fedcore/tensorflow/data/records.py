@@ -18,6 +18,7 @@ from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.tensorflow import specs
 from fedcore.tensorflow.data import building, lazy, read_once, restarting, trailing_maps
 from fedcore.tensorflow.data.forms import ElementForm
+from fedcore.tensorflow.typing import Dataset, Tensor
 from fedcore.types import SequenceType
 from fedcore.types.nests import Where
 
@@ -40,18 +41,18 @@ class Opaque:
     reason = "another computation made it"
     writes_variables = False
 
-    def __init__(self, variant: Any, may_count_passes: bool = False) -> None:
+    def __init__(self, variant: Tensor, may_count_passes: bool = False) -> None:
         self.variant = variant
         self.may_count_passes = may_count_passes
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Opaque, (self.variant, self.may_count_passes)
 
     @functools.cached_property
     def _restarter(self) -> restarting.Restarter:
         return restarting.Restarter(self.variant, {})
 
-    def unread(self, seed: object) -> Any:
+    def unread(self, seed: object) -> Tensor:
         """With any seeded shuffle at its first order, and other seeded ops on streams of `seed`."""
         return self._restarter.fresh(seed) if self.may_count_passes else self.variant
 
@@ -68,7 +69,7 @@ class Opaque:
 class _UsersOwn(Opaque):
     """It must not refer to the dataset, which keeps it alive."""
 
-    def __init__(self, dataset: Any, reason: str) -> None:
+    def __init__(self, dataset: Dataset, reason: str) -> None:
         super().__init__(specs.to_variant(dataset), restarting.may_count_passes(dataset))
         self.form, self.reason, self._dataset = lazy.form_of(dataset), reason, weakref.ref(dataset)
         self._captures = restarting.captures_of(dataset) if self.may_count_passes else {}
@@ -93,7 +94,7 @@ class _UsersOwn(Opaque):
 Record: TypeAlias = Recipe | Opaque
 
 
-def record_of(dataset: Any) -> Record:
+def record_of(dataset: Dataset) -> Record:
     if (record := vars(dataset).get(_RECORD)) is None:
         record = lazy.recipe_of(dataset)
         if record is None or record.chain.why_not_followed:
@@ -104,14 +105,14 @@ def record_of(dataset: Any) -> Record:
     return record
 
 
-def records_of(datasets: Sequence[Any]) -> list[Record]:
+def records_of(datasets: Sequence[Dataset]) -> list[Record]:
     try:
         return list(map(operator.attrgetter(_RECORD), datasets))
     except AttributeError:
         return list(map(record_of, datasets))
 
 
-def gather(datasets: Sequence[Any]) -> None:
+def gather(datasets: Sequence[Dataset]) -> None:
     """Puts a population's rows in one table for each chain, so that no round need do it."""
     apart = collections.defaultdict(list)
     for dataset in datasets:
@@ -124,7 +125,7 @@ def gather(datasets: Sequence[Any]) -> None:
             vars(dataset)[_RECORD] = recipe
 
 
-def conformed(dataset: Any, kind: SequenceType, where: Where) -> Record:
+def conformed(dataset: Dataset, kind: SequenceType, where: Where) -> Record:
     record = record_of(dataset)
     if not (links := chains.conversion(record.form, kind, where)):
         return record

@@ -22,6 +22,7 @@ from fedcore.tensorflow.internals.datasets import (
 from fedcore.tensorflow.internals.running import ANONYMOUS
 from fedcore.tensorflow.optimise import untuned_datasets
 from fedcore.tensorflow.semantics import streams
+from fedcore.tensorflow.typing import Concrete, Dataset, Node, Tensor
 
 _SEED_GENERATOR_INPUTS = {"ShuffleDatasetV3": 4, "RandomDatasetV2": 2, "GlobalShuffleDataset": 3}
 _SOURCES = frozenset(
@@ -37,7 +38,7 @@ _SOURCES = frozenset(
 )
 
 
-def steps(dataset: Any) -> Iterator[Any]:
+def steps(dataset: Dataset) -> Iterator[Dataset]:
     """A dataset, and all that it is made of."""
     pending = [dataset]
     while pending:
@@ -45,7 +46,7 @@ def steps(dataset: Any) -> Iterator[Any]:
         pending += dataset_inputs(step)
 
 
-def _functions(step: Any) -> list[Any]:
+def _functions(step: Dataset) -> list[Concrete]:
     """The concrete functions of one step, or of a whole recipe."""
     if not isinstance(step, LazyDataset):
         return dataset_functions(step)
@@ -53,12 +54,12 @@ def _functions(step: Any) -> list[Any]:
     return [item.function.concrete for item in own if hasattr(item, "function")]
 
 
-def may_count_passes(dataset: Any) -> bool:
+def may_count_passes(dataset: Dataset) -> bool:
     """Whether a step is seeded, or hides what it is made of, as the result of a function does."""
     return any(map(_may_count_passes, steps(dataset)))
 
 
-def _may_count_passes(step: Any) -> bool:
+def _may_count_passes(step: Dataset) -> bool:
     if isinstance(step, LazyDataset):
         return (vars(step)[RECIPE].chain if step.link is None else step.link.step).changes
     is_known = dataset_inputs(step) or dataset_class(step) in _SOURCES
@@ -66,7 +67,7 @@ def _may_count_passes(step: Any) -> bool:
     return any(dataset_seeds(step)) or not is_known or any(drawing)
 
 
-def writes_variables(dataset: Any) -> bool:
+def writes_variables(dataset: Dataset) -> bool:
     """Whether reading it changes a variable or a generator, which other datasets may share."""
     return any(
         any(tensor.dtype == tf.resource for tensor in function.captured_inputs)
@@ -76,7 +77,7 @@ def writes_variables(dataset: Any) -> bool:
     )
 
 
-def captures_of(dataset: Any) -> dict[str, Sequence[Any]]:
+def captures_of(dataset: Dataset) -> dict[str, Sequence[Tensor]]:
     """The tensors that each of a dataset's functions closes over, by the function's name."""
     found = (function for step in steps(dataset) for function in _functions(step))
     return {item.function_def.signature.name: item.captured_inputs for item in found}
@@ -85,20 +86,18 @@ def captures_of(dataset: Any) -> dict[str, Sequence[Any]]:
 class Restarter:
     """A copy uses the variables and tables among `captures` themselves."""
 
-    def __init__(self, variant: Any, captures: Mapping[str, Sequence[Any]]) -> None:
+    def __init__(self, variant: Tensor, captures: Mapping[str, Sequence[Tensor]]) -> None:
         self._variant, self._captures = variant, captures
         self._graph = self._describe()
 
-    def fresh(self, seed: object) -> Any:
+    def fresh(self, seed: object) -> Tensor:
         if self._graph is None:
             return self._variant
         graph = self._graph
         if any(node.op == "VarHandleOp" or "Mutable" in node.op for node in graph.node):
             # The graph holds the values that they had.
             graph = self._describe()
-        if any(
-            effects.is_seeded(n) for function in graph.library.function for n in function.node_def
-        ):
+        if dataset_graphs.draws(graph):
             graph = _with_streams(graph, streams.seeds_from(seed)[0])
         with placement.on_host():
             return tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
@@ -112,8 +111,7 @@ class Restarter:
             return None
         nodes = {node.name: node for node in graph.node}
         counting = [node for node in graph.node if _counts_passes(node, nodes)]
-        in_functions = (node for function in graph.library.function for node in function.node_def)
-        if not counting and not any(map(effects.is_seeded, in_functions)):
+        if not counting and not dataset_graphs.draws(graph):
             return None
         for node in (node for node in counting if node.op in _SEED_GENERATOR_INPUTS):
             generator = nodes[node.input[_SEED_GENERATOR_INPUTS[node.op]]]
@@ -129,7 +127,7 @@ class Restarter:
         needed.node.extend(_behind(last, {node.name: node for node in graph.node}))
         return needed
 
-    def _use_originals(self, graph: Any, node: Any) -> None:
+    def _use_originals(self, graph: Any, node: Node) -> None:
         for callee in calls.callees(node):
             for index, tensor in zip(
                 callee.inputs, self._captures.get(callee.name, ()), strict=False
@@ -143,7 +141,7 @@ class Restarter:
                     node.input[index] = handle.name
 
 
-def _behind(last: str, nodes: Mapping[str, Any]) -> list[Any]:
+def _behind(last: str, nodes: Mapping[str, Node]) -> list[Node]:
     found, pending = {}, [last]
     while pending:
         if (name := pending.pop()) not in found:
@@ -160,7 +158,7 @@ def _with_streams(graph: Any, salt: int) -> Any:
     return copy
 
 
-def _counts_passes(node: Any, nodes: Any) -> bool:
+def _counts_passes(node: Node, nodes: Mapping[str, Node]) -> bool:
     if node.op not in effects.SEED_INPUTS or not dataset_graphs.has_seeds(node, nodes):
         return False
     flags = [key for key in node.attr if key.endswith("_each_iteration")]

@@ -24,6 +24,7 @@ from fedcore.tensorflow.graph import inlining
 from fedcore.tensorflow.internals import retracing as hooks
 from fedcore.tensorflow.internals.graphs import global_seed
 from fedcore.tensorflow.internals.keras_masks import has_keras_mask
+from fedcore.tensorflow.typing import Dataset, Operation, Tensor
 
 # A graph keeps whatever each way through it closed over, so it takes only a few.
 _MAX_WAYS = 3
@@ -83,9 +84,9 @@ class _Event:
     """An op or a call, and what has followed it."""
 
     result: Any = None
-    ops: Sequence[Any] = ()
+    ops: Sequence[Operation] = ()
     # The tensors that it gave, as they were then.
-    tensors: Sequence[tuple[Any, Any]] = ()
+    tensors: Sequence[tuple[Tensor, Any]] = ()
     seeding: Any = None
     following: dict[Hashable, _Event] = dataclasses.field(default_factory=dict)
     # The steps of the functions that ended here, by what they returned.
@@ -97,7 +98,7 @@ class _Run:
 
     def __init__(self, graph: Any, start: _Event) -> None:
         self._graph, self._events = graph, [start]
-        self.ops: list[Any] = []
+        self.ops: list[Operation] = []
         self._is_inside_call = False
         self._has_failed_call = False
         # Such as one with branches or loops of its own, which are traced anew each time.
@@ -107,11 +108,11 @@ class _Run:
     def last(self) -> _Event:
         return self._events[-1]
 
-    def of(self, function: Callable[..., Any], arguments: Sequence[Any], status: Any) -> Any:
+    def of(self, function: Callable[..., Any], arguments: Sequence[Tensor], status: Any) -> Any:
         with hooks.watching(self._graph, self):
             return _autograph.tf_convert(function, status)(*arguments)
 
-    def op(self, essence: Hashable, make: Callable[[], Any]) -> Any:
+    def op(self, essence: Hashable, make: Callable[[], Operation]) -> Operation:
         if self._is_inside_call:
             self.ops.append(made := make())
             return made
@@ -121,7 +122,7 @@ class _Run:
             event = self.last.following[essence] = _Event(made, [made], _as_they_are(made.outputs))
         return self._after(event)
 
-    def call(self, function: Any, arguments: Any, make: Callable[[], Any]) -> Any:
+    def call(self, function: Any, arguments: object, make: Callable[[], Any]) -> Any:
         if self._is_inside_call or (key := key_of(arguments)) is None:
             return make()
         if (event := self.last.following.get((function, key))) is None:
@@ -161,14 +162,14 @@ class _Run:
         )
 
 
-def _as_they_are(items: Sequence[Any]) -> list[tuple[Any, Any]]:
+def _as_they_are(items: Sequence[Any]) -> list[tuple[Tensor, Any]]:
     return [(hooks.watched(item), item.shape) for item in items if tf.is_symbolic_tensor(item)]
 
 
 class _Trace:
     """The graph of a function, with each way that its runs have taken."""
 
-    def __init__(self, arguments: Sequence[Any]) -> None:
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
         self._graph = tf.compat.v1.get_default_graph()
         self._tensors = tf.nest.flatten(arguments)
         # A copy, since the function may change the containers that it is given.
@@ -178,9 +179,9 @@ class _Trace:
         self.lock = threading.Lock()
         self.ways = 0
         # It owns the graph.
-        self.dataset: Any = None
+        self.dataset: Dataset | None = None
 
-    def run(self, function: Any, status: Any) -> tuple[_Run, Any]:
+    def run(self, function: Any, status: object) -> tuple[_Run, Any]:
         run = _Run(self._graph, self._start)
         hooks.set_seeding(self._graph, self._seeding)
         with self._graph.as_default():
@@ -190,11 +191,11 @@ class _Trace:
     def copier(self, run: _Run, result: Any) -> Callable[..., Any]:
         """A function that does what the run did."""
 
-        def copy_ops(*arguments: Any) -> Any:
+        def copy_ops(*arguments: Tensor) -> Any:
             copies = dict(zip(map(id, self._tensors), tf.nest.flatten(arguments), strict=True))
             outside = {id(inner): outer for outer, inner in self._graph.captures}
 
-            def moved(item: Any) -> Any:
+            def moved(item: object) -> object:
                 return copies.get(id(item), outside.get(id(item), item))
 
             for op in run.ops:
@@ -259,7 +260,7 @@ def link_for(form: ElementForm, method: Any, args: Sequence[Any], kwargs: Mappin
                 trace.lock.release()
     first: list[Any] = []
 
-    def watched(*arguments: Any) -> Any:
+    def watched(*arguments: Tensor) -> Any:
         if tf.executing_eagerly():
             return function(*arguments)
         trace = _Trace(arguments)

@@ -6,11 +6,12 @@ import tensorflow as tf
 
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.layouts import leaf_order
+from fedcore.tensorflow.typing import Dataset, Tensor
 from fedcore.types import SequenceType, nests
 from fedcore.types.nests import Where
 
 
-def conform_dataset(dataset: Any, kind: SequenceType, where: Where) -> Any:
+def conform_dataset(dataset: Dataset, kind: SequenceType, where: Where) -> Dataset:
     """`dataset`, checked against `kind`, with the tensors of its elements in that type's order."""
     if not isinstance(dataset, tf.data.Dataset):
         raise where.mismatch(kind, f"a value of type {type(dataset).__name__}")
@@ -23,17 +24,19 @@ def conform_dataset(dataset: Any, kind: SequenceType, where: Where) -> Any:
     return map_elements(dataset, given, kind, lambda *tensors: [tensors[i] for i in order])
 
 
-def map_elements(dataset: Any, given: SequenceType, wanted: SequenceType, function: Any) -> Any:
+def map_elements(
+    dataset: Dataset, given: SequenceType, wanted: SequenceType, function: Any
+) -> Dataset:
     """`dataset.map` for a function from an element's leaves to a new element's leaves."""
 
-    def convert(*element: Any) -> Any:
+    def convert(*element: Tensor) -> Any:
         leaves = function(*element_leaves(element, given))
         return nests.pack_result(wanted.element, iter(leaves))
 
     return dataset.map(tf.autograph.experimental.do_not_convert(convert))
 
 
-def element_leaves(element: Any, kind: SequenceType) -> list[Any]:
+def element_leaves(element: object, kind: SequenceType) -> list[Tensor]:
     """The leaves of a dataset's element, in the order of the fields of its type."""
     components = tf.nest.flatten(element, expand_composites=True)
     by_position = dict(zip(layouts.component_order(kind), components, strict=True))

@@ -8,6 +8,7 @@ from fedcore.runtime.sequences.recipes import Recipes
 from fedcore.tensorflow.data import lazy
 from fedcore.tensorflow.data.forms import ElementForm, tf_form
 from fedcore.tensorflow.data.lazy import LazyDataset
+from fedcore.tensorflow.typing import Dataset
 from fedcore.types.arrays import Array
 
 
@@ -19,11 +20,11 @@ class _Noted(NamedTuple):
 class SharedSteps:
     """The steps that `function` adds, if it does so without reading its dataset or its length."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Dataset], Dataset]) -> None:
         self._function = function
         self._known: dict[ElementForm, Sequence[_Noted] | None] = {}
 
-    def of_one(self, dataset: Any, place: int) -> Any:
+    def of_one(self, dataset: Dataset, place: int) -> Dataset:
         """For the client at that `place` in the cohort."""
         if not isinstance(dataset, LazyDataset):
             return self._function(dataset)
@@ -41,7 +42,7 @@ class SharedSteps:
         noted = self._known[form]
         return None if noted is None else recipes.then(_at(noted, places))
 
-    def _note(self, dataset: LazyDataset) -> Any:
+    def _note(self, dataset: LazyDataset) -> Dataset:
         result = last = self._function(dataset)
         noted: list[_Noted] = []
         while last is not dataset and isinstance(last, LazyDataset) and last.link is not None:

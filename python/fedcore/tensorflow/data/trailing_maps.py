@@ -25,6 +25,7 @@ from fedcore.tensorflow.data.forms import ElementForm, tf_form
 from fedcore.tensorflow.graph import graphs
 from fedcore.tensorflow.internals.datasets import dataset_class, dataset_inputs
 from fedcore.tensorflow.local import LocalFunction
+from fedcore.tensorflow.typing import Dataset, Tensor
 from fedcore.types import SequenceType
 
 _MAPS = ("MapDataset", "ParallelMapDataset")
@@ -53,7 +54,7 @@ class Maps:
     def function(self) -> LocalFunction:
         keyed = sum(function.key_rows > 0 for function in self.functions)
 
-        def one_element(*given: Any) -> list[Any]:
+        def one_element(*given: Tensor) -> list[Tensor]:
             element, keys = list(given[: len(given) - keyed]), iter(given[len(given) - keyed :])
             for function in self.functions:
                 element = function.graph(*element, *([next(keys)] if function.key_rows else []))
@@ -63,7 +64,7 @@ class Maps:
             one_element, specs.leaf_specs(layouts.component_types(self.source)), "maps"
         )
 
-        def apply_all(variant: Any) -> list[Any]:
+        def apply_all(variant: Tensor) -> list[Tensor]:
             given = {"other_arguments": list(each.captures), "f": each.as_attr()}
             attrs = {"preserve_cardinality": True, **self.result.attrs}
             return [tf.raw_ops.MapDataset(input_dataset=variant, **given, **attrs)]
@@ -107,7 +108,7 @@ def of_chain(chain: Chain) -> Split | None:
     return Split(chain.root.then(kept), numbers, Maps.of(form, maps))
 
 
-def of_dataset(dataset: Any) -> tuple[Any, Maps] | None:
+def of_dataset(dataset: Dataset) -> tuple[Dataset, Maps] | None:
     """For one that has no recipe: the dataset that its last maps read, and those maps."""
     source, step = dataset, dataset
     maps: list[Link] = []

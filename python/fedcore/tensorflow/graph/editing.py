@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow.graph import graphs, inlining
+from fedcore.tensorflow.graph import calls, graphs, inlining
 from fedcore.tensorflow.graph.inlining import control_inputs, data_inputs, producer
 from fedcore.tensorflow.internals.graphs import op_definition
+from fedcore.tensorflow.typing import Definition, Node, Operation, Spec, Tensor
 
 MIN_TABLE_ELEMENTS = 1 << 18
 """A pass over a smaller matrix costs less than keeping track of its rows."""
@@ -18,31 +19,29 @@ class UnknownShapesError(Exception):
     """TensorFlow cannot work out an op's shapes from the function alone."""
 
 
-def is_table(spec: Any) -> bool:
+def is_table(spec: Spec) -> bool:
     """Whether this is a large matrix of floats."""
     if not spec.dtype.is_floating or spec.shape.rank != 2 or not spec.shape.is_fully_defined():
         return False
     return math.prod(spec.shape) >= MIN_TABLE_ELEMENTS
 
 
-def replay(node: Any, inputs: Sequence[Any]) -> list[Any]:
-    """The outputs of an op like `node`, on these tensors, in the graph being traced."""
+def replay(node: Node, inputs: Sequence[Tensor], **changed: Any) -> list[Tensor]:
+    """In the graph being traced: the op on these tensors, with each attribute not `changed`."""
     attrs = {key: value for key, value in node.attr.items() if not key.startswith("_")}
-    return tf.compat.v1.get_default_graph().create_op(node.op, list(inputs), attrs=attrs).outputs
+    attrs.update({key: tf.compat.v1.AttrValue(**value) for key, value in changed.items()})
+    return list(tf.compat.v1.get_default_graph().create_op(node.op, [*inputs], attrs=attrs).outputs)
 
 
-def output_names(node: Any) -> Iterator[str]:
+def output_names(node: Node) -> Iterator[str]:
     for output in op_definition(node.op).output_arg:
-        count = node.attr[output.number_attr].i if output.number_attr else 1
-        if output.type_list_attr:
-            count = len(node.attr[output.type_list_attr].list.type)
-        yield from (f"{node.name}:{output.name}:{index}" for index in range(count))
+        yield from (f"{node.name}:{output.name}:{i}" for i in range(calls.width(node, output)))
 
 
 class Editor(inlining.Body):
     """A copy of an inlined function. The functions that its edits need are added to `library`."""
 
-    def __init__(self, definition: Any, library: dict[str, Any]) -> None:
+    def __init__(self, definition: Definition, library: dict[str, Definition]) -> None:
         super().__init__(definition)
         self.library = library
         self.arguments = [argument.name for argument in definition.signature.input_arg]
@@ -50,7 +49,7 @@ class Editor(inlining.Body):
         self.is_stateful: bool = definition.signature.is_stateful
         # A scratch graph of the same ops, in which TensorFlow works out the shapes.
         self._scratch = tf.Graph()
-        self._tensors: dict[str, Any] = {}
+        self._tensors: dict[str, Tensor] = {}
         given = graphs.from_definition(definition, library).inputs
         for name, spec in zip(self.arguments, given, strict=True):
             self.declare(name, spec)
@@ -63,11 +62,11 @@ class Editor(inlining.Body):
                     raise UnknownShapesError(node.op) from error
                 self._tensors.update(zip(output_names(node), outputs, strict=True))
 
-    def declare(self, name: str, spec: Any) -> None:
+    def declare(self, name: str, spec: Spec) -> None:
         with self._scratch.as_default():
             self._tensors[name] = tf.raw_ops.Placeholder(dtype=spec.dtype, shape=spec.shape)
 
-    def spec(self, name: str) -> Any:
+    def spec(self, name: str) -> Spec:
         return tf.TensorSpec(self._tensors[name].shape, self._tensors[name].dtype)
 
     def constant(self, name: str) -> Any:
@@ -88,14 +87,14 @@ class Editor(inlining.Body):
             return value is not None and not value.any()
         return op.type == "ZerosLike"
 
-    def add_argument(self, stem: str, spec: Any) -> str:
+    def add_argument(self, stem: str, spec: Spec) -> str:
         name = f"fedcore_{stem}{len(self.arguments)}"
         self._definition.signature.input_arg.add(name=name, type=spec.dtype.as_datatype_enum)
         self.arguments.append(name)
         self.retype_argument(len(self.arguments) - 1, spec)
         return name
 
-    def retype_argument(self, index: int, spec: Any) -> None:
+    def retype_argument(self, index: int, spec: Spec) -> None:
         shapes = self._definition.arg_attr[index].attr["_output_shapes"].list
         shapes.ClearField("shape")
         shapes.shape.append(spec.shape.as_proto())
@@ -109,7 +108,7 @@ class Editor(inlining.Body):
 
     def add(
         self,
-        function: Callable[..., Sequence[Any]],
+        function: Callable[..., Sequence[Tensor]],
         inputs: Sequence[str],
         waits: Iterable[str] = (),
     ) -> list[str]:
@@ -124,14 +123,14 @@ class Editor(inlining.Body):
             self.declare(output, spec)
         return outputs
 
-    def replace(self, node: Any, output: str, done: str) -> None:
+    def replace(self, node: Node, output: str, done: str) -> None:
         """Makes `output` the node's one output. What waited for the node waits for `done`."""
         (name,) = output_names(node)
         self.aliases[name] = output
         waits = [f"^{producer(done)}", *control_inputs(node)]
         self.nodes[node.name] = inlining.make_node(node.name, "NoOp", waits)
 
-    def done(self) -> Any:
+    def done(self) -> Definition:
         """The edited function, under a new name."""
         edited = self._definition
         edited.signature.is_stateful = self.is_stateful
@@ -142,7 +141,7 @@ class Editor(inlining.Body):
         return result
 
 
-def add_operand(node: Any, types: str, tensor: str, spec: Any) -> None:
+def add_operand(node: Node, types: str, tensor: str, spec: Spec) -> None:
     """Gives a loop or a branch one more input."""
     node.input.insert(len(data_inputs(node)), tensor)
     node.attr[types].list.type.append(spec.dtype.as_datatype_enum)
@@ -151,7 +150,7 @@ def add_operand(node: Any, types: str, tensor: str, spec: Any) -> None:
         del node.attr["_output_shapes"]
 
 
-def require_rows(ids: Any, spec: Any) -> Any:
+def require_rows(ids: Tensor, spec: Spec) -> Operation:
     """An op that fails, as a scatter would, unless each id names a row of such a table."""
     count = spec.shape[0]
     is_outside = (ids < 0) | (ids >= count)

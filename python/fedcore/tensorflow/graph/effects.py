@@ -1,14 +1,15 @@
 """What a graph does besides computing its outputs."""
 
 import functools
-from typing import Any
 
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.internals.graphs import is_stateless_op, op_definition
+from fedcore.tensorflow.typing import Definition, Node
 
 # These touch the outside world although TensorFlow does not mark them as stateful.
 _UNMARKED_EFFECTS = frozenset({"MatchingFiles", "PyFuncStateless", "ReadFile"})
 _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "Rng", "Stateful")
+CHECKS = ("Assert", "CheckNumerics")
 OWN_KERNEL = "fedcore_kernel"
 """In the name of a PyFunc op that only calls into Rust."""
 SEED_INPUTS = {
@@ -52,7 +53,7 @@ def takes_seed_attrs(op: str) -> bool:
     return definition is not None and any(attr.name == "seed2" for attr in definition.attr)
 
 
-def is_seeded(node: Any) -> bool:
+def is_seeded(node: Node) -> bool:
     return takes_seed_attrs(node.op) and any(
         key in node.attr and node.attr[key].i for key in ("seed", "seed2")
     )
@@ -74,6 +75,6 @@ def with_own_random_streams(graph: Graph, salt: int) -> Graph:
     return graph.rewritten(functools.partial(reseed, salt=salt))
 
 
-def reseed(definition: Any, salt: int) -> None:
+def reseed(definition: Definition, salt: int) -> None:
     for node in filter(is_seeded, definition.node_def):
         node.attr["seed2"].i = (node.attr["seed2"].i + salt * 0x9E3779B97F4A7C15) % 2**63

@@ -8,15 +8,16 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from fedcore.tensorflow import placement
 from fedcore.tensorflow.internals.graphs import FunctionDef, op_definition
+from fedcore.tensorflow.typing import Concrete, Definition, Node, Spec, Tensor
 
-Library: TypeAlias = Mapping[str, Any]
+Library: TypeAlias = Mapping[str, Definition]
 
 _serial = itertools.count()
 # The graphs called by the function being traced, whose definitions it must bring along.
@@ -27,16 +28,16 @@ _callees: contextvars.ContextVar[list[Graph]] = contextvars.ContextVar("fedcore_
 class Graph:
     """A function from tensors to tensors, with every function that it calls."""
 
-    main: Any
+    main: Definition
     library: Library
-    inputs: tuple[Any, ...]
-    outputs: tuple[Any, ...]
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
     # Eager tensors that the function closes over: its last arguments.
-    captures: tuple[Any, ...] = ()
+    captures: tuple[Tensor, ...] = ()
     # TensorFlow keeps a py_function's callable only while the trace that made it lives.
-    owners: tuple[Any, ...] = ()
+    owners: tuple[object, ...] = ()
 
-    def __call__(self, *arguments: Any) -> list[Any]:
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
         """Calls the function from the one that `trace` is tracing."""
         is_stateful = self.main.signature.is_stateful
         call = tf.raw_ops.StatefulPartitionedCall if is_stateful else tf.raw_ops.PartitionedCall
@@ -57,7 +58,7 @@ class Graph:
         return tf.compat.v1.NameAttrList(name=self.main.signature.name)
 
     @functools.cached_property
-    def definitions(self) -> dict[str, Any]:
+    def definitions(self) -> dict[str, Definition]:
         """`main` and the functions that it can reach, by name."""
         found = {self.main.signature.name: self.main}
         pending = [self.main]
@@ -70,11 +71,11 @@ class Graph:
                         pending.append(found[name])
         return found
 
-    def nodes(self) -> Iterator[Any]:
+    def nodes(self) -> Iterator[Node]:
         for definition in self.definitions.values():
             yield from definition.node_def
 
-    def reaching(self, is_wanted: Callable[[Any], bool]) -> set[str]:
+    def reaching(self, is_wanted: Callable[[Node], bool]) -> set[str]:
         """The names of the functions that hold such a node, or run a function that does."""
         items = self.definitions.items()
         found = {name for name, item in items if any(map(is_wanted, item.node_def))}
@@ -89,7 +90,7 @@ class Graph:
             pending += more
         return found
 
-    def rewritten(self, edit: Callable[[Any], None]) -> Graph:
+    def rewritten(self, edit: Callable[[Definition], None]) -> Graph:
         """A graph of edited copies of every function, all under new names."""
         names = {name: unique_name(name) for name in self.definitions}
         library = {}
@@ -115,14 +116,14 @@ def unique_name(name: str) -> str:
     return f"{name.partition('__fedcore')[0]}__fedcore{next(_serial)}"
 
 
-def copy_of(definition: Any, name: str) -> Any:
+def copy_of(definition: Definition, name: str) -> Definition:
     copy = FunctionDef()
     copy.CopyFrom(definition)
     copy.signature.name = name
     return copy
 
 
-def function_attrs(node: Any) -> Iterator[Any]:
+def function_attrs(node: Node) -> Iterator[Any]:
     """The attributes of `node` that name functions, in a fixed order."""
     for key in _function_attr_names(node.op):
         if (attr := node.attr.get(key)) is not None:
@@ -135,10 +136,12 @@ def _function_attr_names(op: str) -> tuple[str, ...]:
     return tuple(item.name for item in definition.attr if "func" in item.type) if definition else ()
 
 
-def concrete_function(function: Callable[..., Any], specs: Iterable[Any], name: str) -> Any:
+def concrete_function(
+    function: Callable[..., object], specs: Iterable[Spec], name: str
+) -> Concrete:
     """Traces `function`, from tensors to a list of tensors, exactly once and as it is written."""
 
-    def flat(*arguments: Any) -> Any:
+    def flat(*arguments: Tensor) -> object:
         return function(*arguments)
 
     flat.__name__ = re.sub(r"\W", "_", name, flags=re.ASCII)
@@ -149,7 +152,7 @@ def _may_call(op: str) -> bool:
     return bool(_function_attr_names(op)) or op_definition(op) is None
 
 
-def from_concrete(concrete: Any, has_callees: bool = True) -> Graph:
+def from_concrete(concrete: Concrete, has_callees: bool = True) -> Graph:
     main = concrete.function_def
     # The library comes only with a second copy of the whole graph.
     has_callees = has_callees and any(map(_may_call, {node.op for node in main.node_def}))
@@ -167,7 +170,7 @@ def from_concrete(concrete: Any, has_callees: bool = True) -> Graph:
     )
 
 
-def trace(function: Callable[..., Any], specs: Iterable[Any], name: str) -> Graph:
+def trace(function: Callable[..., Sequence[Tensor]], specs: Iterable[Spec], name: str) -> Graph:
     """Traces `function`, from tensors to a list of tensors. It may call other `Graph`s."""
     callees: list[Graph] = []
     token = _callees.set(callees)
@@ -185,7 +188,7 @@ def trace(function: Callable[..., Any], specs: Iterable[Any], name: str) -> Grap
     return dataclasses.replace(traced, library=library, owners=owners)
 
 
-def from_definition(definition: Any, library: Library) -> Graph:
+def from_definition(definition: Definition, library: Library) -> Graph:
     """A library function as a `Graph`; the tensors that it closes over are among its inputs."""
     inputs = []
     for index, argument in enumerate(definition.signature.input_arg):

@@ -4,24 +4,24 @@ In a FunctionDef an input is `argument`, `node:output_name:index`, or `^node` fo
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.tensorflow.graph import graphs
 from fedcore.tensorflow.graph.graphs import Graph
-from fedcore.tensorflow.internals.graphs import is_stateless_op
+from fedcore.tensorflow.internals.graphs import FunctionDef, is_stateless_op
+from fedcore.tensorflow.typing import Definition, Node
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 
 
-def data_inputs(node: Any) -> list[str]:
+def data_inputs(node: Node) -> list[str]:
     return [name for name in node.input if not name.startswith("^")]
 
 
-def control_inputs(node: Any) -> list[str]:
+def control_inputs(node: Node) -> list[str]:
     return [name for name in node.input if name.startswith("^")]
 
 
@@ -29,15 +29,15 @@ def producer(name: str) -> str:
     return name.lstrip("^").partition(":")[0]
 
 
-def make_node(name: str, op: str, inputs: Iterable[str]) -> Any:
+def make_node(name: str, op: str, inputs: Iterable[str]) -> Node:
     return tf.compat.v1.NodeDef(name=name, op=op, input=inputs)
 
 
 def inline(graph: Graph) -> Graph:
     """`graph` with the plain calls in each of its functions replaced by their bodies."""
-    flattened: dict[str, Any] = {}
+    flattened: dict[str, Definition] = {}
 
-    def flatten(name: str) -> Any:
+    def flatten(name: str) -> Definition:
         if name not in flattened:
             body = Body(graph.definitions[name])
             for node in list(body.nodes.values()):
@@ -53,7 +53,7 @@ def inline(graph: Graph) -> Graph:
     return graphs.replace_library(graph, library)
 
 
-def _must_stay_a_call(node: Any, callee: Any) -> bool:
+def _must_stay_a_call(node: Node, callee: Definition) -> bool:
     return any(
         key in holder.attr and holder.attr[key].b
         for holder in (node, callee)
@@ -64,14 +64,14 @@ def _must_stay_a_call(node: Any, callee: Any) -> bool:
 class Body:
     """An editable copy of a function's nodes."""
 
-    def __init__(self, definition: Any) -> None:
+    def __init__(self, definition: Definition) -> None:
         self._definition = graphs.copy_of(definition, definition.signature.name)
         self.nodes = {node.name: node for node in self._definition.node_def}
         # Inputs that now mean something else.
         self.aliases: dict[str, str] = {}
         self._effects = list(definition.control_ret.values())
 
-    def expand(self, call: Any, callee: Any) -> None:
+    def expand(self, call: Node, callee: Definition) -> None:
         """Replaces `call` by the nodes of `callee`, and a NoOp that stands for their end."""
         prefix = f"{call.name}/inlined/"
         parameters = (argument.name for argument in callee.signature.input_arg)
@@ -107,7 +107,7 @@ class Body:
         ends = [f"^{producer(name)}" for name in (*effects, *results)]
         self._add(make_node(call.name, "NoOp", [*gate, *ends]))
 
-    def _add(self, node: Any) -> None:
+    def _add(self, node: Node) -> None:
         self.nodes[node.name] = node
 
     def resolve(self, name: str) -> str:
@@ -127,7 +127,7 @@ class Body:
                     for index, name in enumerate(data_inputs(source)):
                         self.aliases[f"{node.name}:components:{index}"] = name
 
-    def finish(self, name: str) -> Any:
+    def finish(self, name: str) -> Definition:
         """The edited function, with only the nodes that it needs, each after its inputs."""
         self._skip_copies()
         for node in self.nodes.values():
@@ -137,7 +137,7 @@ class Body:
             if "_class" in node.attr:
                 del node.attr["_class"]
         source = self._definition
-        result = type(source)(attr=source.attr, arg_attr=source.arg_attr)
+        result = FunctionDef(attr=source.attr, arg_attr=source.arg_attr)
         result.signature.CopyFrom(source.signature)
         result.signature.name = name
         effects = list(dict.fromkeys(self._effects))
@@ -152,7 +152,11 @@ class Body:
         result.ret.update({key: _redirected(value, twins) for key, value in outputs.items()})
         return result
 
-    def _in_order(self, roots: Sequence[str]) -> list[Any]:
+    def as_main_of(self, graph: Graph) -> Graph:
+        name = graph.main.signature.name
+        return graphs.replace_library(graph, {**graph.library, name: self.finish(name)})
+
+    def _in_order(self, roots: Sequence[str]) -> list[Node]:
         ordered = []
         seen = set()
         pending = [(producer(root), False) for root in reversed(roots)]
@@ -167,7 +171,7 @@ class Body:
         return ordered
 
 
-def _without_repeats(nodes: Iterable[Any], effects: set[str]) -> tuple[list[Any], dict[str, str]]:
+def _without_repeats(nodes: Iterable[Node], effects: set[str]) -> tuple[list[Node], dict[str, str]]:
     """Keeps the first of the nodes that compute the same thing, and maps the others to it."""
     kept = []
     firsts: dict[bytes, str] = {}

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,6 +10,7 @@ from fedcore.runtime.values.layouts import is_fixed, is_rows
 from fedcore.tensorflow import placement, specs
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.wiring import Wiring
+from fedcore.tensorflow.typing import Spec, Tensor
 from fedcore.types import SequenceType, TensorType
 
 # A trailing axis of 1, because slicing takes vectors.
@@ -19,7 +19,7 @@ _VECTOR = tf.TensorSpec([None], tf.int64)
 _HANDLE = tf.TensorSpec([], tf.resource)
 
 
-def part_specs(kind: TensorType) -> list[Any]:
+def part_specs(kind: TensorType) -> list[Spec]:
     dtype = specs.tf_dtype(kind.dtype)
     if is_fixed(kind):
         return [tf.TensorSpec([None, *(kind.shape or ())], dtype)]
@@ -29,7 +29,7 @@ def part_specs(kind: TensorType) -> list[Any]:
     return [*flat, tf.TensorSpec([None], tf.int64), _OFFSETS, _OFFSETS]
 
 
-def item(parts: Sequence[Any], index: Any, kind: TensorType) -> Any:
+def item(parts: Sequence[Tensor], index: Tensor, kind: TensorType) -> Tensor:
     """In a graph: one of the packed tensors."""
     if is_fixed(kind):
         return _gather(parts[0], index)
@@ -40,11 +40,11 @@ def item(parts: Sequence[Any], index: Any, kind: TensorType) -> Any:
     return found
 
 
-def _gather(tensor: Any, index: Any) -> Any:
+def _gather(tensor: Tensor, index: Tensor) -> Tensor:
     return tf.raw_ops.GatherV2(params=tensor, indices=index, axis=0)
 
 
-def _slice(parts: Sequence[Any], index: Any) -> Any:
+def _slice(parts: Sequence[Tensor], index: Tensor) -> Tensor:
     rows, starts, stops = parts
     return tf.raw_ops.StridedSlice(
         input=rows,
@@ -54,17 +54,17 @@ def _slice(parts: Sequence[Any], index: Any) -> Any:
     )
 
 
-def sequence_part_specs(kind: SequenceType) -> list[Any]:
+def sequence_part_specs(kind: SequenceType) -> list[Spec]:
     return [spec for component in layouts.component_types(kind) for spec in part_specs(component)]
 
 
-def sequences_specs(kind: SequenceType, in_passes: bool = False) -> list[Any]:
+def sequences_specs(kind: SequenceType, in_passes: bool = False) -> list[Spec]:
     """The specs of the starts, the stops and the parts of a `PackedSequences`."""
     ends = tf.TensorSpec([None, None], tf.int64) if in_passes else _VECTOR
     return [ends, ends, *sequence_part_specs(kind)]
 
 
-def bundle(parts: Sequence[Any], start: Any, stop: Any) -> Any:
+def bundle(parts: Sequence[Tensor], start: Tensor, stop: Tensor) -> Tensor:
     """One client's packed sequence as a scalar variant, which can stand in for its dataset.
 
     The variant refers to the tensors and copies nothing.
@@ -73,7 +73,7 @@ def bundle(parts: Sequence[Any], start: Any, stop: Any) -> Any:
         return tf.raw_ops.OptionalFromValue(components=[start, stop, *parts])
 
 
-def held_tensors(optional: Any, held: Sequence[Any]) -> list[Any]:
+def held_tensors(optional: Tensor, held: Sequence[Spec]) -> list[Tensor]:
     """The tensors in an optional, given their specs."""
     types, shapes = [spec.dtype for spec in held], [spec.shape for spec in held]
     return tf.raw_ops.OptionalGetValue(optional=optional, output_types=types, output_shapes=shapes)
@@ -84,7 +84,7 @@ class InPasses(SequenceType):
 
     TOO_FEW = "fedcore packed too few passes"
 
-    def with_counter(self, variant: Any) -> list[Any]:
+    def with_counter(self, variant: Tensor) -> list[Tensor]:
         """In a graph: such a bundle, from one whose start and stop are vectors."""
         held = held_tensors(variant, [_VECTOR, _VECTOR, *sequence_part_specs(self)])
         counter = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[])
@@ -107,22 +107,22 @@ def counting_passes(graph: Graph, kinds: Mapping[int, InPasses]) -> Graph:
 class Elements:
     """The elements in a `bundle`. Asking for their `start` or `stop` begins a pass."""
 
-    def __init__(self, variant: Any, kind: SequenceType) -> None:
+    def __init__(self, variant: Tensor, kind: SequenceType) -> None:
         self._kind = kind
         ends = [_HANDLE, _VECTOR, _VECTOR] if isinstance(kind, InPasses) else [specs.INT64] * 2
         held = held_tensors(variant, [*ends, *sequence_part_specs(kind)])
         self._ends, self.parts = held[: len(ends)], held[len(ends) :]
 
     @property
-    def start(self) -> Any:
+    def start(self) -> Tensor:
         return self._of_this_pass[0]
 
     @property
-    def stop(self) -> Any:
+    def stop(self) -> Tensor:
         return self._of_this_pass[1]
 
     @functools.cached_property
-    def _of_this_pass(self) -> Sequence[Any]:
+    def _of_this_pass(self) -> Sequence[Tensor]:
         if not isinstance(self._kind, InPasses):
             return self._ends
         counter, starts, stops = self._ends
@@ -134,7 +134,7 @@ class Elements:
         with tf.control_dependencies([check, counted]):
             return _gather(starts, number), _gather(stops, number)
 
-    def at(self, index: Any) -> list[Any]:
+    def at(self, index: Tensor) -> list[Tensor]:
         """The tensors of an element, in a dataset's order."""
         parts = iter(self.parts)
         return [
@@ -142,7 +142,7 @@ class Elements:
             for component in layouts.component_types(self._kind)
         ]
 
-    def as_dataset(self) -> Any:
+    def as_dataset(self) -> Tensor:
         """The variant of a real dataset of the elements."""
         element = tf.autograph.experimental.do_not_convert(lambda index: tuple(self.at(index)))
         dataset = tf.data.Dataset.range(self.start, self.stop).map(element)

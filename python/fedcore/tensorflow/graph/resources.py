@@ -6,13 +6,14 @@ TensorFlow's own analysis takes every variable that a dataset op closes over for
 import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from fedcore.tensorflow.graph import calls, graphs
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.inlining import LOOPS, data_inputs
+from fedcore.tensorflow.typing import Node
 
 # The position of one of the graph's captures, or the function and the node that make a table.
 Resource: TypeAlias = int | tuple[str, str]
@@ -33,7 +34,7 @@ class Use:
     function: str
     handle: str
     op: str
-    node: Any = dataclasses.field(compare=False)
+    node: Node = dataclasses.field(compare=False)
     # Whether the op's other inputs are the same in every call.
     is_constant: bool
     # The functions that are running then, `function` among them.
@@ -60,7 +61,7 @@ def uses(graph: Graph) -> Mapping[Resource, Sequence[Use]]:
 class _Walk:
     def __init__(self, graph: Graph) -> None:
         self._definitions = graph.definitions
-        self._done: dict[Any, tuple[list[Use], list[_Known]]] = {}
+        self._done: dict[object, tuple[list[Use], list[_Known]]] = {}
 
     def enter(self, name: str, last: Sequence[_Known]) -> tuple[list[Use], list[_Known]]:
         """A function's uses and what is known of its results, given its `last` arguments."""
@@ -74,7 +75,7 @@ class _Walk:
             self._done[key] = list(dict.fromkeys(found)), results
         return self._done[key]
 
-    def _visit(self, function: str, node: Any, known: dict[str, _Known]) -> list[Use]:
+    def _visit(self, function: str, node: Node, known: dict[str, _Known]) -> list[Use]:
         names = data_inputs(node)
         inputs = [known.get(name) for name in names]
         found: list[Use] = []

@@ -9,27 +9,28 @@ from fedcore.tensorflow import placement
 from fedcore.tensorflow.graph import graphs, inlining
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.internals.graphs import FunctionDef
+from fedcore.tensorflow.typing import Node, Spec, Tensor
 
 
 class Wire(NamedTuple):
     """A tensor of the function that is being put together."""
 
     name: str
-    spec: Any
+    spec: Spec
 
 
 class Wiring:
     """A function of calls and loops. Those that have effects run in the order of their making."""
 
-    def __init__(self, name: str, inputs: Sequence[Any]) -> None:
+    def __init__(self, name: str, inputs: Sequence[Spec]) -> None:
         self._main = FunctionDef()
         self._main.signature.name = graphs.unique_name(name)
         self._callees: list[Graph] = []
         self._arguments: dict[str, Any] = {}
-        self._captures: list[Any] = []
+        self._captures: list[Tensor] = []
         self.inputs = list(map(self._argument, inputs))
 
-    def _argument(self, spec: Any) -> Wire:
+    def _argument(self, spec: Spec) -> Wire:
         index = len(self._main.signature.input_arg)
         name, dtype = f"input{index}", spec.dtype.as_datatype_enum
         self._arguments[name] = self._main.signature.input_arg.add(name=name, type=dtype)
@@ -55,7 +56,9 @@ class Wiring:
             node.attr[key].list.SetInParent()
         return _outputs(node, graph.outputs)
 
-    def trace(self, function: Callable[..., Any], inputs: Sequence[Wire]) -> list[Wire]:
+    def trace(
+        self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Wire]
+    ) -> list[Wire]:
         """Calls TensorFlow code, from these tensors to a list of others."""
         return self.call(graphs.trace(function, (wire.spec for wire in inputs), "piece"), inputs)
 
@@ -70,7 +73,7 @@ class Wiring:
 
     def _add(
         self, ops: Sequence[str], inputs: Sequence[Wire], waits: bool, **functions: Graph
-    ) -> Any:
+    ) -> Node:
         """`ops` are the op for functions without effects, and the one for the others."""
         main, effects = self._main, self._main.signature.control_output
         is_stateful = any(graph.main.signature.is_stateful for graph in functions.values())
@@ -115,9 +118,9 @@ class Wiring:
         )
 
 
-def _dtypes(specs: Sequence[Any]) -> list[int]:
+def _dtypes(specs: Sequence[Spec]) -> list[int]:
     return [spec.dtype.as_datatype_enum for spec in specs]
 
 
-def _outputs(node: Any, specs: Sequence[Any]) -> list[Wire]:
+def _outputs(node: Node, specs: Sequence[Spec]) -> list[Wire]:
     return [Wire(f"{node.name}:output:{index}", spec) for index, spec in enumerate(specs)]

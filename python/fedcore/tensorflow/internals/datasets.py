@@ -10,9 +10,10 @@ import tensorflow as tf
 from fedcore import _core
 from fedcore.tensorflow.internals.assumptions import assumption
 from fedcore.tensorflow.internals.tensors import array_view
+from fedcore.tensorflow.typing import Concrete, Dataset, Tensor
 
 
-def dataset_class(dataset: Any) -> str:
+def dataset_class(dataset: Dataset) -> str:
     """The name of a built-in dataset's class, such as `BatchDataset`.
 
     It is empty for users' classes, and for a step that fedcore would misread. Those are left to
@@ -25,12 +26,12 @@ def dataset_class(dataset: Any) -> str:
     return "" if is_seeded and not seeded_order.holds() else name
 
 
-def _class_name(dataset: Any) -> str:
+def _class_name(dataset: Dataset) -> str:
     kind = type(dataset)
     return kind.__name__.lstrip("_") if kind.__module__.startswith("tensorflow.") else ""
 
 
-def dataset_inputs(dataset: Any) -> list[Any]:
+def dataset_inputs(dataset: Dataset) -> list[Dataset]:
     """What a dataset is known to be made of. To rely on having all, require `listed_inputs`."""
     return dataset._inputs() if listed_inputs.holds() else []
 
@@ -41,14 +42,14 @@ def listed_inputs() -> bool:
     return dataset_inputs(source) == [] and dataset_inputs(source.take(1)) == [source]
 
 
-def dataset_functions(dataset: Any) -> list[Any]:
+def dataset_functions(dataset: Dataset) -> list[Concrete]:
     """The concrete functions that one step calls, if `dataset_class` knows it."""
     if _class_name(dataset) not in _CALLING:
         return []
     return [wrapper.function for wrapper in dataset._functions()]
 
 
-def dataset_seeds(dataset: Any) -> list[int]:
+def dataset_seeds(dataset: Dataset) -> list[int]:
     """The two seeds of a random step, which are 0 if it is unseeded; none for another step."""
     if not readable_step.holds("ShuffleDataset"):
         return [1, 1]  # Any step may be seeded.
@@ -56,18 +57,18 @@ def dataset_seeds(dataset: Any) -> list[int]:
     return [int(array_view(x)) for x in seeds if tf.is_tensor(x) and not tf.is_symbolic_tensor(x)]
 
 
-def dataset_settings(dataset: Any) -> Callable[[str], Any]:
+def dataset_settings(dataset: Dataset) -> Callable[[str], Any]:
     """Gives what a step that `dataset_class` knows was made with, by the name of its argument."""
     return lambda name: getattr(dataset, f"_{name}")
 
 
 @tf.autograph.experimental.do_not_convert
-def _is_odd(number: Any) -> Any:
-    return number % 2 == 1
+def _is_odd(number: Tensor) -> object:
+    return tf.equal(number % 2, 1)
 
 
 # For each step whose settings are read: one made of a range, and what they must then be.
-_EXAMPLES: dict[str, tuple[Callable[[Any], Any], dict[str, Any]]] = {
+_EXAMPLES: dict[str, tuple[Callable[[Dataset], Any], dict[str, Any]]] = {
     "TensorSliceDataset": (lambda d: d.from_tensor_slices([4, 5]), {"tensors": [[4, 5]]}),
     "TensorDataset": (lambda d: d.from_tensors([4, 5]), {"tensors": [[4, 5]]}),
     "RangeDataset": (lambda d: d.range(1, 9, 2), {"start": 1, "stop": 9, "step": 2}),
@@ -122,12 +123,9 @@ def readable_step(name: str) -> bool:
 @assumption("the order of tf.data's seeded shuffle")
 def seeded_order() -> bool:
     """Whether the Rust shuffle gives TensorFlow's order: once for all, and pass after pass."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.experimental_optimization.apply_default_optimizations = False
     rows, seeds = tf.data.Dataset.range(12), tf.compat.v1.random.get_seed(5)
     both = rows.shuffle(5, 5, False).concatenate(rows.shuffle(5, 5, True).repeat(2))
-    found = both.batch(36).with_options(options).get_single_element()
+    found = untuned(both.batch(36)).get_single_element()
     own = np.tile(np.arange(12, dtype=np.int64), 3)
     _core.shuffle_each(own, np.array([[12, 5, *seeds, n] for n in (-1, 0, 1)], np.int64).ravel())
     return np.array_equal(found, own)
@@ -148,14 +146,19 @@ def encoded_composites() -> bool:
     return dataset_attrs(dataset)["output_types"] == [tf.variant]
 
 
-@functools.cache
-def untuned_options() -> bytes:
-    """Serialised `tf.data.Options` that turn off autotuning and the default rewrites."""
+def untuned(dataset: Dataset) -> Dataset:
+    """Without autotuning and the default rewrites."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
+    return dataset.with_options(options)
+
+
+@functools.cache
+def untuned_options() -> bytes:
+    """Those of an `untuned` dataset, serialised."""
     with tf.init_scope():
-        variant = tf.data.experimental.to_variant(tf.data.Dataset.range(0).with_options(options))
+        variant = tf.data.experimental.to_variant(untuned(tf.data.Dataset.range(0)))
         return tf.raw_ops.GetOptions(input_dataset=variant).numpy()
 
 
@@ -176,7 +179,7 @@ class DeferredDataset(tf.data.Dataset):
     def has_variant(self) -> bool:
         return "_variant_tensor_attr" in vars(self) or self._is_constructed
 
-    def make_variant(self) -> Any:
+    def make_variant(self) -> Tensor:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -187,7 +190,7 @@ class DeferredDataset(tf.data.Dataset):
         return object.__getattribute__(self, name)
 
     @functools.cached_property
-    def _variant_tensor_attr(self) -> Any:
+    def _variant_tensor_attr(self) -> Tensor:
         return self.make_variant()
 
     @functools.cached_property
@@ -199,7 +202,7 @@ class DeferredDataset(tf.data.Dataset):
     def _options_attr(self) -> Any:
         return _default_options()
 
-    def _inputs(self) -> list[Any]:
+    def _inputs(self) -> list[Dataset]:
         return []
 
 
@@ -215,7 +218,7 @@ def deferred_datasets() -> bool:
     class Range(DeferredDataset):
         element_spec = tf.TensorSpec([], tf.int64)
 
-        def make_variant(self) -> Any:
+        def make_variant(self) -> Tensor:
             return tf.data.experimental.to_variant(tf.data.Dataset.range(3))
 
     deferred, constructed = Range(), Range()

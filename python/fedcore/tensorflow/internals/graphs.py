@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
+from fedcore.tensorflow.typing import Concrete, Node, Tensor, Variable
 
 _autograph = PrivateModule("tensorflow.python.autograph.core.ag_ctx")
 _context = PrivateModule("tensorflow.python.eager.context")
@@ -42,7 +43,7 @@ def is_stateless_op(name: str) -> bool:
 
 @contextlib.contextmanager
 def watching_traced_ops(
-    watch: Callable[[str, Sequence[Any], Sequence[Any]], None],
+    watch: Callable[[str, Sequence[Tensor], Sequence[Tensor]], None],
 ) -> Iterator[None]:
     """Gives `watch` the type, inputs and outputs of each op that this thread adds to a graph."""
 
@@ -64,7 +65,7 @@ def watching_traced_ops(
 
 @assumption("how TensorFlow reports the ops that it traces")
 def op_callbacks() -> bool:
-    seen: list[tuple[str, Any, Any]] = []
+    seen: list[tuple[str, Sequence[Tensor], Sequence[Tensor]]] = []
     with tf.Graph().as_default():
         given = tf.raw_ops.Placeholder(dtype=tf.float32)
         with watching_traced_ops(lambda *report: seen.append(report)):
@@ -120,7 +121,7 @@ def named_generator_state() -> bool:
     return "StateVar" in tf.random.Generator.from_seed(1).state.name
 
 
-def copy_ops(tensor: Any, graph: Any) -> Any:
+def copy_ops(tensor: Tensor, graph: Any) -> Tensor:
     """`tensor` as computed by copies of its ops in another graph."""
     copied_ops.require()
     return _lifting.lift_to_graph([tensor], graph)[tensor]
@@ -132,7 +133,7 @@ def copied_ops() -> bool:
     return int(_traced(lambda: copy_ops(first, tf.compat.v1.get_default_graph()))()) == 6
 
 
-def living_variables(concrete: Any) -> list[Any]:
+def living_variables(concrete: Concrete) -> list[Variable]:
     """The variables that a function uses, without those that Python has let go of."""
     with contextlib.suppress(AssertionError):  # One has been collected.
         return list(concrete.variables)
@@ -140,7 +141,7 @@ def living_variables(concrete: Any) -> list[Any]:
     return _living(concrete)
 
 
-def _living(concrete: Any) -> list[Any]:
+def _living(concrete: Concrete) -> list[Variable]:
     found = (reference() for reference in concrete.graph._weak_variables)
     return [variable for variable in found if variable is not None]
 
@@ -152,12 +153,14 @@ def listed_variables() -> bool:
     return found is variable
 
 
-def call_with_captures(concrete: Any, arguments: Sequence[Any], captures: Sequence[Any]) -> Any:
+def call_with_captures(
+    concrete: Any, arguments: Sequence[Tensor], captures: Sequence[Tensor]
+) -> Any:
     captured_variables.require()
     return concrete._call_flat(list(arguments), list(captures))
 
 
-def variable_spec(handle: Any) -> tuple[int, Any] | None:
+def variable_spec(handle: Tensor) -> tuple[int, Any] | None:
     """The dtype and shape, as in protocol buffers, behind a graph's resource; None for a table."""
     captured_variables.require()
     held = _handles.get_resource_handle_data(handle).shape_and_type
@@ -183,7 +186,7 @@ def is_function_graph(graph: Any) -> bool:
 def function_graphs() -> bool:
     seen = []
 
-    def note(inner: bool = False) -> Any:
+    def note(inner: bool = False) -> Tensor:
         seen.append(tf.compat.v1.get_default_graph())
         zero = tf.constant(0)
         return zero if inner else tf.cond(zero > 0, lambda: note(True), lambda: zero)
@@ -195,12 +198,12 @@ def function_graphs() -> bool:
     )
 
 
-def has_custom_gradient(node: Any) -> bool:
+def has_custom_gradient(node: Node) -> bool:
     """Whether a NodeDef's gradient may be overridden, as by `tf.custom_gradient`."""
     return "_gradient_op_type" in node.attr or not marked_gradients.holds()
 
 
-def custom_gradient_name(node: Any) -> str:
+def custom_gradient_name(node: Node) -> str:
     """The name under which a NodeDef's overriding gradient is registered; empty without one."""
     return node.attr["_gradient_op_type"].s.decode() if "_gradient_op_type" in node.attr else ""
 
@@ -220,7 +223,7 @@ def not_recording() -> contextlib.AbstractContextManager[None]:
 
 
 def record_on_tapes(
-    name: str, outputs: Sequence[Any], inputs: Sequence[Any], gradient: Callable[..., Any]
+    name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor], gradient: Callable[..., Any]
 ) -> None:
     """Tells the tapes of one step, whose `gradient` maps the outputs' gradients to the inputs'."""
     tape_records.require()
@@ -258,5 +261,5 @@ def autograph_status() -> bool:
         return _autograph.control_status_ctx().status == _autograph.Status.ENABLED
 
 
-def _traced(function: Callable[[], Any]) -> Any:
+def _traced(function: Callable[[], object]) -> Concrete:
     return tf.function(lambda: function(), autograph=False).get_concrete_function()

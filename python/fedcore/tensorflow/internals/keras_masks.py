@@ -2,14 +2,14 @@
 
 import importlib
 import sys
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.tensorflow.internals.assumptions import assumption
+from fedcore.tensorflow.typing import Tensor
 
 
-def has_keras_mask(tensor: Any) -> bool:
+def has_keras_mask(tensor: Tensor) -> bool:
     """Under Keras 3 it may miss one, unless `attached_masks` holds."""
     if "tf_keras" in sys.modules:
         attached_masks.require("tf_keras")

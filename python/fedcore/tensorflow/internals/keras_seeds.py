@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
+from fedcore.tensorflow.typing import Variable
 
 _state = PrivateModule("keras.src.backend.common.global_state")
 
@@ -56,7 +57,7 @@ def seed_generators() -> bool:
     )
 
 
-def _follows(state: Any, draw: Callable[[], Any]) -> bool:
+def _follows(state: Variable, draw: Callable[[], Any]) -> bool:
     """Whether the draws depend on this variable alone, and advance it."""
     state.assign(tf.constant([7, 0], tf.int64))
     first, second = draw(), draw()

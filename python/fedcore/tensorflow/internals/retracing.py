@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from fedcore.tensorflow.internals import graphs, patches
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
+from fedcore.tensorflow.typing import Operation, Tensor
 
 _autograph = PrivateModule("tensorflow.python.autograph.impl.api")
 _handles = PrivateModule("tensorflow.python.ops.handle_data_util")
@@ -24,10 +25,10 @@ _OPERATORS = ("getitem", "neg", "invert", "lt", "le", "gt", "ge")
 class Watcher(Protocol):
     """`op` and `call` give what `make()` would."""
 
-    def op(self, essence: Hashable, make: Callable[[], Any]) -> Any:
+    def op(self, essence: Hashable, make: Callable[[], Operation]) -> Operation:
         """An op, which `essence` tells from all others."""
 
-    def call(self, function: Any, arguments: Any, make: Callable[[], Any]) -> Any:
+    def call(self, function: Any, arguments: object, make: Callable[[], Any]) -> Any:
         """A call of an operator or, in code that AutoGraph has converted, of an op function."""
 
     def depart(self) -> None:
@@ -108,7 +109,7 @@ def _watch(converted_call: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def watched(tensor: Any) -> Any:
+def watched(tensor: Tensor) -> Any:
     """The same tensor of a graph, whose indexing and operators are now calls that are watched."""
     with contextlib.suppress(TypeError):
         tensor.__class__ = _watched_class()
@@ -120,7 +121,7 @@ def _watched_class() -> type:
     base = tf.__internal__.SymbolicTensor
 
     def operator(name: str) -> Callable[..., Any]:
-        def call(*operands: Any) -> Any:
+        def call(*operands: Tensor) -> Any:
             # NumPy's behaviour, once enabled, replaces the methods.
             method, (graph, watcher) = getattr(base, name), _watched.get() or (None, None)
             if name.startswith("__r") and type(operands[1]) is base:
@@ -133,7 +134,7 @@ def _watched_class() -> type:
 
         return call
 
-    def set_shape(tensor: Any, shape: Any) -> None:
+    def set_shape(tensor: Tensor, shape: Any) -> None:
         before, (_, watcher) = tensor.shape, _watched.get() or (None, None)
         base.set_shape(tensor, shape)
         if watcher is not None and tensor.shape != before:
@@ -169,7 +170,7 @@ def set_seeding(graph: Any, seeding: tuple[Any, int]) -> None:
     graph.seed, _seeds._graph_to_seed_dict[graph] = seeding
 
 
-def copy_op(op: Any, inputs: list[Any], waits: list[Any]) -> Any:
+def copy_op(op: Operation, inputs: list[Tensor], waits: list[Operation]) -> Operation:
     """The same op in the graph being traced, on other inputs."""
     graph, definition = tf.compat.v1.get_default_graph(), op.node_def
     for attr in definition.attr.values():
@@ -188,11 +189,11 @@ class _Probe:
     def __init__(self) -> None:
         self.seen: list[Hashable] = []
 
-    def op(self, essence: Hashable, make: Callable[[], Any]) -> Any:
+    def op(self, essence: Hashable, make: Callable[[], Operation]) -> Operation:
         self.seen.append(essence)
         return make()
 
-    def call(self, function: Any, arguments: Any, make: Callable[[], Any]) -> Any:
+    def call(self, function: Any, arguments: object, make: Callable[[], Any]) -> Any:
         return make()
 
     def depart(self) -> None:

@@ -1,5 +1,7 @@
 """Registers, runs and cancels functions that exist only as protocol buffers."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import functools
@@ -12,6 +14,7 @@ import tensorflow as tf
 
 from fedcore.tensorflow.internals import graphs
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
+from fedcore.tensorflow.typing import Definition, Tensor
 
 _cancellation = PrivateModule("tensorflow.python.eager.cancellation")
 _context = PrivateModule("tensorflow.python.eager.context")
@@ -23,7 +26,7 @@ _scripts = PrivateModule("tensorflow.python.ops.script_ops")
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
-def register_function(definition: Any) -> None:
+def register_function(definition: Definition) -> None:
     registered_functions.require()
     anonymous_variables.require()
     _context.context().add_function_def(definition)
@@ -40,8 +43,12 @@ def default_config() -> Any:
 
 
 def run_op(
-    name: str, outputs: int, inputs: Sequence[Any], attrs: tuple[Any, ...], cancel: Any = None
-) -> list[Any]:
+    name: str,
+    outputs: int,
+    inputs: Sequence[Tensor],
+    attrs: tuple[object, ...],
+    cancel: Cancellation | None = None,
+) -> list[Tensor]:
     """Runs an op or a registered function at once, for a tenth of the public route's overhead."""
     registered_functions.require()
     given = (name, outputs, inputs, attrs, _context.context())
@@ -60,7 +67,7 @@ def registered_functions() -> bool:
     return float(_run_once(definition, [tf.constant(2.0)])[0]) == -2
 
 
-def _run_once(definition: Any, inputs: Sequence[Any]) -> list[Any]:
+def _run_once(definition: Definition, inputs: Sequence[Tensor]) -> list[Tensor]:
     name = definition.signature.name = f"fedcore_probe_{uuid.uuid4().hex}"
     config = default_config()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -136,7 +143,7 @@ def python_function(token: str) -> Any:
     return _scripts._py_funcs.get(token)
 
 
-def register_python_function(function: Any) -> str:
+def register_python_function(function: object) -> str:
     """A token for `function`, valid for as long as the caller keeps the function alive."""
     python_tokens.require()
     return _scripts._py_funcs.insert(function)

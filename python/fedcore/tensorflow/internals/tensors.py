@@ -6,13 +6,15 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
+from fedcore.tensorflow.typing import Tensor
+from fedcore.types.arrays import Array
 
 _constants = PrivateModule("tensorflow.python.framework.constant_op")
 _context = PrivateModule("tensorflow.python.eager.context")
 _ops = PrivateModule("tensorflow.python.framework.ops")
 
 
-def eager_tensor(value: Any, dtype: Any) -> Any:
+def eager_tensor(value: object, dtype: object) -> Tensor:
     if direct_access.holds():
         return _constants.convert_to_eager_tensor(value, _context.context(), dtype)
     with tf.init_scope():
@@ -36,7 +38,7 @@ def direct_access() -> bool:
     )
 
 
-def tensor_view(array: Any, dtype: Any) -> Any:
+def tensor_view(array: Array, dtype: Any) -> Tensor:
     """A tensor on the array's own memory, if that is aligned. TensorFlow never writes to it."""
     if not shared_memory.holds():
         return eager_tensor(array, dtype)
@@ -55,7 +57,7 @@ def shared_memory() -> bool:
     return np.array_equal(array, first) and np.array_equal(variable.numpy(), 2 * first)
 
 
-def _aligned_range() -> Any:
+def _aligned_range() -> Array:
     whole = np.empty(24, np.int64)
     array = whole[-whole.ctypes.data % 64 // whole.itemsize :][:16]
     array[:] = range(16)

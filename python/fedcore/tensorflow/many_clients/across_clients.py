@@ -17,13 +17,15 @@ from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.wiring import Wiring
 from fedcore.tensorflow.internals.tensors import array_view, eager_tensor
 from fedcore.tensorflow.stopping import STOP, Progress
+from fedcore.tensorflow.typing import Spec, Tensor, Variable
 from fedcore.types import SequenceType, TensorType
+from fedcore.types.core import LeafType
 
 _HANDLE = tf.TensorSpec([], tf.resource)
 _VARIANTS = tf.TensorSpec([None], tf.variant)
 
 
-class Form(enum.Enum):
+class Feeding(enum.Enum):
     """How a chunk of one input reaches the graph."""
 
     TENSORS = "the parts of `layouts.pack`"
@@ -46,7 +48,7 @@ class ClientLoop:
     """A graph that loops over the clients of a chunk. Its size is not part of the graph."""
 
     def __init__(
-        self, function: ClientFunction, forms: Sequence[Form], takes_bundles: bool
+        self, function: ClientFunction, forms: Sequence[Feeding], takes_bundles: bool
     ) -> None:
         self._function = function
         first_shared = function.carried + len(function.inputs)
@@ -63,8 +65,8 @@ class ClientLoop:
         )
 
     def __call__(
-        self, count: int, arguments: Sequence[Any], progress: Progress
-    ) -> tuple[list[Any], list[Any]]:
+        self, count: int, arguments: Sequence[Tensor], progress: Progress
+    ) -> tuple[list[Tensor], list[Any]]:
         """The last carried values, and each output for all clients.
 
         `arguments` are the first carried values, the tensors of each input, and the shared values.
@@ -100,7 +102,7 @@ class ClientLoop:
         outputs = wiring.trace(self._join, last[: len(lists)]) if lists else []
         return wiring.finish([*last[len(lists) :][: function.carried], *outputs])
 
-    def _step(self, state: Sequence[Any], fed: Sequence[Any]) -> Graph:
+    def _step(self, state: Sequence[Spec], fed: Sequence[Spec]) -> Graph:
         wiring = Wiring("next_client", state)
         index, count, progress, *rest = wiring.inputs
         remaining = iter(rest)
@@ -114,10 +116,10 @@ class ClientLoop:
         inputs = wiring.trace(self._fetch, [index, *feeds]) if feeds else []
         results = wiring.call(self._for_client, [*carried, *inputs, *shared], waits=True)
         index, *lists = wiring.trace(self._store, [index, *lists, *results[len(carried) :]])
-        state = [index, count, progress, *lists, *results[: len(carried)], *feeds, *shared]
-        return wiring.finish(state, held=1)
+        after = [index, count, progress, *lists, *results[: len(carried)], *feeds, *shared]
+        return wiring.finish(after, held=1)
 
-    def _start(self, count: Any) -> list[Any]:
+    def _start(self, count: Tensor) -> list[Tensor]:
         size = tf.cast(count, tf.int32)
         lists = (
             tf.raw_ops.TensorListReserve(
@@ -127,7 +129,7 @@ class ClientLoop:
         )
         return [tf.constant(0, tf.int64), *lists]
 
-    def _fetch(self, index: Any, *tensors: Any) -> list[Any]:
+    def _fetch(self, index: Tensor, *tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
         feeds = [[next(remaining) for _ in feed] for feed in self._feed_specs]
         return [
@@ -135,7 +137,7 @@ class ClientLoop:
             for feed, kind, form in zip(feeds, self._function.inputs, self._forms, strict=True)
         ]
 
-    def _store(self, index: Any, *tensors: Any) -> list[Any]:
+    def _store(self, index: Tensor, *tensors: Tensor) -> list[Tensor]:
         lists, results = tensors[: len(self._written_specs)], tensors[len(self._written_specs) :]
         written = itertools.chain(*map(_written, self._function.outputs, results))
         position = tf.cast(index, tf.int32)
@@ -144,33 +146,35 @@ class ClientLoop:
             for items, part in zip(lists, written, strict=True)
         ]
 
-    def _join(self, *lists: Any) -> list[Any]:
+    def _join(self, *lists: Tensor) -> list[Tensor]:
         return list(map(_joined, lists, self._written_specs))
 
-    def _client_input(self, feed: Sequence[Any], index: Any, kind: Any, form: Form) -> Any:
-        if form is Form.TENSORS:
+    def _client_input(
+        self, feed: Sequence[Tensor], index: Tensor, kind: Any, form: Feeding
+    ) -> Tensor:
+        if form is Feeding.TENSORS:
             return packing.item(feed, index, kind)
-        if form is Form.DATASETS:
+        if form is Feeding.DATASETS:
             return tf.gather(feed[0], index)
         starts, stops, *parts = feed
         bundle = packing.bundle(parts, tf.gather(starts, index), tf.gather(stops, index))
         return bundle if self._takes_bundles else packing.Elements(bundle, kind).as_dataset()
 
 
-def _count_client(progress: Any) -> list[Any]:
+def _count_client(progress: Variable) -> list[Tensor]:
     # One op records the client for error messages, and fails once the loop is stopped.
     return [tf.raw_ops.ResourceCountUpTo(resource=progress.handle, limit=STOP, T=tf.int64)]
 
 
-def _own_copy(tensor: Any) -> list[Any]:
+def _own_copy(tensor: Tensor) -> list[Tensor]:
     return [tf.raw_ops.DeepCopy(x=tensor)]
 
 
-def _element_shape(spec: Any) -> Any:
+def _element_shape(spec: Spec) -> Tensor:
     return tf.constant([-1 if size is None else size for size in spec.shape], tf.int32)
 
 
-def _joined(items: Any, spec: Any) -> Any:
+def _joined(items: Tensor, spec: Spec) -> Tensor:
     given = {"element_shape": _element_shape(spec), "element_dtype": spec.dtype}
     if spec.shape.is_fully_defined():
         return tf.raw_ops.TensorListStack(input_handle=items, **given)
@@ -178,19 +182,19 @@ def _joined(items: Any, spec: Any) -> Any:
     return tf.raw_ops.TensorListConcatV2(input_handle=items, leading_dims=unknown, **given).tensor
 
 
-def _feed_specs(kind: Any, form: Form) -> list[Any]:
-    if form is Form.TENSORS:
+def _feed_specs(kind: Any, form: Feeding) -> list[Spec]:
+    if form is Feeding.TENSORS:
         return packing.part_specs(kind)
-    if form is Form.DATASETS:
+    if form is Feeding.DATASETS:
         return [_VARIANTS]
-    return packing.sequences_specs(kind, in_passes=form is Form.PASSES)
+    return packing.sequences_specs(kind, in_passes=form is Feeding.PASSES)
 
 
-def _is_ragged(kind: Any) -> bool:
+def _is_ragged(kind: LeafType) -> bool:
     return isinstance(kind, TensorType) and not layouts.is_fixed(kind)
 
 
-def _written_specs(kind: Any) -> list[Any]:
+def _written_specs(kind: Any) -> list[Spec]:
     if not _is_ragged(kind):
         return [specs.leaf_spec(kind)]
     return [
@@ -200,7 +204,7 @@ def _written_specs(kind: Any) -> list[Any]:
     ]
 
 
-def _written(kind: Any, tensor: Any) -> list[Any]:
+def _written(kind: LeafType, tensor: Tensor) -> list[Tensor]:
     if not _is_ragged(kind):
         return [tensor]
     shape = tf.shape(tensor, tf.int64)

@@ -15,6 +15,7 @@ from fedcore.tensorflow.internals.assumptions import assumption
 from fedcore.tensorflow.internals.graphs import op_definition
 from fedcore.tensorflow.internals.running import register_python_function
 from fedcore.tensorflow.many_clients.stacked import NeedsLoopError, Op, of_many, with_first
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types.arrays import Array
 
 # Philox, and the choice of the device, which on a CPU is Philox.
@@ -23,7 +24,7 @@ _FLOATS = {"StatelessRandomUniform": "uniform", "StatelessRandomNormal": "normal
 _INTEGERS = ("StatelessRandomUniformInt", "StatelessRandomUniformFullInt")
 
 
-def lifted(op: Op) -> Sequence[Any]:
+def lifted(op: Op) -> Sequence[Tensor]:
     """The commonest draws are made in Rust, and any other by its own kernel for each client."""
     kind, is_keyed = op.node.op.removesuffix("V2"), op.node.op.endswith("V2")
     if not _philox.holds():
@@ -47,7 +48,7 @@ def lifted(op: Op) -> Sequence[Any]:
     return [tf.reshape(drawn, with_first(op.count, shape))]
 
 
-def _scrambled(seeds: Any) -> Any:
+def _scrambled(seeds: Tensor) -> Tensor:
     """The key and the counter of each seed."""
     seeds = tf.ensure_shape(tf.bitcast(tf.cast(seeds, tf.int64), tf.uint64), [None, 2])
     zeros = tf.zeros_like(seeds[:, :1])
@@ -56,7 +57,7 @@ def _scrambled(seeds: Any) -> Any:
     return tf.ensure_shape(tf.concat([mixed[:, :1], zeros, mixed[:, 1:]], axis=1), [None, 3])
 
 
-def _between(words: Any, low: Any, high: Any) -> Any:
+def _between(words: Tensor, low: Tensor, high: Tensor) -> Tensor:
     check = tf.raw_ops.Assert(condition=tf.reduce_all(low < high), data=["an empty range"])
     unsigned = tf.uint32 if words.dtype == tf.int32 else tf.uint64
     with tf.control_dependencies([check]):
@@ -64,7 +65,7 @@ def _between(words: Any, low: Any, high: Any) -> Any:
     return low + tf.bitcast(above, words.dtype)
 
 
-def _drawn(distribution: str, streams: Any, count: Any, dtype: Any) -> Any:
+def _drawn(distribution: str, streams: Tensor, count: Tensor | int, dtype: Any) -> Tensor:
     """So many numbers from each stream."""
     token = register_python_function(_kernel(distribution, dtype.as_numpy_dtype))
     given = {"input": [streams, tf.cast(count, tf.int64)], "token": token, "Tout": [dtype]}
@@ -91,11 +92,11 @@ def _philox() -> bool:
     own.append(_between(_drawn("words", streams, 5, tf.int32), tf.constant(3), tf.constant(90))[0])
     draws = tf.random.stateless_uniform, tf.random.stateless_normal
     theirs = [*(draw([5], seed) for draw in draws), draws[0]([5], seed, 3, 90, tf.int32)]
-    return np.allclose(own, theirs, rtol=1e-6, atol=1e-6)
+    return np.allclose(np.array(own), theirs, rtol=1e-6, atol=1e-6)
 
 
-def _one_by_one(op: Op) -> list[Any]:
-    def of_client(index: Any) -> list[Any]:
+def _one_by_one(op: Op) -> list[Tensor]:
+    def of_client(index: Tensor | int) -> list[Tensor]:
         return op.again(
             *(tf.gather(x.tensor, index) if x.is_stacked else x.tensor for x in op.inputs)
         )
@@ -106,7 +107,7 @@ def _one_by_one(op: Op) -> list[Any]:
     # This one is never run. It shows the dtypes and the shapes.
     examples = of_client(0)
 
-    def step(index: Any, *lists: Any) -> list[Any]:
+    def step(index: Tensor, *lists: Tensor) -> list[Tensor]:
         pairs = zip(lists, of_client(index), strict=True)
         put = tf.raw_ops.TensorListSetItem
         return [index + 1, *(put(input_handle=items, index=index, item=x) for items, x in pairs)]

@@ -5,19 +5,18 @@ turns out not to hold, the graph fails, and the caller runs the clients one by o
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow.graph import calls, effects, graphs, inlining, packing
+from fedcore.tensorflow.graph import calls, editing, effects, graphs, inlining, packing
 from fedcore.tensorflow.graph.graphs import Graph
-from fedcore.tensorflow.internals.graphs import op_definition
 from fedcore.tensorflow.many_clients import keyed_draws
 from fedcore.tensorflow.many_clients.rules import RANDOM, RULES
 from fedcore.tensorflow.many_clients.stacked import Layout, NeedsLoopError, Op, Value, of_many
+from fedcore.tensorflow.typing import Spec, Tensor
 
-_CHECKS = ("Assert", "CheckNumerics")
 _UPDATES = ("AssignAddVariableOp", "AssignSubVariableOp")
 
 
@@ -28,15 +27,15 @@ class _MoreStackedError(Exception):
 class Lifting:
     """Adds the ops of an inlined `graph`, for `count` clients, to the graph being traced."""
 
-    def __init__(self, graph: Graph, count: Any) -> None:
+    def __init__(self, graph: Graph, count: Tensor) -> None:
         self.graph = graph
         self.count = count
         self._waiting = graph.reaching(lambda node: node.op in inlining.LOOPS)
         self._writing = graph.reaching(
-            lambda node: node.op.startswith(("Assign", "Resource")) or node.op in _CHECKS
+            lambda node: node.op.startswith(("Assign", "Resource")) or node.op in effects.CHECKS
         )
         # What is known of one client's part of each stacked tensor, by the node that made it.
-        self.specs: dict[tuple[str, str, int], tuple[str, Any]] = {}
+        self.specs: dict[tuple[str, str, int], tuple[str, Spec]] = {}
 
     def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
         function = self.graph.definitions[name]
@@ -45,14 +44,14 @@ class Lifting:
         for node in function.node_def:
             op = Op(node, [values[item] for item in inlining.data_inputs(node)], self.count)
             outputs = [x if isinstance(x, Value) else Value(x, True) for x in self.outputs(op)]
-            values.update(zip(_output_names(node), outputs, strict=False))
+            values.update(zip(editing.output_names(node), outputs, strict=False))
             for index, value in enumerate(outputs):
                 if value.is_stacked:
                     spec = tf.TensorSpec(value.shape, value.tensor.dtype)
                     self.specs[name, node.name, index] = node.op, spec
         return [values[function.ret[output.name]] for output in function.signature.output_arg]
 
-    def outputs(self, op: Op) -> Sequence[Any]:
+    def outputs(self, op: Op) -> Sequence[Tensor | Value]:
         kind = op.node.op
         if kind == "NoOp":
             return []
@@ -64,7 +63,7 @@ class Lifting:
             return _HOLDERS[kind](op)
         if any(graphs.function_attrs(op.node)) or "Dataset" in kind:
             raise NeedsLoopError(f"it uses {kind}")
-        if kind not in (*RANDOM, *_CHECKS) and not effects.is_pure_op(kind):
+        if kind not in (*RANDOM, *effects.CHECKS) and not effects.is_pure_op(kind):
             raise NeedsLoopError(f"it uses {kind}, which has state")
         if kind in RANDOM or any(value.is_stacked or value.contents for value in op.inputs):
             if kind.startswith("Stateless"):
@@ -84,16 +83,16 @@ class Lifting:
         # A size that the body changes is forgotten, and the body traced again.
         shapes = {index: op.inputs[index].shape for index in changing}
 
-        def values(tensors: Sequence[Any]) -> list[Value]:
+        def values(tensors: Sequence[Tensor]) -> list[Value]:
             state = {i: Value(x, i in stacked) for i, x in zip(changing, tensors, strict=True)}
             return [state.get(index, value) for index, value in enumerate(op.inputs)]
 
-        def tensors(state: Sequence[Value]) -> list[Any]:
+        def tensors(state: Sequence[Value]) -> list[Tensor]:
             return [
                 state[i].stacked(self.count) if i in stacked else state[i].tensor for i in changing
             ]
 
-        def step(*state: Any) -> list[Any]:
+        def step(*state: Tensor) -> list[Tensor]:
             results = self.call(body, values(state))
             more = {index for index in changing if results[index].is_stacked} - stacked
             wider = {i: shapes[i].most_specific_compatible_shape(results[i].shape) for i in shapes}
@@ -103,7 +102,7 @@ class Lifting:
                 raise _MoreStackedError
             return tensors(results)
 
-        def traced() -> list[Any]:
+        def traced() -> list[Tensor]:
             return tf.while_loop(
                 lambda *state: self.call(condition, values(state))[0].agreed(),
                 step,
@@ -141,12 +140,12 @@ class Lifting:
         # Unlike `tf.where`, this op refuses to broadcast a size that the branches disagree on.
         return Value(tf.raw_ops.Select(condition=choice.tensor, x=tensors[0], y=tensors[1]), True)
 
-    def _choose(self, condition: Any, *branches: Callable[[], list[Value]]) -> list[Value]:
+    def _choose(self, condition: Tensor, *branches: Callable[[], list[Value]]) -> list[Value]:
         stacked: set[int] = set()
         contents: dict[int, Any] = {}
         seen: list[set[int]] = []
 
-        def tensors(branch: Callable[[], list[Value]]) -> list[Any]:
+        def tensors(branch: Callable[[], list[Value]]) -> list[Tensor]:
             results = branch()
             stacked.update(index for index, value in enumerate(results) if value.is_stacked)
             seen.append(set(stacked))
@@ -163,26 +162,19 @@ class Lifting:
             # A branch must give something.
             return [*found, condition]
 
-        def traced() -> list[Any]:
+        def traced() -> list[Tensor]:
             return tf.cond(condition, *(lambda f=f: tensors(f) for f in branches))
 
         results = tf.nest.flatten(_until_settled(traced))[:-1]
         return [Value(x, i in stacked, contents.get(i)) for i, x in enumerate(results)]
 
 
-def _until_settled(trace: Callable[[], list[Any]]) -> list[Any]:
+def _until_settled(trace: Callable[[], list[Tensor]]) -> list[Tensor]:
     while True:
         try:
             return trace()
         except _MoreStackedError:
             continue
-
-
-def _output_names(node: Any) -> Iterator[str]:
-    for output in op_definition(node.op).output_arg:
-        count = node.attr[output.number_attr].i if output.number_attr else 1
-        count = len(node.attr[output.type_list_attr].list.type) if output.type_list_attr else count
-        yield from (f"{node.name}:{output.name}:{index}" for index in range(count))
 
 
 def _check_same(first: Sequence[Layout], second: Sequence[Layout]) -> None:
@@ -210,7 +202,7 @@ def _unwrapped(op: Op) -> list[Value]:
     return contents_of(held, specs)
 
 
-def contents_of(held: Value, specs: Sequence[Any]) -> list[Value]:
+def contents_of(held: Value, specs: Sequence[Spec]) -> list[Value]:
     pairs = zip(packing.held_tensors(held.tensor, specs), held.contents or (), strict=True)
     return [Value(tensor, *layout[1:]) for tensor, layout in pairs]
 
@@ -238,7 +230,8 @@ def _assign(op: Op) -> list[Value]:
         return []
     contents[:] = contents or [value.layout]
     _check_same(contents, [value.layout])
-    return op.again(op.inputs[0].tensor, value.tensor)
+    op.again(op.inputs[0].tensor, value.tensor)
+    return []
 
 
 def _read(op: Op) -> list[Value]:

@@ -18,9 +18,10 @@ from fedcore.tensorflow.many_clients.stacked import (
     of_many,
     with_first,
 )
+from fedcore.tensorflow.typing import Tensor
 
 # Gives the outputs: stacked tensors, or `Value`s.
-Rule: TypeAlias = Callable[[Op], Sequence[Any]]
+Rule: TypeAlias = Callable[[Op], Sequence[Tensor | Value]]
 RULES: dict[str, Rule] = {}
 
 RANDOM = frozenset({"RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"})
@@ -53,17 +54,17 @@ def _past_clients(axis: int) -> int:
 
 
 @_rule(UNARY, SAME_SHAPE, "AddN Bitcast CheckNumerics LogSoftmax Softmax")
-def _each_element(op: Op) -> list[Any]:
+def _each_element(op: Op) -> list[Tensor]:
     return op.again(*op.all_stacked())
 
 
 @_rule(BROADCASTING)
-def _broadcasting(op: Op) -> list[Any]:
+def _broadcasting(op: Op) -> list[Tensor]:
     return op.again(*op.aligned())
 
 
 @_rule("Minimum")
-def _minimum(op: Op) -> Sequence[Any]:
+def _minimum(op: Op) -> Sequence[Tensor | Value]:
     """An integer that is held between two equal bounds, as a bincount's size is, is a constant."""
     for limit, other in (op.inputs, op.inputs[::-1]):
         is_scalar = other.shape.rank == limit.shape.rank == 0 and limit.tensor.dtype.is_integer
@@ -75,7 +76,7 @@ def _minimum(op: Op) -> Sequence[Any]:
 
 
 @_rule("Equal NotEqual")
-def _comparison(op: Op) -> list[Any]:
+def _comparison(op: Op) -> list[Tensor]:
     # Otherwise shapes that do not fit would give one scalar for all clients.
     return op.again(*op.aligned(), incompatible_shape_error={"b": True})
 
@@ -102,48 +103,48 @@ def _rank(op: Op) -> list[Value]:
 
 @_rule("ZerosLike OnesLike")
 def _filled_like(op: Op) -> list[Value]:
-    return [Value(*op.again(op.stacked(0)[0]))]
+    return list(map(Value, op.again(op.stacked(0)[0])))
 
 
 @_rule("EnsureShape")
-def _ensure_shape(op: Op) -> list[Any]:
+def _ensure_shape(op: Op) -> list[Tensor]:
     return [tf.ensure_shape(op.stacked(0), of_many(op.attr("shape").shape))]
 
 
 @_rule("Assert")
-def _assert(op: Op) -> list[Any]:
+def _assert(op: Op) -> list[Tensor]:
     # The loop that runs after a failure gives the message.
     tf.raw_ops.Assert(condition=tf.reduce_all(op.inputs[0].tensor), data=["a client fails"])
     return []
 
 
 @_rule(*RANDOM)
-def _random(op: Op) -> list[Any]:
+def _random(op: Op) -> list[Tensor]:
     return op.again(with_first(op.count, op.shared(0)), *map(op.shared, range(1, len(op.inputs))))
 
 
 @_rule("All Any ArgMax ArgMin Cumprod Cumsum Max Mean Min Prod ReverseV2 Sum")
-def _along_axes(op: Op) -> list[Any]:
+def _along_axes(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), op.axes(1))
 
 
 @_rule("Fingerprint")
-def _fingerprint(op: Op) -> list[Any]:
+def _fingerprint(op: Op) -> list[Tensor]:
     return _as_one_batch(op, op.inputs[:1], op.shared(1))
 
 
 @_rule("L2Loss")
-def _half_square(op: Op) -> list[Any]:
+def _half_square(op: Op) -> list[Tensor]:
     return [tf.reduce_sum(tf.square(op.stacked(0)), list(range(1, op.rank(0) + 1))) / 2]
 
 
 @_rule("TopKV2")
-def _top(op: Op) -> list[Any]:
+def _top(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), op.shared(1))
 
 
 @_rule("Select")
-def _select(op: Op) -> list[Any]:
+def _select(op: Op) -> list[Tensor]:
     # Its condition covers the first axes, where that of SelectV2 covers the last.
     condition = op.stacked(0)
     for _ in range(op.rank(1) - op.rank(0)):
@@ -152,7 +153,7 @@ def _select(op: Op) -> list[Any]:
 
 
 @_rule("Reshape")
-def _reshape(op: Op) -> list[Any]:
+def _reshape(op: Op) -> list[Tensor]:
     shape, size = _vector(op.shared(1)), op.inputs[0].shape.num_elements()
     known = tf.get_static_value(shape)
     if known is not None and size and known.all():
@@ -161,17 +162,17 @@ def _reshape(op: Op) -> list[Any]:
     return op.again(op.stacked(0), with_first(op.count, shape))
 
 
-def _vector(shape: Any) -> Any:
+def _vector(shape: Tensor) -> Tensor:
     return shape if shape.shape.rank == 1 else tf.reshape(shape, [-1])
 
 
 @_rule("ExpandDims")
-def _expand(op: Op) -> list[Any]:
+def _expand(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), op.axes(1, extra=1))
 
 
 @_rule("Squeeze")
-def _squeeze(op: Op) -> list[Any]:
+def _squeeze(op: Op) -> list[Tensor]:
     axes = list(op.attr("squeeze_dims").list.i)
     if not axes:
         # It would also remove the clients' axis from a chunk of one.
@@ -182,21 +183,21 @@ def _squeeze(op: Op) -> list[Any]:
 
 
 @_rule("Transpose")
-def _transpose(op: Op) -> list[Any]:
+def _transpose(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), with_first(0, op.axes(1)))
 
 
 @_rule("BroadcastTo")
-def _broadcast_to(op: Op) -> list[Any]:
+def _broadcast_to(op: Op) -> list[Tensor]:
     return [_spread(op, op.inputs[0], op.shared(1))]
 
 
 @_rule("Fill")
-def _fill(op: Op) -> list[Any]:
+def _fill(op: Op) -> list[Tensor]:
     return [_spread(op, op.inputs[1], op.shared(0))]
 
 
-def _spread(op: Op, value: Value, shape: Any) -> Any:
+def _spread(op: Op, value: Value, shape: Tensor) -> Tensor:
     shape, own = _vector(shape), value.dynamic_shape(shape.dtype)
     ones = tf.ones([tf.size(shape) - tf.size(own)], shape.dtype)
     padded = tf.reshape(value.tensor, with_first(op.count, tf.concat([ones, own], 0)))
@@ -204,62 +205,62 @@ def _spread(op: Op, value: Value, shape: Any) -> Any:
 
 
 @_rule("Tile")
-def _tile(op: Op) -> list[Any]:
+def _tile(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), with_first(1, op.shared(1)))
 
 
 @_rule("Pad PadV2")
-def _pad(op: Op) -> list[Any]:
+def _pad(op: Op) -> list[Tensor]:
     rest = map(op.shared, range(2, len(op.inputs)))
     return op.again(op.stacked(0), with_first([0, 0], op.shared(1)), *rest)
 
 
 @_rule("Pack Unpack")
-def _pack(op: Op) -> list[Any]:
+def _pack(op: Op) -> list[Tensor]:
     return op.again(*op.all_stacked(), axis={"i": _past_clients(op.attr("axis").i)})
 
 
 @_rule("OneHot")
-def _one_hot(op: Op) -> list[Any]:
+def _one_hot(op: Op) -> list[Tensor]:
     axis = _past_clients(op.attr("axis").i)
     return op.again(op.stacked(0), *map(op.shared, (1, 2, 3)), axis={"i": axis})
 
 
 @_rule("ConcatV2")
-def _concat(op: Op) -> list[Any]:
+def _concat(op: Op) -> list[Tensor]:
     last = len(op.inputs) - 1
     return op.again(*map(op.stacked, range(last)), op.axes(last))
 
 
 @_rule("Split")
-def _split(op: Op) -> list[Any]:
+def _split(op: Op) -> list[Tensor]:
     return op.again(op.axes(0, of=1), op.stacked(1))
 
 
 @_rule("SplitV")
-def _split_by_sizes(op: Op) -> list[Any]:
+def _split_by_sizes(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), op.shared(1), op.axes(2))
 
 
 @_rule("Slice")
-def _slice(op: Op) -> list[Any]:
+def _slice(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), with_first(0, op.shared(1)), with_first(-1, op.shared(2)))
 
 
-def _whole_first_axis(op: Op) -> tuple[list[Any], dict[str, Any]]:
+def _whole_first_axis(op: Op) -> tuple[list[Tensor], dict[str, Any]]:
     bounds = [with_first(first, op.shared(i)) for i, first in ((1, 0), (2, 0), (3, 1))]
     ones = {"begin": 1, "end": 1, "ellipsis": 0, "new_axis": 0, "shrink_axis": 0}
     return bounds, {f"{k}_mask": {"i": op.attr(f"{k}_mask").i << 1 | b} for k, b in ones.items()}
 
 
 @_rule("StridedSlice")
-def _strided_slice(op: Op) -> list[Any]:
+def _strided_slice(op: Op) -> list[Tensor]:
     bounds, masks = _whole_first_axis(op)
     return op.again(op.stacked(0), *bounds, **masks)
 
 
 @_rule("StridedSliceGrad")
-def _strided_slice_gradient(op: Op) -> list[Any]:
+def _strided_slice_gradient(op: Op) -> list[Tensor]:
     bounds, masks = _whole_first_axis(op)
     return op.again(with_first(op.count, op.shared(0)), *bounds, op.stacked(4), **masks)
 
@@ -269,7 +270,7 @@ def _channel_axis(op: Op) -> int:
 
 
 @_rule("BiasAdd")
-def _add_bias(op: Op) -> list[Any]:
+def _add_bias(op: Op) -> list[Tensor]:
     axis, rank = _channel_axis(op), op.rank(0)
     if axis == rank - 1 and not op.inputs[1].is_stacked:
         return [tf.nn.bias_add(op.stacked(0), op.shared(1))]
@@ -281,13 +282,13 @@ def _add_bias(op: Op) -> list[Any]:
 
 
 @_rule("BiasAddGrad")
-def _bias_gradient(op: Op) -> list[Any]:
+def _bias_gradient(op: Op) -> list[Tensor]:
     others = [axis + 1 for axis in range(op.rank(0)) if axis != _channel_axis(op)]
     return [tf.reduce_sum(op.stacked(0), others)]
 
 
 @_rule("MatMul")
-def _matrix_product(op: Op) -> list[Any]:
+def _matrix_product(op: Op) -> list[Tensor]:
     a, b = op.inputs
     flags = op.attr("transpose_a").b, op.attr("transpose_b").b
     if b.is_stacked or flags[0]:
@@ -296,16 +297,16 @@ def _matrix_product(op: Op) -> list[Any]:
 
 
 @_rule("BatchMatMulV2")
-def _batched_product(op: Op) -> list[Any]:
+def _batched_product(op: Op) -> list[Tensor]:
     return op.again(*op.aligned())
 
 
 @_rule("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
-def _cross_entropy(op: Op) -> list[Any]:
+def _cross_entropy(op: Op) -> list[Tensor]:
     return _as_one_batch(op, op.inputs)
 
 
-def _as_one_batch(op: Op, batches: Sequence[Value], *shared: Any) -> list[Any]:
+def _as_one_batch(op: Op, batches: Sequence[Value], *shared: Tensor) -> list[Tensor]:
     """The op on all clients' rows together, for one that treats each row by itself."""
     rows = batches[0].dynamic_shape()[0]
     joined = []
@@ -323,7 +324,7 @@ def _as_one_batch(op: Op, batches: Sequence[Value], *shared: Any) -> list[Any]:
 
 
 @_rule("GatherV2")
-def _gather(op: Op) -> list[Any]:
+def _gather(op: Op) -> list[Tensor]:
     table, indices, _ = op.inputs
     axis, batch_dims = tf.get_static_value(op.shared(2)), op.attr("batch_dims").i
     if axis is None or batch_dims < 0:
@@ -335,7 +336,7 @@ def _gather(op: Op) -> list[Any]:
     return op.again(op.stacked(0), op.stacked(1), op.axes(2), batch_dims={"i": batch_dims + 1})
 
 
-def _with_client(op: Op, index: int) -> Any:
+def _with_client(op: Op, index: int) -> Tensor:
     """Vectors of indices, each with its client's number in front. Every axis is checked apart."""
     indices = op.stacked(index)
     if op.rank(index) < 2:
@@ -346,22 +347,22 @@ def _with_client(op: Op, index: int) -> Any:
 
 
 @_rule("TensorScatterAdd TensorScatterSub TensorScatterUpdate")
-def _scatter_into(op: Op) -> list[Any]:
+def _scatter_into(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), _with_client(op, 1), op.stacked(2))
 
 
 @_rule("ScatterNd")
-def _scatter(op: Op) -> list[Any]:
+def _scatter(op: Op) -> list[Tensor]:
     return op.again(_with_client(op, 0), op.stacked(1), with_first(op.count, op.shared(2)))
 
 
 @_rule("GatherNd")
-def _gather_nd(op: Op) -> list[Any]:
+def _gather_nd(op: Op) -> list[Tensor]:
     return op.again(op.stacked(0), _with_client(op, 1))
 
 
 @_rule("UnsortedSegmentSum")
-def _segment_sum(op: Op) -> list[Any]:
+def _segment_sum(op: Op) -> list[Tensor]:
     ids, segments = tf.cast(op.stacked(1), tf.int64), tf.cast(op.shared(2), tf.int64)
     count = tf.cast(op.count, tf.int64)
     starts = tf.reshape(tf.range(count) * segments, [-1] + [1] * op.rank(1))
@@ -375,7 +376,7 @@ def _segment_sum(op: Op) -> list[Any]:
 
 
 @_rule("Bincount DenseBincount")
-def _bincount(op: Op) -> list[Any]:
+def _bincount(op: Op) -> list[Tensor]:
     is_dense = op.node.op == "DenseBincount"
     if is_dense and op.rank(0) > 1:
         raise NeedsLoopError("it uses DenseBincount on a matrix")

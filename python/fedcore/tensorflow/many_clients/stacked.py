@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from fedcore.tensorflow.graph.editing import replay
+from fedcore.tensorflow.typing import Node, Spec, Tensor
+
 MAX_TENSOR_BYTES = 16 << 10
 """Past this size a kernel's overhead no longer matters, and a loop keeps its data in cache."""
 # No tensor has this axis, so an op that is given it fails.
@@ -22,7 +25,7 @@ class NeedsLoopError(Exception):
 class Layout(NamedTuple):
     """A `Value` without its tensor."""
 
-    spec: Any
+    spec: Spec
     is_stacked: bool
     contents: Any
     is_in_turns: bool = False
@@ -32,7 +35,7 @@ class Layout(NamedTuple):
 class Value:
     """One tensor for all clients or, if it `is_stacked`, one with the clients on its first axis."""
 
-    tensor: Any
+    tensor: Tensor
     is_stacked: bool = False
     # The layouts of what an optional holds. A variable has a list, which its first value fills.
     contents: Sequence[Layout] | None = None
@@ -49,12 +52,12 @@ class Value:
         spec = tf.TensorSpec(self.tensor.shape, self.tensor.dtype)
         return Layout(spec, self.is_stacked, self.contents, self.is_in_turns)
 
-    def dynamic_shape(self, dtype: Any = tf.int32) -> Any:
+    def dynamic_shape(self, dtype: object = tf.int32) -> Tensor:
         if self.shape.is_fully_defined():
             return tf.constant(self.shape.as_list(), dtype)
         return tf.shape(self.tensor, dtype)[int(self.is_stacked) :]
 
-    def size(self, dtype: Any = tf.int32) -> Any:
+    def size(self, dtype: object = tf.int32) -> Tensor:
         known = self.shape.num_elements()
         return (
             tf.reduce_prod(self.dynamic_shape(dtype))
@@ -62,7 +65,7 @@ class Value:
             else tf.constant(known, dtype)
         )
 
-    def stacked(self, count: Any) -> Any:
+    def stacked(self, count: Tensor) -> Tensor:
         if self.is_stacked:
             return self.tensor
         if self.tensor.dtype in (tf.variant, tf.resource):
@@ -71,7 +74,7 @@ class Value:
         spread.set_shape(of_many(self.shape))
         return spread
 
-    def agreed(self) -> Any:
+    def agreed(self) -> Tensor:
         """The one value that all clients have. If they differ, the graph fails."""
         if not self.is_stacked:
             return self.tensor
@@ -86,7 +89,7 @@ def of_many(shape: Any) -> Any:
     return tf.TensorShape([None]).concatenate(shape)
 
 
-def with_first(first: Any, rest: Any) -> Any:
+def with_first(first: Any, rest: Tensor) -> Tensor:
     """A vector, or a matrix, with one more item at its start."""
     known = tf.get_static_value(rest)
     if known is not None and not tf.is_tensor(first):
@@ -98,20 +101,20 @@ def with_first(first: Any, rest: Any) -> Any:
 class Op:
     """A node, and its inputs for `count` clients."""
 
-    node: Any
+    node: Node
     inputs: Sequence[Value]
-    count: Any
+    count: Tensor
 
     def attr(self, name: str) -> Any:
         return self.node.attr[name]
 
-    def stacked(self, index: int) -> Any:
+    def stacked(self, index: int) -> Tensor:
         return self.inputs[index].stacked(self.count)
 
-    def all_stacked(self) -> list[Any]:
+    def all_stacked(self) -> list[Tensor]:
         return [value.stacked(self.count) for value in self.inputs]
 
-    def shared(self, index: int) -> Any:
+    def shared(self, index: int) -> Tensor:
         if self.inputs[index].is_stacked:
             raise NeedsLoopError(f"it uses {self.node.op} with a size or an axis from the client")
         return self.inputs[index].tensor
@@ -121,7 +124,7 @@ class Op:
             raise NeedsLoopError(f"the rank of an input of its {self.node.op} is not known")
         return rank
 
-    def axes(self, index: int, of: int = 0, extra: int = 0) -> Any:
+    def axes(self, index: int, of: int = 0, extra: int = 0) -> Tensor:
         """The axes in one input, moved past the clients' axis of the input `of`.
 
         `extra` is the number of axes that the op adds.
@@ -135,7 +138,7 @@ class Op:
         moved = tf.where(axes < 0, axes + rank, axes)
         return tf.where(moved < 0, tf.constant(_BAD_AXIS, axes.dtype), moved + 1)
 
-    def aligned(self) -> list[Any]:
+    def aligned(self) -> list[Tensor]:
         """The inputs, shaped so that they broadcast as one client's do."""
         rank = max(map(self.rank, range(len(self.inputs))))
         tensors = []
@@ -146,9 +149,5 @@ class Op:
             tensors.append(tensor)
         return tensors
 
-    def again(self, *inputs: Any, **changed: Any) -> list[Any]:
-        """The same op on other tensors, with every attribute that is not `changed`."""
-        attrs = {key: value for key, value in self.node.attr.items() if not key.startswith("_")}
-        attrs.update({key: tf.compat.v1.AttrValue(**value) for key, value in changed.items()})
-        graph = tf.compat.v1.get_default_graph()
-        return list(graph.create_op(self.node.op, list(inputs), attrs=attrs).outputs)
+    def again(self, *inputs: Tensor, **changed: Any) -> list[Tensor]:
+        return replay(self.node, inputs, **changed)

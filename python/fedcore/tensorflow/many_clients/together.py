@@ -12,13 +12,16 @@ from fedcore.runtime.values import layouts
 from fedcore.tensorflow import compile, specs
 from fedcore.tensorflow.executable import Executable
 from fedcore.tensorflow.graph import graphs, packing
+from fedcore.tensorflow.internals.running import Cancellation
 from fedcore.tensorflow.internals.tensors import array_view, eager_tensor
 from fedcore.tensorflow.many_clients import lifting
 from fedcore.tensorflow.many_clients.across_clients import ClientFunction
 from fedcore.tensorflow.many_clients.stacked import MAX_TENSOR_BYTES, NeedsLoopError, Value
 from fedcore.tensorflow.many_clients.turns import InTurns
+from fedcore.tensorflow.typing import Spec, Tensor
 from fedcore.types import SequenceType, TensorType
 from fedcore.types.arrays import Array
+from fedcore.types.core import LeafType
 
 _INDICES = tf.TensorSpec([None], tf.int64)
 
@@ -32,7 +35,7 @@ def check_size(size: float) -> None:
 
 class Together:
     @staticmethod
-    def check_types(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def check_types(inputs: Sequence[LeafType], outputs: Sequence[LeafType]) -> None:
         """The first test of what differs between clients, which needs no tracing."""
         sequences = [kind for kind in inputs if isinstance(kind, SequenceType)]
         if len(sequences) != 1:
@@ -75,14 +78,20 @@ class Together:
         return [size * rows**unknown for size, unknown in self._made]
 
     def __call__(
-        self, call: Call, inputs: Sequence[Array], shared: Sequence[Any], cancel: Any
+        self,
+        call: Call,
+        inputs: Sequence[Array],
+        shared: Sequence[Tensor],
+        cancel: Cancellation | None,
     ) -> list[Array]:
         """Each output with the clients on its first axis. A sequence's `inputs` are its parts."""
         count = eager_tensor(len(call.clients), tf.int32)
         tensors = [count, *map(specs.lent, (call.members, call.edges, *inputs)), *shared]
         return list(map(array_view, self.executable(tensors, cancel)))
 
-    def _lift(self, count: Any, members: Any, edges: Any, *arguments: Any) -> list[Any]:
+    def _lift(
+        self, count: Tensor, members: Tensor, edges: Tensor, *arguments: Tensor
+    ) -> list[Tensor]:
         remaining, values = iter(arguments), []
         for kind in self._function.inputs:
             if isinstance(kind, TensorType):
@@ -102,7 +111,7 @@ class Together:
         return [result.stacked(count) for result in results]
 
 
-def _fed_specs(kind: Any) -> list[tuple[Any, bool]]:
+def _fed_specs(kind: Any) -> list[tuple[Spec, bool]]:
     """The tensors that stand for one input, and whether each holds the clients' data."""
     kinds = [kind] if isinstance(kind, TensorType) else layouts.component_types(kind)
     return [(spec, not i) for part in kinds for i, spec in enumerate(packing.part_specs(part))]

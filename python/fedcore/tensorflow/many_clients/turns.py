@@ -11,6 +11,7 @@ from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.many_clients import lifting
 from fedcore.tensorflow.many_clients.stacked import NeedsLoopError, Op, Value, of_many, with_first
 from fedcore.tensorflow.optimise.dataset_loops import OVER_PACKED
+from fedcore.tensorflow.typing import Tensor
 
 # In the state of a loop over packed elements: TensorFlow's count of its steps, and the cursor.
 _COUNTER, _CURSOR = 0, 2
@@ -20,14 +21,14 @@ class InTurns(lifting.Lifting):
     """Unless it `mixes_groups`, every client takes every turn."""
 
     def __init__(
-        self, graph: Graph, count: Any, members: Any, edges: Any, mixes_groups: bool
+        self, graph: Graph, count: Tensor, members: Tensor, edges: Tensor, mixes_groups: bool
     ) -> None:
         super().__init__(graph, count)
         self._members, self._edges, self._mixes_groups = members, edges, mixes_groups
         # How many clients have rows in this turn, and which of those are still in their loop.
         self._turn: tuple[Any, Any] | None = None if mixes_groups else (count, None)
 
-    def outputs(self, op: Op) -> Sequence[Any]:
+    def outputs(self, op: Op) -> Sequence[Tensor | Value]:
         if op.node.op in ("StridedSlice", "GatherV2") and op.inputs[0].is_in_turns:
             return [self._element(op)]
         is_over_elements = op.node.op in inlining.LOOPS and op.node.name.endswith(OVER_PACKED)
@@ -37,7 +38,7 @@ class InTurns(lifting.Lifting):
             return self._over_turns(op)
         return super().outputs(op)
 
-    def _element(self, op: Op) -> Any:
+    def _element(self, op: Op) -> Tensor:
         """What `packing.item` reads, for each client of the turn."""
         if self._turn is None:
             raise NeedsLoopError("it reads its dataset through an iterator")
@@ -66,12 +67,12 @@ class InTurns(lifting.Lifting):
         if not all(x.contents and x.contents[0].is_stacked for x in variables):
             raise NeedsLoopError("it reads its dataset through an iterator")
 
-        def values(cursor: Any, state: Sequence[Any]) -> list[Value]:
+        def values(cursor: Tensor, state: Sequence[Tensor]) -> list[Value]:
             own = {i: Value(x, True) for i, x in zip(changing, state, strict=True)}
             own[_CURSOR] = Value(cursor)
             return [own.get(index, value) for index, value in enumerate(op.inputs)]
 
-        def step(members: Any, given: list[Value], state: Sequence[Any]) -> list[Any]:
+        def step(members: Tensor, given: list[Value], state: Sequence[Tensor]) -> list[Tensor]:
             is_everyone, count = tf.equal(tf.size(members), self.count), tf.size(members)
             whole = [_read(variable) for variable in variables]
             own = _of_members([*given, *(Value(x, True) for x in whole)], members, is_everyone)
@@ -90,7 +91,7 @@ class InTurns(lifting.Lifting):
             _write(variables, after[len(state) :])
             return after[: len(state)]
 
-        def turn(cursor: Any, *state: Any) -> list[Any]:
+        def turn(cursor: Tensor, *state: Tensor) -> list[Tensor]:
             members = self._members[self._edges[cursor] : self._edges[cursor + 1]]
             given = values(cursor, state)
             (goes_on,) = self.call(condition, given)
@@ -117,13 +118,15 @@ class InTurns(lifting.Lifting):
         return values(cursor, state)
 
     @contextlib.contextmanager
-    def _among(self, count: Any) -> Iterator[None]:
+    def _among(self, count: Tensor) -> Iterator[None]:
         whole, self.count = self.count, count
         yield
         self.count = whole
 
 
-def _either(condition: Any, usual: Sequence[Any], other: Callable[[], list[Any]]) -> list[Any]:
+def _either(
+    condition: Tensor, usual: Sequence[Tensor], other: Callable[[], list[Tensor]]
+) -> list[Tensor]:
     # A branch must give something.
     chosen = tf.cond(condition, lambda: [*usual, condition], lambda: [*other(), condition])
     for tensor, like in zip(tf.nest.flatten(chosen), usual, strict=False):
@@ -131,7 +134,7 @@ def _either(condition: Any, usual: Sequence[Any], other: Callable[[], list[Any]]
     return tf.nest.flatten(chosen)[:-1]
 
 
-def _of_members(values: Sequence[Value], members: Any, is_everyone: Any) -> list[Value]:
+def _of_members(values: Sequence[Value], members: Tensor, is_everyone: Tensor) -> list[Value]:
     if any(x.tensor.dtype == tf.variant and _has_stacked(x.contents) for x in values):
         raise NeedsLoopError("it takes an optional into its loop")
     stacked = [value.tensor for value in values if value.is_stacked]
@@ -143,13 +146,14 @@ def _has_stacked(layouts: Any) -> bool:
     return any(layout.is_stacked or _has_stacked(layout.contents) for layout in layouts or ())
 
 
-def _read(variable: Any) -> Any:
+def _read(variable: Value) -> Tensor:
+    assert variable.contents
     spec = variable.contents[0].spec
     value = tf.raw_ops.ReadVariableOp(resource=variable.tensor, dtype=spec.dtype)
     value.set_shape(spec.shape)
     return value
 
 
-def _write(variables: Sequence[Value], values: Sequence[Any]) -> None:
+def _write(variables: Sequence[Value], values: Sequence[Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         tf.raw_ops.AssignVariableOp(resource=variable.tensor, value=value)

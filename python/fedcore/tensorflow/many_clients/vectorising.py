@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,14 +13,17 @@ from fedcore.tensorflow.internals.tensors import array_view, eager_tensor
 from fedcore.tensorflow.many_clients.across_clients import ClientFunction
 from fedcore.tensorflow.many_clients.lifting import Lifting
 from fedcore.tensorflow.many_clients.stacked import MAX_TENSOR_BYTES, NeedsLoopError, Value
+from fedcore.tensorflow.typing import Spec, Tensor
 from fedcore.types import TensorType
+from fedcore.types.arrays import Array
+from fedcore.types.core import LeafType
 
 
 class Vectorised:
     """A function of small, fixed-shape tensors, lifted to a chunk of clients."""
 
     @staticmethod
-    def check_types(kinds: Sequence[Any]) -> None:
+    def check_types(kinds: Sequence[LeafType]) -> None:
         """The first test of what differs between clients, which needs no tracing."""
         if reason := compile.why_off("vectorising"):
             raise NeedsLoopError(reason)
@@ -44,12 +46,12 @@ class Vectorised:
             raise NeedsLoopError(f"TensorFlow cannot vectorise it: {error}") from error
         self._executable = Executable(lifted, prefer_sequential=True)
 
-    def __call__(self, count: int, arguments: Sequence[Any]) -> list[Any]:
+    def __call__(self, count: int, arguments: Sequence[Tensor]) -> list[Array]:
         """Each output with the clients on its first axis, from stacked inputs and shared values."""
         results = self._executable([eager_tensor(count, tf.int32), *arguments])
         return [array_view(result) for result in results]
 
-    def _lift(self, count: Any, *arguments: Any) -> list[Any]:
+    def _lift(self, count: Tensor, *arguments: Tensor) -> list[Tensor]:
         tensors = [*arguments, *map(tf.identity, self._graph.captures)]
         values = [Value(x, i < len(self._function.inputs)) for i, x in enumerate(tensors)]
         lifting = Lifting(self._graph, count)
@@ -59,7 +61,7 @@ class Vectorised:
         return [result.stacked(count) for result in results]
 
 
-def _small_size(op: str, spec: Any) -> int:
+def _small_size(op: str, spec: Spec) -> int:
     if not spec.shape.is_fully_defined():
         raise NeedsLoopError(f"the size of its {op} is not known in advance")
     size = math.prod(spec.shape) * spec.dtype.size

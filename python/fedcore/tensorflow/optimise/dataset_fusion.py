@@ -19,6 +19,7 @@ from fedcore.tensorflow.graph.inlining import control_inputs, data_inputs
 from fedcore.tensorflow.optimise import dataset_iterators
 from fedcore.tensorflow.optimise.dataset_iterators import PackedIterator
 from fedcore.tensorflow.optimise.dataset_loops import operands, read_stage, state_size, trace_loop
+from fedcore.tensorflow.typing import Definition, Node
 from fedcore.types import SequenceType
 
 _PASS_THROUGH = ("Identity", "OptionsDataset", "PrefetchDataset")
@@ -47,7 +48,7 @@ class _Pipeline:
     source: str
     # The source's type if it is packed, or the `PackedIterator` that it is the variable of.
     kind: Any
-    stages: tuple[Any, ...] = ()
+    stages: tuple[Node, ...] = ()
     waits: tuple[str, ...] = ()
 
     @property
@@ -59,7 +60,9 @@ class _Pipeline:
 class _Rewrite:
     """The rewrite of one function. New functions are added to `library`."""
 
-    def __init__(self, definition: Any, packed: Mapping[int, Any], library: Any) -> None:
+    def __init__(
+        self, definition: Definition, packed: Mapping[int, Any], library: dict[str, Definition]
+    ) -> None:
         self._definition = definition
         self._library = library
         self._body = inlining.Body(definition)
@@ -75,7 +78,7 @@ class _Rewrite:
                     placement.pin(node)
                 self._rewrite(node)
 
-    def finish(self, may_return: bool) -> Any:
+    def finish(self, may_return: bool) -> Definition:
         """The new function. Only a loop's body `may_return` a dataset: the one it was given."""
         for index, output in enumerate(self._definition.signature.output_arg):
             returned = self._pipelines.get(self._definition.ret[output.name])
@@ -90,7 +93,7 @@ class _Rewrite:
         self._library[result.signature.name] = result
         return result
 
-    def _rewrite(self, node: Any) -> None:
+    def _rewrite(self, node: Node) -> None:
         inputs = data_inputs(node)
         if node.op in inlining.LOOPS:
             packed = self._bare(inputs)
@@ -114,7 +117,7 @@ class _Rewrite:
         else:
             raise NeedsRealDatasetError(f"it applies {node.op} to a dataset")
 
-    def _start_iterator(self, node: Any, pipeline: _Pipeline, handle: str) -> None:
+    def _start_iterator(self, node: Node, pipeline: _Pipeline, handle: str) -> None:
         for stage in pipeline.stages:
             if stage.op not in dataset_iterators.STAGES or self._bare(operands(stage)):
                 raise NeedsRealDatasetError(f"it takes an iterator after {stage.op}")
@@ -147,7 +150,7 @@ class _Rewrite:
         rewrite = _Rewrite(self._library[attr.name], packed, self._library)
         attr.name = rewrite.finish(may_return).signature.name
 
-    def _extend(self, node: Any, pipeline: _Pipeline) -> None:
+    def _extend(self, node: Node, pipeline: _Pipeline) -> None:
         waits = (*pipeline.waits, *control_inputs(node))
         stages = pipeline.stages
         if node.op not in _PASS_THROUGH:
@@ -171,14 +174,20 @@ class _Rewrite:
         self._body.nodes[node.name] = inlining.make_node(node.name, "NoOp", waits)
 
 
-def _replace_by_loop(body: inlining.Body, pipeline: _Pipeline, library: Any) -> None:
+def _replace_by_loop(
+    body: inlining.Body, pipeline: _Pipeline, library: dict[str, Definition]
+) -> None:
     loop, name = trace_loop(pipeline.stages, pipeline.kind, library), pipeline.stages[-1].name
     _replace_by_call(body, name, loop, pipeline.inputs, library)
     _rename_outputs(body, name, "components", loop)
 
 
 def _replace_by_call(
-    body: inlining.Body, name: str, callee: Graph, inputs: Sequence[str], library: Any
+    body: inlining.Body,
+    name: str,
+    callee: Graph,
+    inputs: Sequence[str],
+    library: dict[str, Definition],
 ) -> None:
     callee = inlining.inline(callee)
     library.update(callee.definitions)
@@ -216,7 +225,7 @@ def iterate_in_place(graph: Graph) -> Graph:
     return dataclasses.replace(flat, main=library[name], library=library)
 
 
-def _chain_ending_in(reduce: Any, body: inlining.Body) -> _Pipeline:
+def _chain_ending_in(reduce: Node, body: inlining.Body) -> _Pipeline:
     stages = [reduce]
     while (before := body.nodes.get(inlining.producer(stages[0].input[0]))) is not None:
         if before.op not in _SERIAL_STAGES:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,6 +10,7 @@ from fedcore.tensorflow.graph import graphs, packing
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.optimise.dataset_loops import Stage
 from fedcore.tensorflow.semantics import ordering
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import SequenceType
 
 STAGES = ("MapDataset", "ParallelMapDatasetV2", "TakeDataset")
@@ -29,7 +29,7 @@ class PackedIterator:
     def trace_start(self) -> Graph:
         """A function that also takes the bundle and every stage's operands."""
 
-        def start(handle: Any, bundle: Any, *operands: Any) -> list[Any]:
+        def start(handle: Tensor, bundle: Tensor, *operands: Tensor) -> list[Tensor]:
             elements = packing.Elements(bundle, self.kind)
             count, remaining, captures = elements.stop - elements.start, iter(operands), []
             for stage in self.stages:
@@ -46,10 +46,10 @@ class PackedIterator:
     def trace_next(self, as_optional: bool) -> Graph:
         """A function that gives the next element, as an optional or else as its tensors."""
 
-        def read(handle: Any) -> list[Any]:
+        def read(handle: Tensor) -> list[Tensor]:
             position, stop, bundle, *captures = self._load(handle)
 
-            def advance() -> list[Any]:
+            def advance() -> list[Tensor]:
                 _store(handle, position + 1, stop, bundle, *captures)
                 return self._mapped(packing.Elements(bundle, self.kind).at(position), captures)
 
@@ -66,12 +66,12 @@ class PackedIterator:
 
         return ordering.traced_in_order(graphs.trace(read, [_HANDLE], "next_element"))
 
-    def _load(self, handle: Any) -> list[Any]:
+    def _load(self, handle: Tensor) -> list[Tensor]:
         captures = [spec for stage in self.stages for spec in stage.capture_specs]
         state = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.variant)
         return packing.held_tensors(state, [specs.INT64, specs.INT64, specs.VARIANT, *captures])
 
-    def _mapped(self, element: list[Any], captures: Sequence[Any]) -> list[Any]:
+    def _mapped(self, element: list[Tensor], captures: Sequence[Tensor]) -> list[Tensor]:
         remaining = iter(captures)
         for stage in self.stages:
             if stage.function:
@@ -79,6 +79,6 @@ class PackedIterator:
         return element
 
 
-def _store(handle: Any, *state: Any) -> None:
+def _store(handle: Tensor, *state: Tensor) -> None:
     value = tf.raw_ops.OptionalFromValue(components=state)
     tf.raw_ops.AssignVariableOp(resource=handle, value=value)

@@ -11,19 +11,20 @@ from fedcore.tensorflow.graph import graphs, packing
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.inlining import data_inputs
 from fedcore.tensorflow.semantics import ordering
+from fedcore.tensorflow.typing import Node, Spec, Tensor
 from fedcore.types import SequenceType
 
 OVER_PACKED = "fedcore_elements"
 """How the name of a loop over packed elements ends. Its state begins with the cursor."""
 
 
-def operands(stage: Any) -> list[str]:
+def operands(stage: Node) -> list[str]:
     """A stage's first state, then the tensors that its function closes over."""
     inputs = data_inputs(stage)[1:]
     return inputs[:-1] if stage.op == "ParallelMapDatasetV2" else inputs
 
 
-def state_size(stage: Any) -> int:
+def state_size(stage: Node) -> int:
     if stage.op == "TakeDataset":
         return 1
     return len(stage.attr["Tstate"].list.type) if "Tstate" in stage.attr else 0
@@ -35,16 +36,16 @@ class Stage:
 
     op: str
     function: Any
-    state_specs: Sequence[Any]
-    element_specs: Sequence[Any]
-    capture_specs: Sequence[Any]
+    state_specs: Sequence[Spec]
+    element_specs: Sequence[Spec]
+    capture_specs: Sequence[Spec]
 
     @property
-    def operand_specs(self) -> list[Any]:
+    def operand_specs(self) -> list[Spec]:
         return [*self.state_specs, *self.capture_specs]
 
 
-def read_stage(node: Any, library: graphs.Library) -> Stage:
+def read_stage(node: Node, library: graphs.Library) -> Stage:
     if node.op == "TakeDataset":
         return Stage(node.op, None, [specs.INT64], [], [])
     (attr,) = graphs.function_attrs(node)
@@ -60,24 +61,24 @@ def read_stage(node: Any, library: graphs.Library) -> Stage:
 class _PackedSource:
     """A `packing.bundle`. The cursor is an element's index."""
 
-    def __init__(self, variant: Any, kind: SequenceType) -> None:
+    def __init__(self, variant: Tensor, kind: SequenceType) -> None:
         self._elements = packing.Elements(variant, kind)
         self.first = self._elements.start
 
-    def has(self, cursor: Any) -> Any:
+    def has(self, cursor: Tensor) -> Tensor:
         return cursor < self._elements.stop
 
-    def read(self, cursor: Any) -> list[Any]:
+    def read(self, cursor: Tensor) -> list[Tensor]:
         return self._elements.at(cursor)
 
-    def advance(self, cursor: Any, alive: Sequence[Any]) -> Any:
+    def advance(self, cursor: Tensor, alive: Sequence[Tensor]) -> Tensor:
         return cursor + 1
 
 
 class _IteratedSource:
     """A real dataset. The cursor is an optional element."""
 
-    def __init__(self, variant: Any, element: Sequence[Any]) -> None:
+    def __init__(self, variant: Tensor, element: Sequence[Spec]) -> None:
         self._attrs = {
             "output_types": [spec.dtype for spec in element],
             "output_shapes": [spec.shape for spec in element],
@@ -86,21 +87,23 @@ class _IteratedSource:
         tf.raw_ops.MakeIterator(dataset=variant, iterator=self._iterator)
         self.first = self._next()
 
-    def _next(self) -> Any:
+    def _next(self) -> Tensor:
         return tf.raw_ops.IteratorGetNextAsOptional(iterator=self._iterator, **self._attrs)
 
-    def has(self, cursor: Any) -> Any:
+    def has(self, cursor: Tensor) -> Tensor:
         return tf.raw_ops.OptionalHasValue(optional=cursor)
 
-    def read(self, cursor: Any) -> list[Any]:
+    def read(self, cursor: Tensor) -> list[Tensor]:
         return list(tf.raw_ops.OptionalGetValue(optional=cursor, **self._attrs))
 
-    def advance(self, cursor: Any, alive: Sequence[Any]) -> Any:
+    def advance(self, cursor: Tensor, alive: Sequence[Tensor]) -> Tensor:
         # After a break, reading on would take an element from a generator for nothing.
         return tf.cond(alive[0], self._next, lambda: cursor) if alive else self._next()
 
 
-def trace_loop(chain: Sequence[Any], packed: SequenceType | None, library: graphs.Library) -> Graph:
+def trace_loop(
+    chain: Sequence[Node], packed: SequenceType | None, library: graphs.Library
+) -> Graph:
     """A function of the source and every stage's operands, giving the reduction's last state.
 
     The source is a bundle of the type `packed`, or else a real dataset.
@@ -108,7 +111,7 @@ def trace_loop(chain: Sequence[Any], packed: SequenceType | None, library: graph
     stages = [read_stage(node, library) for node in chain]
     can_stop = any(stage.op == "TakeWhileDataset" for stage in stages)
 
-    def loop(variant: Any, *given: Any) -> list[Any]:
+    def loop(variant: Tensor, *given: Tensor) -> list[Tensor]:
         source = (
             _IteratedSource(variant, stages[0].element_specs)
             if packed is None
@@ -120,14 +123,14 @@ def trace_loop(chain: Sequence[Any], packed: SequenceType | None, library: graph
             first_states.append([next(remaining) for _ in stage.state_specs])
             captures.append([next(remaining) for _ in stage.capture_specs])
 
-        def has_more(cursor: Any, alive: list[Any], states: list[Any]) -> Any:
+        def has_more(cursor: Tensor, alive: list[Tensor], states: list[list[Tensor]]) -> Tensor:
             counts = [s[0] for s, stage in zip(states, stages, strict=True) if not stage.function]
             going = source.has(cursor)
             for condition in (*alive, *(tf.not_equal(count, 0) for count in counts)):
                 going = tf.logical_and(going, condition)
             return going
 
-        def step(cursor: Any, alive: list[Any], states: list[Any]) -> Any:
+        def step(cursor: Tensor, alive: list[Tensor], states: list[list[Tensor]]) -> object:
             alive, states = _push(source.read(cursor), stages, captures, alive, states)
             return source.advance(cursor, alive), alive, states
 
@@ -141,7 +144,11 @@ def trace_loop(chain: Sequence[Any], packed: SequenceType | None, library: graph
 
 
 def _push(
-    element: list[Any], stages: Sequence[Stage], captures: Any, alive: list[Any], states: list[Any]
+    element: list[Tensor],
+    stages: Sequence[Stage],
+    captures: list[list[Tensor]],
+    alive: list[Tensor],
+    states: list[list[Tensor]],
 ) -> tuple[list[Any], list[Any]]:
     """Sends an element through the stages. Gives whether to go on, and their new states."""
     if not stages:
@@ -155,7 +162,7 @@ def _push(
     for tensor, spec in zip(new_state, stage.state_specs, strict=True):
         tensor.set_shape(spec.shape)
 
-    def onward(passed: list[Any]) -> Callable[[], Any]:
+    def onward(passed: list[Tensor]) -> Callable[[], Any]:
         return lambda: _push(passed, stages[1:], captures[1:], alive, states[1:])
 
     if stage.op in ("FilterDataset", "TakeWhileDataset"):

@@ -1,18 +1,18 @@
 """A check that a dataset ends, which costs nothing where the dataset is packed."""
 
 from collections.abc import Collection
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.tensorflow import failures
-from fedcore.tensorflow.graph import graphs, inlining
+from fedcore.tensorflow.graph import inlining
 from fedcore.tensorflow.graph.graphs import Graph
+from fedcore.tensorflow.typing import Dataset, Node, Operation
 
 _SCOPE = "fedcore_ends"
 
 
-def require_end(dataset: Any) -> Any:
+def require_end(dataset: Dataset) -> Operation:
     """An op that fails with a ValueError if the dataset is known to be endless."""
     with tf.name_scope(_SCOPE):
         ends = tf.not_equal(dataset.cardinality(), tf.data.INFINITE_CARDINALITY)
@@ -37,12 +37,11 @@ def without_checks(graph: Graph, packed: Collection[int]) -> Graph:
         # Its constants may serve other nodes too.
         if name.startswith(scopes) and node.op != "Const":
             body.nodes[name] = inlining.make_node(name, "NoOp", inlining.control_inputs(node))
-    main = body.finish(graph.main.signature.name)
-    return graphs.replace_library(graph, {**graph.library, main.signature.name: main})
+    return body.as_main_of(graph)
 
 
-def _source(node: Any, body: inlining.Body) -> str:
+def _source(node: Node, body: inlining.Body) -> str:
     name = node.input[0]
-    while (node := body.nodes.get(inlining.producer(name))) and "Dataset" in node.op and node.input:
-        name = node.input[0]
+    while (step := body.nodes.get(inlining.producer(name))) and "Dataset" in step.op and step.input:
+        name = step.input[0]
     return name

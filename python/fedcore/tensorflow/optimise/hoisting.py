@@ -4,21 +4,22 @@ Those with constant settings can be followed on the host, like the dataset's own
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from fedcore.runtime.sequences import steps
 from fedcore.runtime.sequences.column import Reading
-from fedcore.tensorflow.graph import graphs, inlining
+from fedcore.tensorflow.graph import inlining
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.inlining import data_inputs, producer
 from fedcore.tensorflow.semantics.ordering import PASSES
+from fedcore.tensorflow.typing import Definition, Node
 from fedcore.types import SequenceType
 
 # Makes a `Link` of a dataset op, given the values of its other inputs; or else None.
-LinkReader: TypeAlias = Callable[[Any, Sequence[Any], Graph], Any]
+LinkReader: TypeAlias = Callable[[Node, Sequence[Any], Graph], Any]
 
 # A loop in the graph does these itself, and a reduction filters too.
 _FUSED = (steps.Map, steps.Take, steps.Prefetch)
@@ -60,14 +61,14 @@ def hoist(
             producer(name) == node.name for n in body.nodes.values() for name in data_inputs(n)
         ):
             body.nodes[node.name] = inlining.make_node(node.name, "NoOp", node.input)
-    main = body.finish(graph.main.signature.name)
-    graph = graphs.replace_library(graph, {**graph.library, main.signature.name: main})
-    return graph, Reading(found[-1].form.flat_kind, tuple(found), is_one_pass, most)
+    return body.as_main_of(graph), Reading(
+        found[-1].form.flat_kind, tuple(found), is_one_pass, most
+    )
 
 
-def _chain(function: Any, name: str) -> list[Any]:
+def _chain(function: Definition, name: str) -> list[Node]:
     """The ops that a dataset goes through, each taking what the last gave, until two take one."""
-    chain: list[Any] = []
+    chain: list[Node] = []
     while not chain or chain[-1].op not in PASSES:
         users = [node for node in function.node_def for given in node.input if given == name]
         if len(users) != 1 or users[0].input[0] != name:
@@ -77,7 +78,7 @@ def _chain(function: Any, name: str) -> list[Any]:
     return chain
 
 
-def _constant(name: str, nodes: Any) -> Any:
+def _constant(name: str, nodes: Mapping[str, Node]) -> Any:
     """The value of a tensor that depends on no argument. Raises KeyError for any other."""
     node = nodes[producer(name)]
     if node.op == "Const":

@@ -8,12 +8,12 @@ can only forget all of that together. Unused inputs give each living function nu
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from fedcore.tensorflow.internals.running import forget_call_op, run_op
+from fedcore.tensorflow.internals.running import Cancellation, forget_call_op, run_op
 from fedcore.tensorflow.internals.tensors import eager_tensor
+from fedcore.tensorflow.typing import Definition, Tensor
 
 _OP = "StatefulPartitionedCall"
 _taken: dict[tuple[int, int], object] = {}
@@ -22,7 +22,7 @@ _taken: dict[tuple[int, int], object] = {}
 class InlineCall:
     """Made before `definition` is registered, since it may add inputs to it."""
 
-    def __init__(self, definition: Any) -> None:
+    def __init__(self, definition: Definition) -> None:
         signature = definition.signature
         given, self._outputs, mine = len(signature.input_arg), len(signature.output_arg), object()
         counts = ((inputs, self._outputs) for inputs in itertools.count(given))
@@ -37,7 +37,9 @@ class InlineCall:
             *("f", signature.name, "config", ""),
         )
 
-    def __call__(self, inputs: Sequence[Any], attrs: tuple[Any, ...], cancel: Any) -> list[Any]:
+    def __call__(
+        self, inputs: Sequence[Tensor], attrs: tuple[object, ...], cancel: Cancellation | None
+    ) -> list[Tensor]:
         given = [*inputs, *self._unused]
         return run_op(_OP, self._outputs, given, self._attrs + attrs, cancel)
 

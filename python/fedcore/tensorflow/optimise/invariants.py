@@ -1,12 +1,12 @@
 """Takes the passes over a shared table, which are the same for all clients, out of their work."""
 
 import dataclasses
-from typing import Any
 
 from fedcore.tensorflow.graph import editing, graphs
 from fedcore.tensorflow.graph.editing import Editor
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.inlining import Body, producer
+from fedcore.tensorflow.typing import Node, Spec
 
 _VIEWS = ("Identity", "Reshape", "StopGradient")
 # These cannot fail, so it does no harm to run them early.
@@ -23,7 +23,7 @@ def split(graph: Graph, shared: int) -> tuple[Graph, Graph]:
     count = len(graph.inputs)
     each = Editor(graph.main, library)
     tables = {name for name in each.arguments[shared:count] if editing.is_table(each.spec(name))}
-    found: list[Any] = []
+    found: list[Node] = []
     for node in graph.main.node_def:
         if node.op in (*_VIEWS, *_SUMMARIES) and node.input[0] in tables:
             sources = (each.nodes.get(producer(name)) for name in node.input[1:])
@@ -53,7 +53,7 @@ def _only(graph: Graph, editor: Editor, shared: int, outputs: list[str]) -> Grap
     return Graph(Body(main).finish(main.signature.name), {}, graph.inputs[shared:], specs)
 
 
-def _taking(graph: Graph, editor: Editor, specs: tuple[Any, ...]) -> Graph:
+def _taking(graph: Graph, editor: Editor, specs: tuple[Spec, ...]) -> Graph:
     """The tensors that it closed over become inputs, since the new ones come after them."""
     closed = editor.arguments[len(graph.inputs) : len(graph.inputs) + len(graph.captures)]
     inputs = (*graph.inputs, *map(editor.spec, closed), *specs)

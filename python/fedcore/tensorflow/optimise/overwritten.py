@@ -14,6 +14,7 @@ import tensorflow as tf
 from fedcore.tensorflow.graph import effects, graphs, inlining
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.inlining import data_inputs, producer
+from fedcore.tensorflow.typing import Definition, Node
 
 _ASSIGN = "AssignVariableOp"
 # Other ops might hand the variable on, to be read later under another name.
@@ -26,7 +27,7 @@ def removed(graph: Graph) -> Graph:
     return graphs.replace_library(graph, library)
 
 
-def _without_overwritten(definition: Any) -> Any:
+def _without_overwritten(definition: Definition) -> Definition:
     found = list(_overwritten(definition))
     if not found:
         return definition
@@ -37,7 +38,7 @@ def _without_overwritten(definition: Any) -> Any:
     return body.finish(definition.signature.name)
 
 
-def _overwritten(definition: Any) -> Iterator[tuple[str, str, Any]]:
+def _overwritten(definition: Definition) -> Iterator[tuple[str, str, Any]]:
     """The names of each needless assignment and of the next one, and their variable's shape."""
     nodes = definition.node_def
     variables = {f"{node.name}:resource:0": node for node in nodes if node.op == "VarHandleOp"}
@@ -68,7 +69,7 @@ def _overwritten(definition: Any) -> Iterator[tuple[str, str, Any]]:
 class _Order:
     """Which of some `marked` nodes must run before which others. `nodes` follow their inputs."""
 
-    def __init__(self, nodes: Sequence[Any], marked: Sequence[Any]) -> None:
+    def __init__(self, nodes: Sequence[Node], marked: Sequence[Node]) -> None:
         self._bits = {node.name: 1 << index for index, node in enumerate(marked)}
         self._done: dict[str, int] = {}
         for node in nodes:
@@ -77,15 +78,15 @@ class _Order:
                 done |= self._done.get(producer(name), 0)
             self._done[node.name] = done
 
-    def holds(self, earlier: Any, later: Any) -> bool:
+    def holds(self, earlier: Node, later: Node) -> bool:
         return bool(self._done[later.name] & self._bits[earlier.name])
 
 
-def _checks_shape(node: Any) -> bool:
+def _checks_shape(node: Node) -> bool:
     return "validate_shape" in node.attr and node.attr["validate_shape"].b
 
 
-def _keep_shape_check(body: inlining.Body, assignment: Any, shape: Any) -> None:
+def _keep_shape_check(body: inlining.Body, assignment: Node, shape: Any) -> None:
     """An assignment compares shapes with the value before it, which there no longer is."""
     if _checks_shape(assignment):
         name = f"{assignment.name}/of_variable_shape"
@@ -96,7 +97,7 @@ def _keep_shape_check(body: inlining.Body, assignment: Any, shape: Any) -> None:
         assignment.attr["validate_shape"].b = False
 
 
-def _drop(definition: Any, body: inlining.Body, assignments: set[str]) -> None:
+def _drop(definition: Definition, body: inlining.Body, assignments: set[str]) -> None:
     """Each node that goes leaves a NoOp, so that what ran before and after it stays in order."""
     dead = _only_for(definition, assignments)
     waits: dict[str, Mapping[str, None]] = {}
@@ -108,7 +109,7 @@ def _drop(definition: Any, body: inlining.Body, assignments: set[str]) -> None:
         body.nodes[node.name] = inlining.make_node(node.name, "NoOp", waits[node.name])
 
 
-def _only_for(definition: Any, assignments: set[str]) -> set[str]:
+def _only_for(definition: Definition, assignments: set[str]) -> set[str]:
     """The assignments, and the nodes that do nothing but compute their values."""
     dead = set(assignments)
     needed = set(map(producer, definition.ret.values()))

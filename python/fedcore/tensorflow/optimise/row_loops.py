@@ -4,19 +4,19 @@ The loop then carries the table as it was at the start, and a hash table of the 
 """
 
 import functools
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.tensorflow.graph import editing, inlining
 from fedcore.tensorflow.graph.editing import Editor
 from fedcore.tensorflow.graph.inlining import control_inputs, data_inputs, producer
+from fedcore.tensorflow.typing import Node, Spec, Tensor
 
 SCATTERS = ("TensorScatterAdd", "TensorScatterSub")
 _HANDLE = tf.TensorSpec([], tf.resource)
 
 
-def keep_changes_apart(outer: Editor, loop: Any, index: int) -> list[str] | None:
+def keep_changes_apart(outer: Editor, loop: Node, index: int) -> list[str] | None:
     """Makes the loop give back its table at `index` unchanged, if it can.
 
     The results are the distinct ids of the rows that it would have changed, and their values.
@@ -69,12 +69,12 @@ def keep_changes_apart(outer: Editor, loop: Any, index: int) -> list[str] | None
     return outer.add(functools.partial(_export, spec), [handle], [f"^{ended.name}"])
 
 
-def _row_uses(body: Editor, index: int) -> tuple[list[Any], list[Any]] | None:
+def _row_uses(body: Editor, index: int) -> tuple[list[Node], list[Node]] | None:
     """The lookups and then the scatters of a loop's step; None if it does more with the table."""
     # Each version of the table is named by the number of scatters that led to it.
     versions = {body.arguments[index]: 0}
-    reads: list[Any] = []
-    writes: list[Any] = []
+    reads: list[Node] = []
+    writes: list[Node] = []
     after_a_write: set[str] = set()
     for node in body.nodes.values():
         inputs = data_inputs(node)
@@ -99,13 +99,13 @@ def _row_uses(body: Editor, index: int) -> tuple[list[Any], list[Any]] | None:
     return (reads, writes) if writes and returned == {index: len(writes)} else None
 
 
-def _is_lookup(body: Editor, node: Any) -> bool:
+def _is_lookup(body: Editor, node: Node) -> bool:
     if node.op != "GatherV2" or ("batch_dims" in node.attr and node.attr["batch_dims"].i):
         return False
     return bool(body.constant(node.input[2]) == 0)
 
 
-def _no_changes(spec: Any) -> list[Any]:
+def _no_changes(spec: Spec) -> list[Tensor]:
     return [
         tf.raw_ops.AnonymousMutableHashTableOfTensors(
             key_dtype=tf.int64, value_dtype=spec.dtype, value_shape=spec.shape[1:]
@@ -113,7 +113,7 @@ def _no_changes(spec: Any) -> list[Any]:
     ]
 
 
-def _read(zeros: Any, changes: Any, table: Any, ids: Any) -> list[Any]:
+def _read(zeros: Spec | None, changes: Tensor, table: Tensor, ids: Tensor) -> list[Tensor]:
     """`zeros` is the table's spec if it started as zeros, and otherwise None."""
     flat = tf.cast(tf.reshape(ids, [-1]), tf.int64)
     if zeros is None:
@@ -126,7 +126,9 @@ def _read(zeros: Any, changes: Any, table: Any, ids: Any) -> list[Any]:
     return [tf.reshape(rows, tf.concat([tf.shape(ids), [first.shape[1]]], 0))]
 
 
-def _write(zeros: Any, node: Any, changes: Any, table: Any, ids: Any, steps: Any) -> list[Any]:
+def _write(
+    zeros: Spec | None, node: Node, changes: Tensor, table: Tensor, ids: Tensor, steps: Tensor
+) -> list[Tensor]:
     distinct, places = tf.unique(tf.reshape(ids, [-1]), ids.dtype)
     (rows,) = _read(zeros, changes, table, distinct)
     (rows,) = editing.replay(node, [rows, tf.reshape(places, tf.shape(ids)), steps])
@@ -136,7 +138,7 @@ def _write(zeros: Any, node: Any, changes: Any, table: Any, ids: Any, steps: Any
         return [tf.identity(table)]
 
 
-def _export(spec: Any, changes: Any) -> list[Any]:
+def _export(spec: Spec, changes: Tensor) -> list[Tensor]:
     ids, rows = tf.raw_ops.LookupTableExportV2(
         table_handle=changes, Tkeys=tf.int64, Tvalues=spec.dtype
     )

@@ -4,8 +4,6 @@ That executor may occupy a thread of the inter-op pool. A kernel that waits for 
 deadlock once every thread holds such a graph, so only graphs without those kernels may use it.
 """
 
-from typing import Any
-
 import tensorflow as tf
 
 from fedcore.tensorflow import placement
@@ -13,6 +11,7 @@ from fedcore.tensorflow.graph import effects, graphs
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.inlining import Body, control_inputs, data_inputs, producer
 from fedcore.tensorflow.internals.graphs import FunctionDef
+from fedcore.tensorflow.typing import Definition, Node
 
 _LOOP_FOR = {"If": "While", "StatelessIf": "StatelessWhile"}
 _BOOL = tf.bool.as_datatype_enum
@@ -26,7 +25,7 @@ def is_possible(graph: Graph) -> bool:
     return not any(_may_wait(node, graph) for node in graph.nodes())
 
 
-def _may_wait(node: Any, graph: Graph) -> bool:
+def _may_wait(node: Node, graph: Graph) -> bool:
     if node.op in _LOOP_FOR:
         return tf.resource.as_datatype_enum in node.attr["Tout"].list.type
     if node.op in _LOOP_FOR.values():
@@ -38,7 +37,7 @@ def _may_wait(node: Any, graph: Graph) -> bool:
 def adapt(graph: Graph) -> Graph:
     """Keeps loops as single kernels, and turns each branch, which would wait, into two loops."""
     library = {name: _returning_at_once(item) for name, item in graph.definitions.items()}
-    if any(node.op in ("Assert", "CheckNumerics") for node in graph.nodes()):
+    if any(node.op in effects.CHECKS for node in graph.nodes()):
         # In the main function, TensorFlow's optimiser drops a check that no result waits for.
         main = graph.main.signature.name
         library[main] = graphs.copy_of(graph.main, main)
@@ -55,7 +54,7 @@ def adapt(graph: Graph) -> Graph:
     return graphs.replace_library(graph, library)
 
 
-def _returning_at_once(definition: Any) -> Any:
+def _returning_at_once(definition: Definition) -> Definition:
     """A copy without the Identity ops that hold results back until the function's effects are done.
 
     This executor runs all of a function's nodes before it returns anyway.
@@ -69,13 +68,13 @@ def _returning_at_once(definition: Any) -> Any:
     return Body(copy).finish(copy.signature.name)
 
 
-def _branch_as_loops(definition: Any, node: Any) -> list[tuple[str, str, list[int]]]:
+def _branch_as_loops(definition: Definition, node: Node) -> list[tuple[str, str, list[int]]]:
     """One loop runs the first branch at most once, and another the second. Both carry the outputs.
 
     The second takes the If's name. Its state starts with the outputs, so their uses still hold.
     """
 
-    def add(suffix: str, op: str, inputs: list[str]) -> Any:
+    def add(suffix: str, op: str, inputs: list[str]) -> Node:
         return definition.node_def.add(name=f"{node.name}/{suffix}", op=op, input=inputs)
 
     (condition, *operands), waits = data_inputs(node), control_inputs(node)
@@ -117,14 +116,16 @@ def _branch_as_loops(definition: Any, node: Any) -> list[tuple[str, str, list[in
     return wrappers
 
 
-def _constant(node: Any, dtype: int, shape: list[int]) -> str:
+def _constant(node: Node, dtype: int, shape: list[int]) -> str:
     """Makes `node` an empty tensor, or a scalar zero."""
     node.attr["dtype"].type = node.attr["value"].tensor.dtype = dtype
     node.attr["value"].tensor.tensor_shape.CopyFrom(tf.TensorShape(shape).as_proto())
     return f"{node.name}:output:0"
 
 
-def _run_once(name: str, branch: Any, output_types: list[int]) -> tuple[Any, Any]:
+def _run_once(
+    name: str, branch: Definition, output_types: list[int]
+) -> tuple[Definition, Definition]:
     """The body and the condition of a loop on `(*outputs, flag, *operands)`."""
     body, condition = FunctionDef(), FunctionDef()
     body.signature.name, condition.signature.name = name, name + "_cond"

@@ -6,7 +6,7 @@ Each such tensor is also made densely, for the ops that know no better. Unread, 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -17,6 +17,7 @@ from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.inlining import control_inputs, data_inputs, producer
 from fedcore.tensorflow.internals.graphs import op_definition
 from fedcore.tensorflow.optimise import row_loops
+from fedcore.tensorflow.typing import Node, Spec, Tensor
 
 _SOURCES = ("ScatterNd", "UnsortedSegmentSum")
 _KEEPING_ZERO = ("Identity", "Cast", "Neg", "Abs", "Square")
@@ -82,11 +83,11 @@ class _Rewrite:
             if node.op in ("If", "StatelessIf") and not self._sparse.keys().isdisjoint(inputs):
                 self._branch(node, inputs)
 
-    def _output(self, node: Any) -> tuple[str, Any]:
+    def _output(self, node: Node) -> tuple[str, Spec]:
         name = next(editing.output_names(node))
         return name, self.editor.spec(name)
 
-    def _dense(self, rows: _Rows, spec: Any) -> str:
+    def _dense(self, rows: _Rows, spec: Spec) -> str:
         if rows.base is None:
             return self.editor.add(lambda *x: [_scattered(spec, *x)], rows[:2])[0]
         return self.editor.add(
@@ -94,18 +95,20 @@ class _Rewrite:
             [rows.ids, rows.rows, rows.base],
         )[0]
 
-    def _give_rows(self, node: Any, function: Callable[..., Any], inputs: Sequence[str]) -> None:
+    def _give_rows(
+        self, node: Node, function: Callable[..., Sequence[Tensor]], inputs: Sequence[str]
+    ) -> None:
         """Replaces a node by `function`, which gives the ids and the rows of its output."""
         name, spec = self._output(node)
         ids, values = self.editor.add(function, inputs, control_inputs(node))
         self._sparse[name] = rows = _Rows(ids, values)
         self.editor.replace(node, self._dense(rows, spec), values)
 
-    def _give(self, node: Any, function: Callable[..., Any], inputs: Sequence[str]) -> None:
+    def _give(self, node: Node, function: Callable[..., Tensor], inputs: Sequence[str]) -> None:
         (result,) = self.editor.add(lambda *x: [function(*x)], inputs, control_inputs(node))
         self.editor.replace(node, result, result)
 
-    def _take_over(self, name: str, rows: _Rows, spec: Any) -> None:
+    def _take_over(self, name: str, rows: _Rows, spec: Spec) -> None:
         """Has the readers of an argument, or of a loop's or branch's output, read `rows`."""
         dense = f"{graphs.unique_name('table')}:output:0"
         for node in self._nodes:
@@ -118,7 +121,7 @@ class _Rewrite:
         self.editor.declare(dense, spec)
         (self._sparse if rows.base is None else self._patched)[dense] = rows
 
-    def _source(self, node: Any, inputs: list[str]) -> None:
+    def _source(self, node: Node, inputs: list[str]) -> None:
         _, spec = self._output(node)
         if not editing.is_table(spec):
             return
@@ -127,7 +130,7 @@ class _Rewrite:
         elif self.editor.is_column(inputs[0]):
             self._give_rows(node, functools.partial(_merged, spec), inputs[:2])
 
-    def _loop(self, node: Any, inputs: list[str]) -> None:
+    def _loop(self, node: Node, inputs: list[str]) -> None:
         if len(node.attr["output_shapes"].list.shape) != len(inputs):
             return
         for index, first in enumerate(inputs):
@@ -141,7 +144,7 @@ class _Rewrite:
             name = node.input[0]
         return name
 
-    def _on_patched(self, node: Any, inputs: list[str]) -> None:
+    def _on_patched(self, node: Node, inputs: list[str]) -> None:
         position = next(i for i, name in enumerate(inputs) if name in self._patched)
         ids, values, base = rows = self._patched[inputs[position]]
         if node.op == "Identity":
@@ -151,7 +154,7 @@ class _Rewrite:
             difference = functools.partial(_difference, position == 0)
             self._give_rows(node, difference, [ids, values, base])
 
-    def _on_sparse(self, node: Any, inputs: list[str]) -> None:
+    def _on_sparse(self, node: Node, inputs: list[str]) -> None:
         editor = self.editor
         position = max(i for i, name in enumerate(inputs) if name in self._sparse)
         rows, spec = self._sparse[inputs[position]][:2], editor.spec(inputs[position])
@@ -171,7 +174,7 @@ class _Rewrite:
             scatter = tf.tensor_scatter_nd_sub if node.op == "Sub" else tf.tensor_scatter_nd_add
             self._give(node, lambda t, ids, x: scatter(t, ids[:, None], x), [*others, *rows])
 
-    def _is_running_sum(self, node: Any, before: str) -> bool:
+    def _is_running_sum(self, node: Node, before: str) -> bool:
         """Whether the node takes a carried table to the next call, and nothing else sees either."""
         if before not in self._carried:
             return False
@@ -190,7 +193,7 @@ class _Rewrite:
         )
         return _Rows(*empty)
 
-    def _branch(self, node: Any, inputs: list[str]) -> None:
+    def _branch(self, node: Node, inputs: list[str]) -> None:
         """Rows take a table's place among the operands or results, and their ids come last."""
         editor = self.editor
         attrs = list(graphs.function_attrs(node))
@@ -232,38 +235,38 @@ class _Rewrite:
                 node.op, editor.is_stateful = "If", True
 
 
-def _rows_spec(spec: Any) -> Any:
+def _rows_spec(spec: Spec) -> Spec:
     return tf.TensorSpec([None, spec.shape[1]], spec.dtype)
 
 
-def _scattered(spec: Any, ids: Any, rows: Any) -> Any:
+def _scattered(spec: Spec, ids: Tensor, rows: Tensor) -> Tensor:
     return tf.scatter_nd(ids[:, None], rows, tf.constant(spec.shape.as_list(), tf.int64))
 
 
-def _add_in_place(table: Any, ids: Any, rows: Any) -> Any:
+def _add_in_place(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     # On a CPU, `tensor_scatter_nd_add` copies its table even if nothing else reads it.
     return tf.raw_ops.InplaceAdd(x=table, i=tf.cast(ids, tf.int32), v=rows)
 
 
-def _merged(spec: Any, ids: Any, rows: Any) -> list[Any]:
+def _merged(spec: Spec, ids: Tensor, rows: Tensor) -> list[Tensor]:
     distinct, places = tf.unique(tf.cast(tf.reshape(ids, [-1]), tf.int64))
     rows = tf.reshape(rows, [-1, spec.shape[1]])
     with tf.control_dependencies([editing.require_rows(distinct, spec)]):
         return [distinct, tf.math.unsorted_segment_sum(rows, places, tf.size(distinct))]
 
 
-def _segments(spec: Any, rows: Any, ids: Any) -> list[Any]:
+def _segments(spec: Spec, rows: Tensor, ids: Tensor) -> list[Tensor]:
     ids, rows = tf.reshape(ids, [-1]), tf.reshape(rows, [-1, spec.shape[1]])
     # A segment sum leaves out negative ids.
     kept = tf.where(ids >= 0)[:, 0]
     return _merged(spec, tf.gather(ids, kept), tf.gather(rows, kept))
 
 
-def _all_rows(spec: Any) -> Any:
+def _all_rows(spec: Spec) -> Tensor:
     return tf.range(spec.shape[0], dtype=tf.int64)
 
 
-def _difference(is_increase: bool, ids: Any, rows: Any, base: Any) -> list[Any]:
+def _difference(is_increase: bool, ids: Tensor, rows: Tensor, base: Tensor) -> list[Tensor]:
     # An unchanged row differs from itself unless it is finite. `invariants` does this sum once.
     ids, rows = tf.cond(
         tf.math.is_finite(tf.reduce_sum(base)),
@@ -275,9 +278,9 @@ def _difference(is_increase: bool, ids: Any, rows: Any, base: Any) -> list[Any]:
 
 
 def _elementwise(
-    node: Any, position: int, spec: Any, ids: Any, rows: Any, *scalars: Any
-) -> list[Any]:
-    def apply(tensor: Any) -> Any:
+    node: Node, position: int, spec: Spec, ids: Tensor, rows: Tensor, *scalars: Tensor
+) -> list[Tensor]:
+    def apply(tensor: Tensor) -> Tensor:
         return editing.replay(node, [*scalars[:position], tensor, *scalars[position:]])[0]
 
     if scalars:
@@ -289,7 +292,7 @@ def _elementwise(
     return [ids, apply(rows)]
 
 
-def _reduced(node: Any, spec: Any, ids: Any, rows: Any, *axes: Any) -> Any:
+def _reduced(node: Node, spec: Spec, ids: Tensor, rows: Tensor, *axes: Tensor) -> Tensor:
     if node.op in ("Max", "Min"):
         has_zeros = tf.cast(tf.size(ids) < spec.shape[0], tf.int32)
         rows = tf.pad(rows, [[0, has_zeros], [0, 0]])

@@ -1,7 +1,6 @@
 """Turns off tf.data's tuning and rewrites, which cost milliseconds for each iterator."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -9,9 +8,10 @@ from fedcore.tensorflow import placement
 from fedcore.tensorflow.graph.inlining import control_inputs, producer
 from fedcore.tensorflow.internals.datasets import untuned_options
 from fedcore.tensorflow.semantics import ordering
+from fedcore.tensorflow.typing import Definition, Node
 
 
-def untune(definition: Any) -> None:
+def untune(definition: Definition) -> None:
     nodes = {node.name: node for node in definition.node_def}
     for node in nodes.values():
         join_shuffle_and_repeat(node, nodes)
@@ -27,7 +27,7 @@ def untune(definition: Any) -> None:
             node.input[0] = f"{options.name}:handle:0"
 
 
-def join_shuffle_and_repeat(node: Any, nodes: Mapping[str, Any]) -> None:
+def join_shuffle_and_repeat(node: Node, nodes: Mapping[str, Node]) -> None:
     """The one rewrite that shows: joined, the two count one pass fewer than they do apart."""
     shuffle = nodes.get(producer(node.input[0])) if node.op == "RepeatDataset" else None
     if shuffle is None or shuffle.op != "ShuffleDatasetV3":

@@ -5,7 +5,7 @@ function closes over it, and each op becomes a stateless one, seeded by the key 
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
@@ -14,18 +14,19 @@ from fedcore.tensorflow.graph import calls, effects, graphs, inlining
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.internals.graphs import op_definition
 from fedcore.tensorflow.semantics import streams
+from fedcore.tensorflow.typing import Definition, Node, Tensor
 
 _KEY = "fedcore_key"
 _KEY_SPEC = tf.TensorSpec([2], tf.int64)
 
 
-def _with_parameters(shape: Any, parameters: Any) -> Any:
+def _with_parameters(shape: Tensor, parameters: Tensor) -> Tensor:
     return tf.concat([shape, tf.shape(parameters, shape.dtype)], 0)
 
 
 _ops = tf.raw_ops
 # Each takes the seed, a function that gives the op's dtype attributes, and the op's inputs.
-_STATELESS: dict[str, Callable[..., Any]] = {
+_STATELESS: dict[str, Callable[..., Tensor]] = {
     "RandomUniform": lambda seed, attr, shape: _ops.StatelessRandomUniform(
         shape=shape, seed=seed, dtype=attr("dtype")
     ),
@@ -80,12 +81,12 @@ def with_key(graph: Graph) -> Graph | None:
     return graphs.replace_library(graph, rewrite.library, main)
 
 
-def _is_drawing_dataset(node: Any, drawing: Any) -> bool:
+def _is_drawing_dataset(node: Node, drawing: Collection[str]) -> bool:
     return not calls.is_control_flow(node) and any(f.name in drawing for f in calls.callees(node))
 
 
 class _Rewrite:
-    def __init__(self, graph: Graph, drawing: Any, is_drawn_once: bool = False) -> None:
+    def __init__(self, graph: Graph, drawing: Collection[str], is_drawn_once: bool = False) -> None:
         self._is_drawn_once = is_drawn_once
         self._graph = graph
         self._drawing = drawing
@@ -109,7 +110,7 @@ class _Rewrite:
         self.library[made.signature.name] = made
         return made.signature.name
 
-    def _pass_on(self, node: Any, has_key: bool) -> None:
+    def _pass_on(self, node: Node, has_key: bool) -> None:
         callees = calls.callees(node)
         if not any(callee.name in self._drawing for callee in callees):
             return
@@ -119,7 +120,7 @@ class _Rewrite:
         if has_key:
             calls.add_input(node, callees[0], _KEY, tf.int64)
 
-    def _give_key(self, function: Any, node: Any) -> None:
+    def _give_key(self, function: Definition, node: Node) -> None:
         # From the last, since a new input moves those after it.
         for index, callee in reversed(list(enumerate(calls.callees(node)))):
             if callee.name not in self._drawing:
@@ -133,7 +134,7 @@ class _Rewrite:
             attr = next(attr for attr in graphs.function_attrs(node) if attr.name == callee.name)
             attr.name = self.function(callee.name, has_key=True)
 
-    def _make_stateless(self, function: Any, node: Any) -> None:
+    def _make_stateless(self, function: Definition, node: Node) -> None:
         seeds = node.attr["seed"].i, node.attr["seed2"].i
         if node.op not in _STATELESS:
             warnings.warn(
@@ -147,7 +148,7 @@ class _Rewrite:
         def dtype(attr: str) -> Any:
             return tf.as_dtype(node.attr[attr].type)
 
-        def draw(key: Any, own: Any, *inputs: Any) -> list[Any]:
+        def draw(key: Tensor, own: Tensor, *inputs: Tensor) -> list[Tensor]:
             return [_STATELESS[node.op](tf.bitwise.bitwise_xor(key, own), dtype, *inputs)]
 
         given = [

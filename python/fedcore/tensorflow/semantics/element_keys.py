@@ -16,6 +16,7 @@ from fedcore.tensorflow.graph import effects, graphs, resources
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.internals.graphs import global_seed, living_variables
 from fedcore.tensorflow.semantics import dataset_draws, generators, streams
+from fedcore.tensorflow.typing import Concrete, Tensor, Variable
 from fedcore.types.arrays import Array
 
 GENERATOR_OPS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "RngReadAndSkip"})
@@ -27,10 +28,10 @@ class Generator(NamedTuple):
     """The variable behind one, and its position among a function's captures."""
 
     position: int
-    variable: Any
+    variable: Variable
 
 
-def generators_of(graph: Graph, concrete: Any) -> list[Generator]:
+def generators_of(graph: Graph, concrete: Concrete) -> list[Generator]:
     """Those that a traced function draws from; none if it also writes to any other variable."""
     if not any(node.op in GENERATOR_OPS for node in graph.nodes()):
         return []
@@ -58,7 +59,7 @@ def keyed(graph: Graph, drawn_from: Sequence[Generator]) -> Graph | None:
         return None
     bare = dataclasses.replace(inner, captures=())
 
-    def with_keys(*arguments: Any) -> list[Any]:
+    def with_keys(*arguments: Tensor) -> list[Tensor]:
         *element, keys = arguments
         captures = list(graph.captures)
         for row, (position, variable) in enumerate(drawn_from, start=1):
@@ -69,7 +70,7 @@ def keyed(graph: Graph, drawn_from: Sequence[Generator]) -> Graph | None:
     return graphs.trace(with_keys, [*graph.inputs, keys], "with_keys")
 
 
-def _new_state(variable: Any, key: Any) -> Any:
+def _new_state(variable: Variable, key: Tensor) -> Tensor:
     words = tf.gather(key, np.arange(variable.shape[0]) % 2)
     # Keras counts on from its seed, and passes it to ops that take 32 bits.
     words = tf.bitwise.bitwise_and(words, tf.constant(2**30 - 1, tf.int64))
@@ -96,7 +97,7 @@ def draw_words(functions: Iterable[Any]) -> dict[Any, Array]:
     }
 
 
-def _advanced(variable: Any) -> tuple[int, int]:
+def _advanced(variable: Variable) -> tuple[int, int]:
     state = variable.numpy()
     variable.assign_add(np.arange(len(state), dtype=state.dtype).clip(max=1))
     return streams.seeds_from(*state.tolist())

@@ -18,8 +18,9 @@ from fedcore.tensorflow.internals.graphs import (
 from fedcore.tensorflow.internals.keras_seeds import KERAS_SEED, keras_is_making_seeded_generator
 from fedcore.tensorflow.internals.tensors import next_tensor_id, tensor_id
 from fedcore.tensorflow.semantics import generators, streams, tables
+from fedcore.tensorflow.typing import Concrete, Spec, Tensor, Variable
 
-_Maker: TypeAlias = Callable[[], Any]
+_Maker: TypeAlias = Callable[[], Tensor]
 
 # How the names of the ops that change something other than a variable begin.
 _CHANGES = {
@@ -42,12 +43,14 @@ _LASTING_OPS = frozenset(
 )
 
 
-def trace_with_fresh_state(function: Callable[..., Any], specs: Iterable[Any], name: str) -> Any:
+def trace_with_fresh_state(
+    function: Callable[..., Any], specs: Iterable[Spec], name: str
+) -> Concrete:
     """A concrete function in which nothing that `function` creates outlives a call."""
     specs = list(specs)
     state = _State(name)
 
-    def with_local_variables(*arguments: Any) -> Any:
+    def with_local_variables(*arguments: Tensor) -> Any:
         creator = functools.partial(state.create_variable, tf.compat.v1.get_default_graph())
         fast_layers = keras_hooks.fast_recurrent_layers()
         with tf.variable_creator_scope(creator), streams.noting_own_seeds(), fast_layers:
@@ -58,12 +61,14 @@ def trace_with_fresh_state(function: Callable[..., Any], specs: Iterable[Any], n
     if makers := state.makers(concrete):
         concrete = _with_new_state(concrete, makers, specs, name)
     # TensorFlow refuses to call a function once a variable that it saw has been collected.
-    concrete.fedcore_state = state
+    vars(concrete)["fedcore_state"] = state
     return concrete
 
 
-def _with_new_state(concrete: Any, makers: dict[int, _Maker], specs: list[Any], name: str) -> Any:
-    def with_new_state(*arguments: Any) -> Any:
+def _with_new_state(
+    concrete: Concrete, makers: dict[int, _Maker], specs: list[Spec], name: str
+) -> Concrete:
+    def with_new_state(*arguments: Tensor) -> Any:
         with streams.noting_own_seeds():
             captures = [
                 makers[index]() if index in makers else capture
@@ -100,7 +105,7 @@ class _State:
         # The hoisted variables, each with the tensor that it starts from if that is in a graph.
         self._hoisted: list[tuple[Any, Any]] = []
         # The rest, so that none is collected before the trace has been asked which ones it uses.
-        self.others: list[Any] = []
+        self.others: list[Variable] = []
 
     def create_variable(self, graph: Any, create: Callable[..., Any], **options: Any) -> Any:
         value = options.get("initial_value")
@@ -124,7 +129,7 @@ class _State:
         self._hoisted.append((variable, value if tf.is_symbolic_tensor(value) else None))
         return variable
 
-    def makers(self, concrete: Any) -> dict[int, _Maker]:
+    def makers(self, concrete: Concrete) -> dict[int, _Maker]:
         """A function that makes a new one, for each of the captures that a call must not share."""
         captures = concrete.captured_inputs
         if not any(capture.dtype == tf.resource for capture in captures):
@@ -144,14 +149,19 @@ class _State:
                 makers[index] = maker
         return makers
 
-    def _table_maker(self, handle: Any, uses: Sequence[Use]) -> _Maker | None:
+    def _table_maker(self, handle: Tensor, uses: Sequence[Use]) -> _Maker | None:
         for ops, change in _CHANGES.items():
             for use in (use for use in uses if use.op.startswith(ops)):
                 raise _lasting(self._name, use.op) if self._owns(handle) else self._shared(change)
         return functools.partial(tables.new_table, uses) if tables.has_own_entries(uses) else None
 
     def _variable_maker(
-        self, handle: Any, spec: Any, uses: Sequence[Use], variable: Any, first: Any
+        self,
+        handle: Tensor,
+        spec: tuple[int, object],
+        uses: Sequence[Use],
+        variable: Variable,
+        first: Tensor | None,
     ) -> _Maker | None:
         dtype, shape = tf.as_dtype(spec[0]), tf.TensorShape(spec[1])
         is_own = self._owns(handle)
@@ -171,7 +181,7 @@ class _State:
         if not is_written and not draw:
             return None
 
-        def make() -> Any:
+        def make() -> Tensor:
             made = tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape)
             if draw or value is not None:
                 tf.raw_ops.AssignVariableOp(resource=made, value=draw() if draw else value)
@@ -179,7 +189,7 @@ class _State:
 
         return make
 
-    def _owns(self, handle: Any) -> bool:
+    def _owns(self, handle: Tensor) -> bool:
         return tensor_id(handle) >= self._start
 
     def _shared(self, change: str) -> ValueError:
@@ -189,7 +199,7 @@ class _State:
         )
 
 
-def _has_state(tensor: Any) -> bool:
+def _has_state(tensor: Tensor) -> bool:
     """Whether computing it again may give another value."""
     seen, pending = set(), [tensor.op]
     while pending:
@@ -199,6 +209,6 @@ def _has_state(tensor: Any) -> bool:
     return any(op.op_def.is_stateful for op in seen)
 
 
-def _computed_again(tensor: Any) -> Any:
+def _computed_again(tensor: Tensor) -> Tensor:
     """A copy, in the graph being traced, of the ops behind a variable's first value."""
     return copy_ops(tensor, tf.compat.v1.get_default_graph())

@@ -3,27 +3,27 @@
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.tensorflow.internals.keras_seeds import KERAS_SEED, keras_global_seed
+from fedcore.tensorflow.typing import Tensor, Variable
 
 # By the ids of their handles.
-_fixed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_fixed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
-def keep_seed(variable: Any) -> None:
+def keep_seed(variable: Variable) -> None:
     """Makes every call start this generator from its first state, and not from a random one."""
     _fixed[id(variable.handle)] = variable.handle
 
 
-def is_keras(variable: Any) -> bool:
+def is_keras(variable: Variable) -> bool:
     """Whether a TensorFlow variable is the state of one of Keras's generators."""
     return variable.name.rpartition("/")[2].startswith(KERAS_SEED)
 
 
-def first_state(variable: Any, is_made_inside: bool) -> Callable[[], Any] | None:
+def first_state(variable: Variable, is_made_inside: bool) -> Callable[[], Tensor] | None:
     """For the state of a generator that needs one, a function that draws a state for a call."""
     if is_keras(variable):
         is_unseeded = is_made_inside and id(variable.handle) not in _fixed
@@ -37,7 +37,7 @@ def first_state(variable: Any, is_made_inside: bool) -> Callable[[], Any] | None
     return None
 
 
-def _global_state(like: Any) -> Any:
+def _global_state(like: Variable) -> Variable | None:
     # Asking makes the generator, which is refused once ops have to be deterministic.
     if "StateVar" in like.name:
         with contextlib.suppress(RuntimeError):
@@ -45,5 +45,5 @@ def _global_state(like: Any) -> Any:
     return None
 
 
-def _draw(variable: Any, limit: int, seed: int | None) -> Any:
+def _draw(variable: Variable, limit: int, seed: int | None) -> Tensor:
     return tf.random.uniform(variable.shape, 0, limit, variable.dtype, seed)

@@ -7,13 +7,13 @@ shuffled dataset changes the next.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.tensorflow.graph import calls, effects, graphs
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.internals.graphs import is_stateless_op
+from fedcore.tensorflow.typing import Definition, Node
 
 PASSES = ("ReduceDataset", "MakeIterator", "DatasetToSingleElement")
 """The ops that start to read a dataset."""
@@ -28,7 +28,7 @@ def around_datasets(graph: Graph) -> Graph:
         return graph
     library = {**graph.library}
 
-    def reads(node: Any) -> bool:
+    def reads(node: Node) -> bool:
         return _reads_dataset(node) or any(f.name in reading for f in graphs.function_attrs(node))
 
     for name in reading:
@@ -51,25 +51,25 @@ def traced_in_order(graph: Graph) -> Graph:
     return graphs.replace_library(graph, library)
 
 
-def _reads_dataset(node: Any) -> bool:
+def _reads_dataset(node: Node) -> bool:
     return node.op in PASSES or node.op.startswith("IteratorGetNext")
 
 
-def _holds_resource(node: Any) -> bool:
+def _holds_resource(node: Node) -> bool:
     if "Dataset" not in node.op or node.op in PASSES:
         return False
     types = (node.attr[function.types].list.type for function in calls.callees(node))
     return any(tf.resource.as_datatype_enum in held for held in types)
 
 
-def _has_state(node: Any) -> bool:
+def _has_state(node: Node) -> bool:
     if is_stateless_op(node.op) or effects.takes_seed_attrs(node.op):
         return False
     # An op that only makes a handle or a dataset reads nothing yet.
     return node.op in PASSES or (bool(node.input) and "Dataset" not in node.op)
 
 
-def _chain(is_ordered: Callable[[Any], bool], definition: Any) -> None:
+def _chain(is_ordered: Callable[[Node], bool], definition: Definition) -> None:
     """Makes each such node of a function, as it was traced, wait for the one before."""
     last = None
     for node in filter(is_ordered, definition.node_def):

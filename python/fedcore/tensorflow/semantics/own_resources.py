@@ -1,8 +1,7 @@
 """TensorFlow finds variables and tables by name, so all calls of a graph would share them."""
 
-from typing import Any
-
 from fedcore.tensorflow.internals.running import ANONYMOUS
+from fedcore.tensorflow.typing import Definition
 
 _ANONYMOUS_TABLES = {
     "HashTableV2": "AnonymousHashTable",
@@ -12,7 +11,7 @@ _ANONYMOUS_TABLES = {
 }
 
 
-def make_anew(definition: Any) -> None:
+def make_anew(definition: Definition) -> None:
     """Makes the variables and tables that a function creates new ones in each call."""
     for node in definition.node_def:
         if node.op == "VarHandleOp":

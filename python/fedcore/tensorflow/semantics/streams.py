@@ -21,6 +21,7 @@ from fedcore.tensorflow.internals.graphs import (
     set_flag,
     watching_traced_ops,
 )
+from fedcore.tensorflow.typing import Definition, Node, Tensor
 
 # The attribute that says whether an op was given a seed of its own.
 _HAS_OWN_SEED = "_fedcore_has_own_seed"
@@ -32,9 +33,9 @@ def noting_own_seeds() -> contextlib.AbstractContextManager[None]:
     graph_seed = tf.compat.v1.get_default_graph().seed
     if graph_seed is None:
         return contextlib.nullcontext()
-    numbered: dict[Any, int] = {}
+    numbered: dict[object, int] = {}
 
-    def note(kind: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def note(kind: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if kind not in effects.SEED_INPUTS and not effects.takes_seed_attrs(kind):
             return
         op = outputs[0].op
@@ -57,7 +58,7 @@ def _constant_seed(seed: Any) -> Any:
     return tf.get_static_value(seed.op.inputs[2] if seed.op.type == "SelectV2" else seed)
 
 
-def _follows_global_seed(node: Any) -> bool:
+def _follows_global_seed(node: Node) -> bool:
     if _HAS_OWN_SEED in node.attr:
         is_seeded = node.op in effects.SEED_INPUTS or effects.is_seeded(node)
         return is_seeded and not node.attr[_HAS_OWN_SEED].b
@@ -102,7 +103,7 @@ def seeds_from(*origin: object) -> tuple[int, int]:
     return int.from_bytes(digest[:7], "little") | 1, int.from_bytes(digest[7:14], "little") | 1
 
 
-def add_draw(function: Any, name: str, seeds: Sequence[int], shape: Sequence[int]) -> str:
+def add_draw(function: Definition, name: str, seeds: Sequence[int], shape: Sequence[int]) -> str:
     """Adds an op that draws positive int64s from a seeded stream. Gives its output's name."""
     given = (("shape", shape), ("least", 1), ("most", 2**62))
     inputs = [add_constant(function, f"{name}/{part}", value) for part, value in given]
@@ -114,7 +115,7 @@ def add_draw(function: Any, name: str, seeds: Sequence[int], shape: Sequence[int
     return f"{name}:output:0"
 
 
-def add_constant(function: Any, name: str, value: int | Sequence[int]) -> str:
+def add_constant(function: Definition, name: str, value: int | Sequence[int]) -> str:
     """Adds an int64 constant. Gives its output's name."""
     constant = tf.compat.v1.NodeDef(name=name, op="Const")
     constant.attr["dtype"].type = tf.int64.as_datatype_enum

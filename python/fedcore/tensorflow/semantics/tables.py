@@ -4,13 +4,13 @@ TensorFlow hoists such a table out of the function that builds it, and fills it 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.tensorflow.graph import graphs, resources
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.graph.resources import Use
+from fedcore.tensorflow.typing import Definition, Node, Tensor
 
 _FILLS = (
     "LookupTableImportV2",
@@ -26,7 +26,7 @@ def has_own_entries(uses: Sequence[Use]) -> bool:
     return any(use.op in _FILLS and not use.is_constant for use in uses)
 
 
-def new_table(uses: Sequence[Use]) -> Any:
+def new_table(uses: Sequence[Use]) -> Tensor:
     """An empty table for these uses."""
     pairs = [
         (use.node.attr[keys].type, use.node.attr[values].type)
@@ -57,7 +57,7 @@ def made_where_filled(graph: Graph) -> Graph:
     return graphs.replace_library(graph, library)
 
 
-def _replace(function: Any, handle: str, maker: Any) -> None:
+def _replace(function: Definition, handle: str, maker: Node) -> None:
     name = f"{handle.partition(':')[0]}/own_table"
     if any(node.name == name for node in function.node_def):
         return
