@@ -6,9 +6,7 @@ BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 RUST_SOURCES := $(shell find rust -type f) Cargo.toml
-# The demos, the Ray cluster, fuzzing, killed runs and the largest nests.
-SLOW_TESTS := tests/project/test_demo.py tests/backends/ray_cluster tests/fuzz \
-	tests/simulation/test_kill.py tests/structure/test_limits.py
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-slow test-oldest lint docs oracle fuzz bench wheel
 
@@ -19,10 +17,10 @@ demo: $(VENV)/.built $(VENV)/.group-demo
 
 test: $(VENV)/.built $(VENV)/.group-test
 	cargo test --quiet -p fedcore-kernels
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal $(addprefix --ignore=,$(SLOW_TESTS))
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.built $(VENV)/.group-test
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal $(SLOW_TESTS)
+	$(PYTEST) -m slow
 
 # The tests, with each dependency at its lower bound. Those need PYTHON to be Python 3.10 to 3.12.
 # JAX's needs a later NumPy, so the tests of `fedcore.jax` are skipped.

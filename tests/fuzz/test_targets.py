@@ -6,6 +6,8 @@ import pytest
 
 from fuzz import targets
 
+pytestmark = pytest.mark.slow
+
 MUTATIONS = 300
 
 

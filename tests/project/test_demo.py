@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from shorthand import needs_jax
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 
 

@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from program.release.outputs import csv_rows, events
 from simulation import killed_training
+
+pytestmark = pytest.mark.slow
 
 
 def start(folder, *stop):

@@ -19,6 +19,8 @@ from fedcore.structure import Struct
 from structure.meddlers import Iterated
 from structure.nests import Layer, Point, chain, in_dict, in_list, in_struct, in_tuple
 
+pytestmark = pytest.mark.slow
+
 WALKS = {
     "compare": lambda nest: st.is_same_structure(nest, nest),
     "diff": lambda nest: st.diff(nest, nest, check_leaves=True),

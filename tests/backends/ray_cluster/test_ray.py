@@ -15,6 +15,8 @@ import fedcore as tff
 from backends.ray_cluster import loopback
 from fedcore.backends.ray import balancing, parcels, pools, worker
 
+pytestmark = pytest.mark.slow
+
 create = tff.backends.ray.create_ray_execution_context
 
 
