@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -21,7 +20,7 @@ class TensorFlow(Framework):
     def __init__(self, traits: Sequence[Traits]) -> None:
         self.traits = traits
 
-    def server_computation(self, function: Function, *types: Any) -> Computation:
+    def server_computation(self, function: Function, *types: object) -> Computation:
         return computation(function, *types)
 
     def user_function(self, function: Function) -> Function:

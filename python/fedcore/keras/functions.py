@@ -7,8 +7,10 @@ from typing import Any, TypeVar, cast
 import tensorflow as tf
 
 from fedcore import structure
+from fedcore.keras.typing import Graph, Nest
 from fedcore.tensorflow.internals import graphs
 from fedcore.tensorflow.internals.assumptions import assumption
+from fedcore.tensorflow.typing import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -25,12 +27,14 @@ class InlinedFunction(type(tf.function(lambda: None))):  # type: ignore[misc]
     logits from a loss.
     """
 
-    def __init__(self, python_function: Callable[..., Any], name: str = "", **options: Any) -> None:
+    def __init__(
+        self, python_function: Callable[..., Any], name: str = "", **options: object
+    ) -> None:
         _subclassed_functions.require()
         super().__init__(python_function, name or python_function.__name__, **options)
         functools.update_wrapper(self, python_function, updated=())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.python_function(*args, **kwargs)
 
 
@@ -47,7 +51,7 @@ def traceable(function: Callable[..., Any], needs_graph: bool) -> Callable[..., 
 
     @unconverted
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         return (traced if tf.executing_eagerly() else function)(*args, **kwargs)
 
     return InlinedFunction(call)
@@ -58,7 +62,7 @@ class _InlinedMethod:
         self._method = method
         functools.update_wrapper(self, method)  # type: ignore[arg-type]
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
         if instance is None:
             return self._method
         # Not under the method's name, where it would hide a subclass's method.
@@ -78,20 +82,20 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `tf.function`, for arguments and results in any container that `structure` knows."""
 
     @unconverted
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Nest) -> Nest:
         results = []
 
         @unconverted
-        def pack(leaves: list[Any]) -> Any:
+        def pack(leaves: list[Tensor]) -> Nest:
             return structure.pack_sequence_as(arguments, leaves)
 
         @unconverted
-        def unpack(result: Any) -> list[Any]:
+        def unpack(result: Nest) -> list[Tensor]:
             results.append(result)
             return structure.flatten(result)
 
         @tf.function
-        def on_leaves(leaves: list[Any]) -> list[Any]:
+        def on_leaves(leaves: list[Tensor]) -> list[Tensor]:
             return unpack(function(*pack(leaves)))
 
         leaves = on_leaves(structure.flatten(arguments))
@@ -100,7 +104,7 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def is_in_function_within(outer: Any) -> bool:
+def is_in_function_within(outer: Graph) -> bool:
     """Whether a `tf.function` is being traced inside the graph `outer`."""
     graph = tf.compat.v1.get_default_graph()
     while graph is not outer and hasattr(graph, "outer_graph"):

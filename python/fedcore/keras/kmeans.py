@@ -4,7 +4,6 @@ import collections
 import math
 import random
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +24,7 @@ from fedcore.learning.templates.processes import (
 from fedcore.learning.templates.server_work import NO_STATE, build_broadcast_process
 from fedcore.templates import MeasuredProcessOutput
 from fedcore.tensorflow import computation
+from fedcore.tensorflow.typing import Dataset, Tensor
 from fedcore.tracing.dropping import federated_without
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_value, federated_zip
@@ -75,7 +75,7 @@ def build_fed_kmeans(
     checks.instance(factory, UnweightedAggregationFactory, "sum_aggregator")
 
     @computation
-    def first_centroids() -> Any:
+    def first_centroids() -> Tensor:
         return tf.random.stateless_normal([num_clusters, *shape], tf.constant(seed, tf.int64))
 
     centroids_type = first_centroids.type_signature.result
@@ -89,18 +89,18 @@ def build_fed_kmeans(
     )
 
 
-def _integers(given: Any, argument: str, minimum: int | None = None) -> list[int]:
+def _integers(given: object, argument: str, minimum: int | None = None) -> list[int]:
     if not np.iterable(given):
         raise checks.mismatch(argument, "a tuple of integers", checks.brief(given))
     return [checks.integer(item, argument, minimum) for item in given]
 
 
-def _totals(centroids: Any, dataset: Any) -> list[Any]:
+def _totals(centroids: Tensor, dataset: Dataset) -> list[Tensor]:
     """For each centroid, the sum and the number of the points that are nearest to it."""
     clusters, size = centroids.shape[0], math.prod(centroids.shape[1:])
     flat = tf.reshape(centroids, [1, clusters, size])
 
-    def add(totals: Any, points: Any) -> Any:
+    def add(totals: tuple[Tensor, Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
         differences = tf.math.squared_difference(tf.reshape(points, [-1, 1, size]), flat)
         nearest = tf.argmin(tf.reduce_sum(differences, 2), 1)
         sums = tf.math.unsorted_segment_sum(points, nearest, clusters)
@@ -114,7 +114,7 @@ def _totals(centroids: Any, dataset: Any) -> list[Any]:
 
 def _work(centroids_type: Type, data_type: Type) -> ClientWorkProcess:
     @computation(centroids_type, data_type)
-    def assign_points(centroids: Any, dataset: Any) -> Any:
+    def assign_points(centroids: Tensor, dataset: Dataset) -> tuple[ClientResult, Tensor, object]:
         totals, is_dropped = finite.unless_finite(_totals(centroids, dataset), tf.constant(0), 1)
         vote = 1 - tf.cast(is_dropped, tf.float32)
         return ClientResult(tuple(totals), vote), tf.reduce_sum(totals[1]), is_dropped
@@ -140,7 +140,9 @@ def _finalizer(clusters: int, centroids_type: Type, update_type: Type) -> Finali
     kinds = (initialize.type_signature.result.member, centroids_type, update_type)
 
     @computation(*kinds)
-    def move(counts: Any, centroids: Any, update: Any) -> Any:
+    def move(
+        counts: Tensor, centroids: Tensor, update: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
         # In float32, a count past 2**24 would not grow with its sum.
         old, start, sums, added = (tf.cast(x, tf.float64) for x in (counts, centroids, *update))
         column = [clusters] + [1] * (centroids.shape.rank - 1)

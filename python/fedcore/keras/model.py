@@ -28,6 +28,7 @@ from fedcore.keras.models.weights import weights_of as weights_of
 from fedcore.keras.networks.model import KerasModel
 from fedcore.keras.optimizers import adapting, stepping
 from fedcore.keras.optimizers.traits import Traits, by_field, overwritten_among
+from fedcore.keras.typing import Weight
 from fedcore.learning.metrics.signatures import Finalizers
 from fedcore.learning.model import (
     AnyOptimizer,
@@ -47,7 +48,7 @@ from fedcore.types.nests import Where
 
 @dataclasses.dataclass(eq=False)
 class TensorFlowModel(TensorFlow, Model):
-    weights_type: Any
+    weights_type: Type
     data_type: SequenceType
     finalizers: Finalizers
     # Both are called while a computation is traced.
@@ -73,7 +74,7 @@ class TensorFlowModel(TensorFlow, Model):
     def first_weights(self) -> ModelWeights:
         return self.make_weights()
 
-    def computation(self, client_fn: Callable[..., Any], *types: Any) -> Computation:
+    def computation(self, client_fn: Callable[..., Any], *types: object) -> Computation:
         return computation(client_fn, *types)
 
     def client_optimizer(self, given: object, argument: str) -> ClientOptimizer:
@@ -127,7 +128,7 @@ def framework_for(trainable_type: Type | None) -> TensorFlow:
     return TensorFlow(() if trainable_type is None else by_field(trainable_type))
 
 
-def model_of(model_fn: Any, model: Any) -> TensorFlowModel:
+def model_of(model_fn: Any, model: object) -> TensorFlowModel:
     """`model` is what `model_fn` returned, or else is `model_fn` itself."""
     with tf.init_scope(), pointing_to_keras_2():
         if isinstance(model, FunctionalModel):
@@ -157,11 +158,11 @@ def model_of(model_fn: Any, model: Any) -> TensorFlowModel:
         )
 
 
-def floats_among(variables: Sequence[Any]) -> list[int]:
+def floats_among(variables: Sequence[Weight]) -> list[int]:
     return [i for i, variable in enumerate(variables) if tf.as_dtype(variable.dtype).is_floating]
 
 
-def named_statistics(variables: Sequence[Any]) -> list[int]:
+def named_statistics(variables: Sequence[Weight]) -> list[int]:
     """The places of those that are named as BatchNormalization's are, such as `moving_mean`."""
     names = (versions.path_of(variable).rpartition("/")[2] for variable in variables)
     moving = {i for i, name in enumerate(names) if name.startswith(("moving_", "renorm_"))}
@@ -190,11 +191,11 @@ def _of_functional(model: FunctionalModel) -> TensorFlowModel:
     )
 
 
-def _of_keras(model: KerasModel, model_fn: Callable[[], Any]) -> TensorFlowModel:
+def _of_keras(model: KerasModel, model_fn: Callable[[], KerasModel]) -> TensorFlowModel:
     weights = structure.map_structure(tf.convert_to_tensor, ModelWeights.from_model(model))
     seed_states = [variable.numpy() for variable in model.network.seeds]
 
-    def new_model() -> Any:
+    def new_model() -> KerasModel:
         made = model_fn()
         if made.network.model is model.network.model:
             raise ValueError(

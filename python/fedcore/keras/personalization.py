@@ -2,16 +2,18 @@
 
 import collections
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from fedcore import aggregators, checks, structure
 from fedcore.keras.models.variable import VariableModel
 from fedcore.keras.models.weights import type_of
+from fedcore.keras.typing import Nest
 from fedcore.learning.models.resolving import refuse_other_frameworks
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.tensorflow import computation
+from fedcore.tensorflow.typing import Dataset
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_broadcast, federated_map
@@ -28,7 +30,7 @@ from fedcore.types import (
 )
 
 # From a model and a client's training and test sets to a nest of metrics.
-Strategy: TypeAlias = Callable[[VariableModel, Any, Any], Any]
+Strategy: TypeAlias = Callable[[VariableModel, Dataset, Dataset], Nest]
 
 _NAME = "build_personalization_eval_computation"
 _BASELINE = "baseline_metrics"
@@ -37,7 +39,7 @@ _BASELINE = "baseline_metrics"
 def build_personalization_eval_computation(
     model_fn: Callable[[], VariableModel],
     personalize_fn_dict: Mapping[str, Callable[[], Strategy]],
-    baseline_evaluate_fn: Callable[[VariableModel, Any], Any],
+    baseline_evaluate_fn: Callable[[VariableModel, Dataset], Nest],
     max_num_clients: int = 100,
 ) -> Computation:
     """Has each client try every strategy, each on a new model with the server's weights.
@@ -77,7 +79,7 @@ def build_personalization_eval_computation(
         return model
 
     @computation(weights_type, data_type)
-    def try_strategies(weights: ModelWeights, data: Any) -> Any:
+    def try_strategies(weights: ModelWeights, data: Mapping[str, Dataset]) -> dict[str, Nest]:
         metrics = collections.OrderedDict()
         metrics[_BASELINE] = baseline_evaluate_fn(model_with(weights), data["test_data"])
         for name, make in personalize_fn_dict.items():

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from fedcore.keras import versions
+from fedcore.keras.typing import Weight
 from fedcore.tensorflow.internals.assumptions import assumption
+from fedcore.tensorflow.typing import Tensor
 
 
 class StatelessScope(keras.StatelessScope):
@@ -16,7 +17,7 @@ class StatelessScope(keras.StatelessScope):
 
     def __init__(
         self,
-        pairs: Iterable[tuple[Any, Any]] = (),
+        pairs: Iterable[tuple[Weight, object]] = (),
         *,
         version: versions.Version = versions.KERAS_3,
         **options: bool,
@@ -42,14 +43,14 @@ class StatelessScope(keras.StatelessScope):
 
 @assumption("how Keras's variables and layers consult a StatelessScope")
 def keras_scopes() -> bool:
-    asked: list[Any] = []
+    asked: list[Weight] = []
 
     class Watching(StatelessScope):
-        def get_current_value(self, variable: Any) -> Any:
+        def get_current_value(self, variable: Weight) -> Tensor | None:
             asked.append(variable)
             return super().get_current_value(variable)
 
-        def add_update(self, update: Any) -> None:
+        def add_update(self, update: tuple[Weight, Tensor]) -> None:
             super().add_update((update[0], 10 * update[1]))
 
     variable, layer = keras.Variable(1, dtype="int64"), keras.layers.Identity()
@@ -61,7 +62,7 @@ def keras_scopes() -> bool:
     return bool(asked) and (inside, losses, int(variable.value), layer.losses) == (50, 1, 1, [])
 
 
-def fitted(value: Any, variable: Any) -> Any:
+def fitted(value: object, variable: Weight) -> Tensor:
     if not tf.is_tensor(value):
         value = tf.convert_to_tensor(value, variable.dtype)
     tensor = tf.cast(tf.convert_to_tensor(value), variable.dtype)

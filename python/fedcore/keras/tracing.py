@@ -21,10 +21,14 @@ import tensorflow as tf
 from fedcore.keras.internals import callers
 from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.legacy.internals import seeds as legacy_seeds
+from fedcore.keras.typing import Graph, StatefulOptimizer, Weight
 from fedcore.tensorflow.internals import graphs, keras_seeds, patches
 from fedcore.tensorflow.internals.assumptions import Assumption, assumption
+from fedcore.tensorflow.typing import Tensor
 
-_computation_graph: contextvars.ContextVar[Any] = contextvars.ContextVar("graph", default=None)
+_computation_graph: contextvars.ContextVar[Graph | None] = contextvars.ContextVar(
+    "graph", default=None
+)
 _GENERATORS = {"keras": keras_seeds.seed_generators, "tf_keras": legacy_seeds.random_generators}
 
 
@@ -116,7 +120,9 @@ def _checking_draws() -> Iterator[None]:
             check.require()
 
 
-def _starting_from_tensors(graph: Any, create: Callable[..., Any], **options: Any) -> Any:
+def _starting_from_tensors(
+    graph: Graph, create: Callable[..., Weight], **options: object
+) -> Weight:
     """Keras makes variables eagerly, even those that start from the computation's tensors."""
     value: Any = options.get("initial_value")
     if not tf.executing_eagerly():
@@ -140,15 +146,15 @@ def _passed_through_keras(error: Exception) -> bool:
 class _Rate(float):
     """Passes Keras's check for a float, and then converts to the tensor."""
 
-    tensor: Any
+    tensor: Tensor
 
     @classmethod
-    def of(cls, tensor: Any) -> "_Rate":
+    def of(cls, tensor: Tensor) -> "_Rate":
         rate = cls(math.nan)
         rate.tensor = tensor
         return rate
 
-    def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> Any:
+    def __tf_tensor__(self, dtype: object = None, name: str | None = None) -> Tensor:
         return self.tensor if dtype is None else tf.cast(self.tensor, dtype)
 
 
@@ -158,7 +164,7 @@ def _taking_tensor_rates() -> contextlib.AbstractContextManager[None]:
 
 def _with_tensor_rates(initialize: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialize)
-    def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def wrapper(optimizer: StatefulOptimizer, *args: object, **kwargs: object) -> None:
         if args:
             args = (_as_rate(args[0]), *args[1:])
         elif "learning_rate" in kwargs:
@@ -168,7 +174,7 @@ def _with_tensor_rates(initialize: Callable[..., None]) -> Callable[..., None]:
     return tf.autograph.experimental.do_not_convert(wrapper)
 
 
-def _as_rate(given: Any) -> Any:
+def _as_rate(given: object) -> object:
     if not _is_tracing() or not isinstance(given, tf.Tensor):
         return given
     if not given.shape.is_compatible_with([]):
@@ -183,5 +189,5 @@ def tensor_rates() -> bool:
     return float(optimizer.learning_rate.numpy()) == 0.25
 
 
-def _unlifted(create: Callable[..., Any], **options: Any) -> Any:
+def _unlifted(create: Callable[..., Weight], **options: object) -> Weight:
     return create(**{**options, "experimental_enable_variable_lifting": False})

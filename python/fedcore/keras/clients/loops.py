@@ -5,21 +5,24 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from fedcore import arrays
 from fedcore.keras.clients.client_models import ClientModel, fold
 from fedcore.keras.clients.loss_scales import TentativeScale
 from fedcore.keras.optimizers import stepping
 from fedcore.keras.optimizers.traits import Traits, overwritten_among
-from fedcore.learning.model import Batches, ClientOptimizer, Hparams, Tensor
+from fedcore.keras.typing import Gradient, Nest
+from fedcore.learning.model import Batches, ClientOptimizer, Hparams
+from fedcore.tensorflow.typing import Tensor
 
 
 class Progress(NamedTuple):
     """What a pass over a client's data ends with, besides the weights."""
 
     # The `ClientModel`'s.
-    state: Any
+    state: Nest
     examples: Tensor
     # Empty unless there is a correction, since each tensor in a loop's state costs time.
-    batches: Tensor = ()
+    batches: Any = ()
 
 
 def _no_examples() -> Tensor:
@@ -35,7 +38,7 @@ def descend(
     hparams: Hparams,
     scales_loss: bool,
     proximal_strength: float = 0.0,
-    correction: Sequence[Tensor] | None = None,
+    correction: Sequence[arrays.Tensor] | None = None,
 ) -> tuple[Sequence[Tensor], Progress]:
     """The weights after a step for each batch, as `Model.train` takes them."""
     has_terms = proximal_strength or correction is not None
@@ -44,13 +47,14 @@ def descend(
         optimizer, hparams, traits, tuple(start), scales_loss, scale_gradients
     )
 
-    def step(carried: Any, batch: Any) -> Any:
+    def step(carried: Nest, batch: Nest) -> Nest:
         weights, slots, (state, examples, batches) = carried
         scale = stepper.loss_scale(slots)
         stepped = client_model.step(weights, state, batch, training=True, loss_scale=scale)
-        gradients, weights = list(stepped.gradients), tuple(stepped.trainable)
+        gradients: list[arrays.Tensor | None] = list(stepped.gradients)
+        weights = tuple(stepped.trainable)
 
-        def add(index: int, term: Tensor) -> None:
+        def add(index: int, term: arrays.Tensor) -> None:
             term = term if scale is None else term * tf.cast(scale, term.dtype)
             own = gradients[index]
             gradients[index] = term if own is None else term + tf.convert_to_tensor(own)
@@ -76,7 +80,7 @@ def mean_gradient(
     traits: Sequence[Traits],
     dataset: Batches,
     loss_scale: float | None,
-) -> tuple[list[Tensor], Progress]:
+) -> tuple[list[arrays.Tensor], Progress]:
     """The gradient over all examples, which is zero if there are none.
 
     For a weight that its gradient overwrites, it is the decrease instead, as in training.
@@ -84,7 +88,7 @@ def mean_gradient(
     overwritten = overwritten_among(traits)
     scale = None if loss_scale is None else TentativeScale(loss_scale, overwritten)
 
-    def step(carried: Any, batch: Any) -> Any:
+    def step(carried: Nest, batch: Nest) -> Nest:
         totals, state, examples = carried
         stepped = client_model.step(weights, state, batch, training=True, loss_scale=scale)
         gradients = [
@@ -104,7 +108,7 @@ def mean_gradient(
     return gradient, Progress(state, examples)
 
 
-def _plus(total: Any, count: Any, gradient: Any) -> Any:
+def _plus(total: Tensor, count: Tensor, gradient: Gradient) -> Tensor:
     if gradient is None:
         return total
     count = tf.cast(count, gradient.dtype)
@@ -115,7 +119,7 @@ def _plus(total: Any, count: Any, gradient: Any) -> Any:
 
 
 def evaluate(client_model: ClientModel, weights: Sequence[Tensor], dataset: Batches) -> Progress:
-    def step(carried: Any, batch: Any) -> Any:
+    def step(carried: Nest, batch: Nest) -> Nest:
         stepped = client_model.step(weights, carried[0], batch, training=False)
         return stepped.state, carried[1] + stepped.rows
 

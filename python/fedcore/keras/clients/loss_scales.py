@@ -1,13 +1,15 @@
 """Gradients of a scaled loss, which keeps small float16 gradients from becoming 0."""
 
 import dataclasses
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from fedcore.keras.functions import unconverted
+from fedcore.keras.typing import Gradient, Tape
 from fedcore.learning import finite
+from fedcore.tensorflow.typing import Spec, Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,13 +21,18 @@ class TentativeScale:
     exempt: Collection[int]
 
 
+LossScale: TypeAlias = Tensor | TentativeScale | None
+
+
 @unconverted
-def tape_for(loss_scale: Any, watch_accessed_variables: bool) -> Any:
+def tape_for(loss_scale: LossScale, watch_accessed_variables: bool) -> Tape:
     return tf.GradientTape(isinstance(loss_scale, TentativeScale), watch_accessed_variables)
 
 
 @unconverted
-def differentiate(gradients_at: Callable[[Any], list[Any]], loss_scale: Any) -> list[Any]:
+def differentiate(
+    gradients_at: Callable[[Tensor | None], list[Gradient]], loss_scale: LossScale
+) -> list[Gradient]:
     """`gradients_at(scale)` gives those of the loss times a scalar, or of the loss for None."""
     if not isinstance(loss_scale, TentativeScale):
         return gradients_at(loss_scale)
@@ -42,8 +49,10 @@ def differentiate(gradients_at: Callable[[Any], list[Any]], loss_scale: Any) -> 
 
 
 @unconverted
-def gradients_of(tape: Any, loss: Any, sources: list[Any], loss_scale: Any) -> list[Any]:
-    def gradients_at(scale: Any) -> list[Any]:
+def gradients_of(
+    tape: Tape, loss: Tensor, sources: Sequence[Spec], loss_scale: LossScale
+) -> list[Gradient]:
+    def gradients_at(scale: Tensor | None) -> list[Gradient]:
         upstream = None if scale is None else tf.ones_like(loss) * tf.cast(scale, loss.dtype)
         return tape.gradient(loss, sources, upstream)
 

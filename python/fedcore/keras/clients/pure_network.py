@@ -3,36 +3,40 @@
 import collections
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from fedcore.keras import versions
 from fedcore.keras.clients import loss_scales
 from fedcore.keras.clients.client_models import ClientModel, StepResult
+from fedcore.keras.clients.loss_scales import LossScale
 from fedcore.keras.metrics import keras_metrics
 from fedcore.keras.models.variable import split_batch
 from fedcore.keras.networks import objectives, seeds, shortcuts
 from fedcore.keras.networks.model import KerasModel
+from fedcore.keras.typing import Gradient, Key, Nest, Weight
 from fedcore.learning.models.weights import ModelWeights
+from fedcore.tensorflow.typing import Tensor
+from fedcore.types.arrays import Array
 
 
 class _State(NamedTuple):
-    non_trainable: list[Any]
+    non_trainable: list[Tensor]
     # Empty unless the model draws random numbers.
-    key: Any
-    metrics: list[list[Any]]
-    loss_total: Any
-    batches: Any
+    key: Key
+    metrics: list[list[Tensor]]
+    loss_total: Tensor
+    batches: Tensor
 
 
 class KerasClientModel(ClientModel):
     def __init__(
-        self, model: KerasModel, seed_states: Sequence[Any], weights: ModelWeights
+        self, model: KerasModel, seed_states: Sequence[Tensor | Array], weights: ModelWeights
     ) -> None:
         self._model = model
         self._seed_states = seed_states
-        self._scale: Any = 1.0
+        self._scale: Tensor | float = 1.0
         self.first_state = _State(
             list(weights.non_trainable),
             seeds.key_of(weights.trainable) if model.network.is_random else (),
@@ -41,7 +45,7 @@ class KerasClientModel(ClientModel):
             tf.constant(0, tf.int64),
         )
 
-    def scale_gradients(self, factor: Any) -> bool:
+    def scale_gradients(self, factor: Tensor | float) -> bool:
         is_single = all(weight.dtype == "float32" for weight in self._model.network.trainable)
         if is_single and self._model.has_linear_gradients:
             self._scale = tf.cast(factor, tf.float32)
@@ -50,11 +54,11 @@ class KerasClientModel(ClientModel):
 
     def step(
         self,
-        trainable: Sequence[Any],
-        state: Any,
-        batch: Any,
+        trainable: Sequence[Tensor],
+        state: _State,
+        batch: Nest,
         training: bool,
-        loss_scale: Any = None,
+        loss_scale: LossScale = None,
     ) -> StepResult:
         model = self._model
         key = seeds.key_of((state.key, batch)) if model.network.is_random else ()
@@ -85,7 +89,7 @@ class KerasClientModel(ClientModel):
             )
             loss_total = tf.reduce_sum(losses)
 
-        def gradients_at(scale: Any) -> list[Any]:
+        def gradients_at(scale: Tensor | None) -> list[Gradient]:
             scale = tf.convert_to_tensor(self._scale if scale is None else scale)
             slope = tf.cast(scale, target.dtype) if logits is None else slopes * (scale / count)
             upstream = [slope, *(scale for _ in penalties)]
@@ -107,10 +111,10 @@ class KerasClientModel(ClientModel):
         totals = (state.loss_total + loss_total, state.batches + 1)
         return StepResult(gradients, _State(non_trainable, key, metrics, *totals), rows, trainable)
 
-    def non_trainable(self, state: Any) -> Sequence[Any]:
+    def non_trainable(self, state: _State) -> Sequence[Tensor]:
         return state.non_trainable
 
-    def report(self, state: Any, examples: Any) -> Any:
+    def report(self, state: _State, examples: Tensor) -> dict[str, list[Tensor]]:
         metrics = collections.OrderedDict(zip(self._model.own_metrics, state.metrics, strict=True))
         metrics["loss"] = [state.loss_total, tf.cast(examples, tf.float32)]
         metrics.setdefault("num_examples", [examples])
@@ -118,7 +122,7 @@ class KerasClientModel(ClientModel):
         return metrics
 
 
-def _check_gradients(weights: Sequence[Any], gradients: Sequence[Any]) -> None:
+def _check_gradients(weights: Sequence[Weight], gradients: Sequence[Gradient]) -> None:
     """As Keras's optimizers do, refuses a model that cannot learn, and warns of a part."""
     unreached = [
         versions.path_of(w)

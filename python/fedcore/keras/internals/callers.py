@@ -4,7 +4,6 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 from fedcore.tensorflow.internals import graphs
 
@@ -21,7 +20,7 @@ def watching_keras(
     if not graphs.op_callbacks.holds():
         return contextlib.nullcontext()
 
-    def watch(op: str, *_: Any) -> None:
+    def watch(op: str, *_: object) -> None:
         if wants(op) and (modules := set(_keras_modules(sys._getframe()))):
             note(op, modules)
 

@@ -2,11 +2,10 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
+from fedcore.keras.typing import Constraint, Loss, LossFunction, Model, Nest, PlainVariable
 from fedcore.tensorflow.internals import patches
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
 
@@ -14,7 +13,7 @@ _compiling = PrivateModule("keras.src.trainers.compile_utils")
 _state = PrivateModule("keras.src.backend.common.global_state")
 
 
-def resolve_loss(identifier: Any, labels: Any, predictions: Any) -> Any:
+def resolve_loss(identifier: object, labels: Nest, predictions: Nest) -> Loss:
     """The `keras.Loss` that `compile` makes of a name or a function, for this output."""
     resolved_losses.require()
     return _compiling.get_loss(identifier, labels, predictions)
@@ -27,7 +26,7 @@ def resolved_losses() -> bool:
 
 
 def compiled_with(
-    model: Any, given: Any, compute: Callable[..., Any] | None
+    model: Model, given: object, compute: LossFunction | None
 ) -> contextlib.AbstractContextManager[None]:
     lent_losses.require()
     return patches.attributes_replaced(model, loss=given, _compile_loss=compute)
@@ -40,7 +39,7 @@ def lent_losses() -> bool:
         return model.loss == "given" and float(model.compute_loss(None, 5.0, 2.0, 4.0)) == 12
 
 
-def is_compiled(model: Any) -> bool:
+def is_compiled(model: Model) -> bool:
     return bool(vars(model).get("compiled"))
 
 
@@ -59,7 +58,7 @@ def counted_names() -> bool:
     return kind().name == f"fedcore_probe_{count}"
 
 
-def set_constraint(variable: Any, constraint: Any) -> None:
+def set_constraint(variable: PlainVariable, constraint: Constraint | None) -> None:
     """Gives a `tf.Variable` the constraint that only its constructor takes."""
     if variable.constraint is not constraint:
         settable_constraints.require()

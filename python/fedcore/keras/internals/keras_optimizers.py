@@ -4,10 +4,11 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from fedcore.keras.typing import StatefulOptimizer, Weight
 from fedcore.tensorflow.internals.assumptions import assumption
 
 
-def optimizer_map(multi_optimizer: Any) -> Callable[[Any], Any]:
+def optimizer_map(multi_optimizer: Any) -> Callable[[Weight | None], StatefulOptimizer]:
     """A `MultiOptimizer`'s function from a variable to its optimizer."""
     optimizer_maps.require()
     return multi_optimizer._optimizer_map
@@ -20,7 +21,7 @@ def optimizer_maps() -> bool:
     return optimizer_map(optimizers.MultiOptimizer(lambda _: inner))(None) is inner
 
 
-def weight_decay_exclusions(optimizer: Any) -> tuple[list[str], bool]:
+def weight_decay_exclusions(optimizer: StatefulOptimizer) -> tuple[list[str], bool]:
     if getattr(optimizer, "weight_decay", None) is not None:
         decay_exclusions.require()
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)

@@ -12,6 +12,7 @@ from fedcore.keras.recurrent import layers as recurrent
 from fedcore.tensorflow import placement
 from fedcore.tensorflow.internals import patches
 from fedcore.tensorflow.internals.assumptions import assumption
+from fedcore.tensorflow.typing import Tensor
 
 _TENSORS = ("inputs", "init_h", "kernel", "recurrent_kernel", "bias", "mask")
 _ARGUMENTS = {*_TENSORS, "time_major", "sequence_lengths", *recurrent.Order._fields}
@@ -22,7 +23,7 @@ def substitute(module: str, is_tracing: Callable[[], bool]) -> None:
 
     def with_fast_form(own: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(own)
-        def loop(*args: Any, **call: Any) -> Any:
+        def loop(*args: object, **call: Any) -> object:
             is_fast = is_tracing() and not args and covers(own, call)
             return time_loop(call) if is_fast else own(*args, **call)
 
@@ -75,7 +76,7 @@ def _order(call: Mapping[str, Any]) -> recurrent.Order:
     return recurrent.Order(*(call[name] for name in recurrent.Order._fields))
 
 
-def time_loop(call: Mapping[str, Any]) -> tuple[Any, ...]:
+def time_loop(call: Mapping[str, Any]) -> tuple[Tensor, ...]:
     """The last output, all outputs, each last state, and Keras 2's code for the CPU."""
     cell: cells.Cell
     bias, weights, states = call["bias"], [call["recurrent_kernel"]], [call["init_h"]]

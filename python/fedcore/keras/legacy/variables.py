@@ -8,13 +8,15 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.keras.stateless import StatelessScope, fitted
+from fedcore.keras.typing import PlainVariable
+from fedcore.learning.frameworks import Function
 from fedcore.tensorflow.internals import graphs, patches
 from fedcore.tensorflow.internals.assumptions import assumption
+from fedcore.tensorflow.typing import Tensor
 
 
 class _Thread(threading.local):
@@ -46,10 +48,10 @@ def _scope() -> StatelessScope | None:
     return None if _thread.scope is None or tf.executing_eagerly() else _thread.scope
 
 
-def _reading(read: Callable[..., Any]) -> Callable[[Any], Any]:
-    def wrap(own: Callable[..., Any]) -> Callable[..., Any]:
+def _reading(read: Callable[..., Tensor]) -> Callable[[Function], Function]:
+    def wrap(own: Function) -> Function:
         @functools.wraps(own)
-        def method(variable: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(variable: PlainVariable, *args: object, **kwargs: object) -> object:
             scope = _scope()
             value = None if scope is None else scope.get_current_value(variable)
             return own(variable, *args, **kwargs) if value is None else read(value, *args, **kwargs)
@@ -59,10 +61,12 @@ def _reading(read: Callable[..., Any]) -> Callable[[Any], Any]:
     return wrap
 
 
-def _assigning(combine: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
-    def wrap(own: Callable[..., Any]) -> Callable[..., Any]:
+def _assigning(
+    combine: Callable[[PlainVariable, Tensor], Tensor],
+) -> Callable[[Function], Function]:
+    def wrap(own: Function) -> Function:
         @functools.wraps(own)
-        def method(variable: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(variable: PlainVariable, *args: object, **kwargs: object) -> object:
             if (scope := _scope()) is None:
                 return own(variable, *args, **kwargs)
             given = args[0] if args else kwargs.get("value", kwargs.get("delta"))
@@ -95,7 +99,7 @@ def wrapped_variables() -> bool:
         owner = next(kind for kind in type(variable).__mro__ if name in vars(kind))
         patches.wrap_once(owner, name, wrap)
 
-    def use() -> Any:
+    def use() -> Tensor:
         scope = StatelessScope([(variable, [1])], initialize_variables=False)
         with consulting(scope), scope:
             variable.assign(variable * 5)

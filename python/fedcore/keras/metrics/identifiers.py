@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 from fedcore import checks
 from fedcore.keras import versions
+from fedcore.keras.typing import Metric
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types.nests import Where
 
 _BY_SHAPE = {
@@ -16,7 +18,7 @@ _BY_SHAPE = {
 }
 
 
-def resolved(given: Any, where: Where) -> Any:
+def resolved(given: object, where: Where) -> object:
     """The metric that `given` names, computes or makes. Anything else is left as it is."""
     metrics = versions.chosen().metrics
     if isinstance(given, str):
@@ -32,19 +34,19 @@ def resolved(given: Any, where: Where) -> Any:
     return given()
 
 
-def is_chosen_by_shape(metric: Any) -> bool:
+def is_chosen_by_shape(metric: object) -> bool:
     """Whether it takes classes or one-hot labels, whichever it is given, as "accuracy" does."""
     return getattr(getattr(metric, "fn", None), "__module__", None) == __name__
 
 
-def _mean_of(metrics: Any, function: Any, name: str) -> Any:
+def _mean_of(metrics: ModuleType, function: object, name: str) -> Metric:
     metric = metrics.MeanMetricWrapper(function, name=name)
     # Keras's losses show their function so, and its metrics do not.
     vars(metric)["fn"] = function
     return metric
 
 
-def _named(metrics: Any, name: str, where: Where) -> Any:
+def _named(metrics: ModuleType, name: str, where: Where) -> object:
     if name.lower() in _BY_SHAPE:
         return _chosen_by_shape(metrics, _BY_SHAPE[name.lower()])
     try:
@@ -56,8 +58,8 @@ def _named(metrics: Any, name: str, where: Where) -> Any:
     return found() if inspect.isclass(found) else found
 
 
-def _chosen_by_shape(metrics: Any, measure: str) -> Callable[[Any, Any], Any]:
-    def compare(labels: Any, predictions: Any) -> Any:
+def _chosen_by_shape(metrics: ModuleType, measure: str) -> Callable[[Tensor, Tensor], Tensor]:
+    def compare(labels: Tensor, predictions: Tensor) -> Tensor:
         kind = "categorical"
         if predictions.shape[-1] == 1:
             kind = "binary"
@@ -68,7 +70,7 @@ def _chosen_by_shape(metrics: Any, measure: str) -> Callable[[Any, Any], Any]:
     return compare
 
 
-def _needs_two_arguments(function: Callable[..., Any]) -> bool:
+def _needs_two_arguments(function: Callable[..., object]) -> bool:
     if inspect.isclass(function):
         return False
     parameters = inspect.signature(function).parameters.values()

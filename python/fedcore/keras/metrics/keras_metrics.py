@@ -15,9 +15,13 @@ from fedcore.keras import tracing, versions
 from fedcore.keras.functions import is_in_function_within, traceable, unconverted
 from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.metrics import identifiers, targets
+from fedcore.keras.models.variable import BatchOutput
 from fedcore.keras.stateless import StatelessScope
+from fedcore.keras.typing import Finalizer, Metric, MetricsFns, Nest, PlainVariable, Weight
 from fedcore.keras.versions import is_metric
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import containers, nests
+from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
 
 _Sum: Any = versions.chosen().metrics.Sum
@@ -25,7 +29,7 @@ IMPURITY = "uses its variables inside a tf.function, or changes them in a loop o
 
 
 @unconverted
-def rows_of(batch: Any) -> Any:
+def rows_of(batch: Nest) -> Tensor:
     """The number of examples in a nest of batched tensors, as an int64 tensor."""
     first = next(leaf for leaf in structure.flatten(batch) if leaf is not None)
     if isinstance(first, tf.RaggedTensor):
@@ -36,24 +40,24 @@ def rows_of(batch: Any) -> Any:
 class NumExamplesCounter(_Sum):
     """Counts examples, by the first dimension of the labels."""
 
-    def __init__(self, name: str = "num_examples", dtype: Any = "int64") -> None:
+    def __init__(self, name: str = "num_examples", dtype: object = "int64") -> None:
         super().__init__(name, tf.as_dtype(dtype).name)
 
-    def update_state(self, y_true: Any, y_pred: Any = None, sample_weight: Any = None) -> None:
+    def update_state(self, y_true: Nest, y_pred: Nest = None, sample_weight: Nest = None) -> None:
         super().update_state(rows_of(y_true))
 
 
 class NumBatchesCounter(_Sum):
     """Counts batches."""
 
-    def __init__(self, name: str = "num_batches", dtype: Any = "int64") -> None:
+    def __init__(self, name: str = "num_batches", dtype: object = "int64") -> None:
         super().__init__(name, tf.as_dtype(dtype).name)
 
-    def update_state(self, y_true: Any, y_pred: Any = None, sample_weight: Any = None) -> None:
+    def update_state(self, y_true: Nest, y_pred: Nest = None, sample_weight: Nest = None) -> None:
         super().update_state(1)
 
 
-def as_metric(given: Any, where: Where) -> Any:
+def as_metric(given: object, where: Where) -> Metric:
     """The Keras metric that `given` is, names, computes or makes."""
     metric = identifiers.resolved(given, where)
     if not is_metric(metric):
@@ -64,7 +68,7 @@ def as_metric(given: Any, where: Where) -> Any:
     return metric
 
 
-def listed(given: Sequence[Any] | None, argument: str) -> list[Any]:
+def listed(given: Sequence[object] | None, argument: str) -> list[Metric]:
     """Metrics, from a list of them or of functions that make them."""
     if not isinstance(given, list | tuple | None):
         raise Where(argument).mismatch("a list", repr(given))
@@ -72,8 +76,8 @@ def listed(given: Sequence[Any] | None, argument: str) -> list[Any]:
 
 
 def by_name(
-    given: Sequence[Any] | None, argument: str, weighted: Sequence[Any] = ()
-) -> dict[str, Any]:
+    given: Sequence[object] | None, argument: str, weighted: Sequence[Metric] = ()
+) -> dict[str, Metric]:
     """As in Keras, a weighted metric whose name is taken gets the prefix `weighted_`."""
     plain = listed(given, argument)
     metrics = [*plain, *weighted]
@@ -86,12 +90,12 @@ def by_name(
     return dict(zip(names, metrics, strict=True))
 
 
-def variables_of(metrics: Mapping[str, Any]) -> list[Any]:
+def variables_of(metrics: Mapping[str, Metric]) -> list[PlainVariable]:
     return [versions.value_of(v) for metric in metrics.values() for v in metric.variables]
 
 
 @unconverted
-def values_of(metrics: Mapping[str, Any]) -> Any:
+def values_of(metrics: Mapping[str, Metric]) -> collections.OrderedDict[str, list[Tensor]]:
     """The unfinalized metrics."""
     return collections.OrderedDict(
         (name, [tf.convert_to_tensor(variable) for variable in metric.variables])
@@ -99,13 +103,13 @@ def values_of(metrics: Mapping[str, Any]) -> Any:
     )
 
 
-def finalizers_of(metrics: Mapping[str, Any]) -> Any:
+def finalizers_of(metrics: Mapping[str, Metric]) -> collections.OrderedDict[str, Finalizer]:
     return collections.OrderedDict(
         (name, create_keras_metric_finalizer(metric)) for name, metric in metrics.items()
     )
 
 
-def check_compares(metric: Any, where: Where) -> None:
+def check_compares(metric: Metric, where: Where) -> None:
     """Refuses the likes of `Mean` and `Sum`, which would take the predictions for weights."""
     update = versions.of(metric).update_method(metric)
     if list(inspect.signature(update).parameters)[1:2] == ["sample_weight"]:
@@ -116,7 +120,7 @@ def check_compares(metric: Any, where: Where) -> None:
         )
 
 
-def stable_names(metrics: Sequence[Any]) -> list[str]:
+def stable_names(metrics: Sequence[Metric]) -> list[str]:
     """The metrics' names, as if they were the first of their classes in this process.
 
     Keras numbers unnamed metrics across the process, so that the same `model_fn` would report
@@ -140,19 +144,19 @@ def stable_names(metrics: Sequence[Any]) -> list[str]:
 class _Scope(StatelessScope):
     """Stands in for a metric's variables during an update, or says that it cannot."""
 
-    def __init__(self, metric: Any, values: Sequence[Any] | None = None) -> None:
+    def __init__(self, metric: Metric, values: Sequence[Tensor | Array] | None = None) -> None:
         mapping = [] if values is None else list(zip(metric.variables, values, strict=True))
         super().__init__(mapping, version=versions.of(metric), initialize_variables=False)
         self._name = metric.name
         self._graph = tf.compat.v1.get_default_graph()
         self.is_impure = False
 
-    def get_current_value(self, variable: Any) -> Any:
+    def get_current_value(self, variable: Weight) -> Tensor | None:
         if is_in_function_within(self._graph):
             self._refuse()
         return super().get_current_value(variable)
 
-    def add_update(self, update: Any) -> None:
+    def add_update(self, update: tuple[Weight, Tensor]) -> None:
         if tf.compat.v1.get_default_graph() is not self._graph:
             self._refuse()
         # The value may be another variable, which stands for its tensor only in this scope.
@@ -163,20 +167,20 @@ class _Scope(StatelessScope):
         raise ValueError(f"The metric {self._name} {IMPURITY}. Use it with from_keras_model.")
 
 
-def weighting(sample_weight: Any) -> dict[str, Any]:
+def weighting(sample_weight: Nest) -> dict[str, Nest]:
     """The keyword for a loss or a metric, which need not take it if the batches have none."""
     return {} if sample_weight is None else {"sample_weight": sample_weight}
 
 
 @unconverted
-def feed(metric: Any, labels: Any, predictions: Any, sample_weight: Any = None) -> None:
+def feed(metric: Metric, labels: Nest, predictions: Nest, sample_weight: Nest = None) -> None:
     """Updates a metric with a batch, as `fit` does."""
     labels, sample_weight = targets.fitted(metric, labels, predictions, sample_weight)
     with versions.of(metric).calling_users_code():
         metric.update_state(labels, predictions, **weighting(sample_weight))
 
 
-def try_update(metric: Any, labels: Any, predictions: Any, sample_weight: Any = None) -> bool:
+def try_update(metric: Metric, labels: Nest, predictions: Nest, sample_weight: Nest = None) -> bool:
     """Lets a metric size itself, and changes no value. Says whether its update is pure."""
     scope = _Scope(metric)
     try:
@@ -188,18 +192,22 @@ def try_update(metric: Any, labels: Any, predictions: Any, sample_weight: Any = 
     return not scope.is_impure
 
 
-def restart(metric: Any) -> None:
+def restart(metric: Metric) -> None:
     versions.of(metric).restart(metric)
 
 
-def first_state(metric: Any) -> list[Any]:
+def first_state(metric: Metric) -> list[Tensor]:
     """The values of a metric's variables before any batch."""
     return versions.of(metric).first_state(metric, functools.partial(_Scope, metric))
 
 
 def next_state(
-    metric: Any, values: Sequence[Any], labels: Any, predictions: Any, sample_weight: Any = None
-) -> list[Any]:
+    metric: Metric,
+    values: Sequence[Tensor],
+    labels: Nest,
+    predictions: Nest,
+    sample_weight: Nest = None,
+) -> list[Tensor]:
     """The values of a metric's variables after one more batch."""
     with _Scope(metric, values):
         feed(metric, labels, predictions, sample_weight)
@@ -212,7 +220,7 @@ def next_state(
 
 
 @unconverted
-def result(metric: Any, values: Sequence[Any]) -> Any:
+def result(metric: Metric, values: Sequence[Tensor]) -> Nest:
     """The metric's result if its variables had these values."""
     if len(values) != len(metric.variables):
         raise ValueError(
@@ -223,7 +231,7 @@ def result(metric: Any, values: Sequence[Any]) -> Any:
         return _read(metric.result())
 
 
-def _read(value: Any) -> Any:
+def _read(value: Nest) -> Nest:
     """`value` with tensors for its variables, and without the containers that track them."""
     if isinstance(value, keras.Variable):
         return tf.convert_to_tensor(value)
@@ -236,20 +244,20 @@ def _read(value: Any) -> Any:
     return structure.map_structure(_read, value) if is_nested else value
 
 
-def create_keras_metric_finalizer(metric: Any) -> Callable[[Sequence[Any]], Any]:
+def create_keras_metric_finalizer(metric: object) -> Finalizer:
     """A function from the values of a Keras metric's variables to the metric's result.
 
     `metric` is a metric, which is left as it is, or a function that makes one.
     """
     made = as_metric(metric, Where("metric"))
 
-    def finalize(values: Sequence[Any]) -> Any:
+    def finalize(values: Sequence[Tensor]) -> Nest:
         return result(made, list(values))
 
     return traceable(finalize, versions.of(made).needs_graph)
 
 
-def create_functional_metric_fns(metrics_constructor: Any) -> tuple[Any, Any, Any]:
+def create_functional_metric_fns(metrics_constructor: object) -> MetricsFns:
     """The `metrics_fns` of a `FunctionalModel`: initialize, update and finalize.
 
     `metrics_constructor` makes a Keras metric or a mapping of them, or is a mapping of functions
@@ -258,7 +266,7 @@ def create_functional_metric_fns(metrics_constructor: Any) -> tuple[Any, Any, An
     return functions_of(construct(metrics_constructor))
 
 
-def construct(constructor: Any) -> Any:
+def construct(constructor: Any) -> Nest:
     where = Where("metrics_constructor")
     if not isinstance(constructor, Mapping) and not callable(constructor):
         raise where.mismatch("a function, or a mapping of functions", repr(constructor))
@@ -271,7 +279,7 @@ def construct(constructor: Any) -> Any:
     return metrics
 
 
-def _states_of(metrics: Any, state: Any) -> Iterator[tuple[Any, list[Any]]]:
+def _states_of(metrics: Nest, state: Nest) -> Iterator[tuple[Metric, list[Tensor]]]:
     """Each metric with the flat values of its part of `state`. Named parts go by name."""
     if is_metric(metrics):
         yield metrics, structure.flatten(state)
@@ -286,13 +294,13 @@ def _states_of(metrics: Any, state: Any) -> Iterator[tuple[Any, list[Any]]]:
         yield from _states_of(item, part)
 
 
-def functions_of(metrics: Any) -> tuple[Any, Any, Any]:
+def functions_of(metrics: Nest) -> MetricsFns:
     flat = structure.flatten(metrics)
     # Metrics such as F1Score make more variables when they first see a batch.
     first_sizes = {metric: len(metric.variables) for metric in flat}
     are_sized = False
 
-    def for_each(function: Callable[[Any, Any], Any], state: Any) -> Any:
+    def for_each(function: Callable[[Metric, list[Tensor]], Nest], state: Nest) -> Nest:
         results = {}
         for metric, values in _states_of(metrics, state):
             is_unsized = len(values) == first_sizes[metric] < len(metric.variables)
@@ -300,11 +308,13 @@ def functions_of(metrics: Any) -> tuple[Any, Any, Any]:
         return structure.map_structure(results.__getitem__, metrics)
 
     @unconverted
-    def initialize() -> Any:
+    def initialize() -> Nest:
         return structure.map_structure(lambda metric: tuple(first_state(metric)), metrics)
 
     @unconverted
-    def update(state: Any, labels: Any, batch_output: Any, sample_weight: Any = None) -> Any:
+    def update(
+        state: Nest, labels: Nest, batch_output: BatchOutput, sample_weight: Nest = None
+    ) -> Nest:
         nonlocal are_sized
         batch = (labels, batch_output.predictions)
         if not are_sized:
@@ -318,7 +328,7 @@ def functions_of(metrics: Any) -> tuple[Any, Any, Any]:
         )
 
     @unconverted
-    def finalize(state: Any) -> Any:
+    def finalize(state: Nest) -> Nest:
         return for_each(result, state)
 
     needs_graph = any(versions.of(metric).needs_graph for metric in flat)

@@ -7,15 +7,19 @@ import tensorflow as tf
 from fedcore.keras import versions
 from fedcore.keras.functions import unconverted
 from fedcore.keras.metrics.identifiers import is_chosen_by_shape
+from fedcore.keras.typing import Loss, Metric, Nest
+from fedcore.tensorflow.typing import Tensor
 
 
-def is_keras_own(consumer: Any) -> bool:
+def is_keras_own(consumer: object) -> bool:
     """Whether a loss or a metric is of one of Keras's classes, and not of a user's."""
     return versions.is_stock(type(consumer))
 
 
 @unconverted
-def fitted(consumer: Any, labels: Any, predictions: Any, weight: Any) -> tuple[Any, Any]:
+def fitted(
+    consumer: Loss | Metric, labels: Nest, predictions: Nest, weight: Nest
+) -> tuple[Nest, Nest]:
     """The labels and the sample weights for a Keras loss or metric."""
     if not all(isinstance(x, tf.Tensor) for x in (labels, predictions)):
         return labels, weight
@@ -31,7 +35,7 @@ def fitted(consumer: Any, labels: Any, predictions: Any, weight: Any) -> tuple[A
     return versions.of(consumer).targets(consumer, labels, predictions, weight)
 
 
-def _takes_classes(consumer: Any, labels: Any, predictions: Any) -> bool:
+def _takes_classes(consumer: Any, labels: Tensor, predictions: Tensor) -> bool:
     """Whether there is one label for each row of scores."""
     function = getattr(consumer, "fn", None)
     if "sparse" in f"{type(consumer).__name__} {getattr(function, '__name__', '')}".lower():
@@ -46,17 +50,17 @@ def _takes_classes(consumer: Any, labels: Any, predictions: Any) -> bool:
     return labels.dtype.is_integer and not is_dense and (predictions.shape[-1] or 0) > 1
 
 
-def _shaped_like(predictions: Any, labels: Any, are_classes: bool) -> Any:
+def _shaped_like(predictions: Tensor, labels: Tensor, are_classes: bool) -> Tensor:
     """Labels of another size fail here, and are never broadcast."""
     kept = slice(-1 if are_classes else None)
     return tf.ensure_shape(tf.reshape(labels, tf.shape(predictions)[kept]), predictions.shape[kept])
 
 
-def _one_for_each_score(predictions: Any, labels: Any) -> Any:
+def _one_for_each_score(predictions: Tensor, labels: Tensor) -> Tensor:
     """Labels that turn out to be classes become one-hot."""
     labels = tf.cast(labels, tf.float32)
 
-    def one_hot() -> Any:
+    def one_hot() -> Tensor:
         classes = tf.cast(_shaped_like(predictions, labels, True), tf.int32)
         return tf.one_hot(classes, tf.shape(predictions)[-1])
 

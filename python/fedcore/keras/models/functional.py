@@ -3,7 +3,6 @@
 import collections
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,11 +10,13 @@ from fedcore import structure
 from fedcore.keras.functions import inlined_method, unconverted
 from fedcore.keras.metrics import keras_metrics
 from fedcore.keras.models.variable import BatchOutput, split_batch
+from fedcore.keras.typing import MetricsFns, Nest, Specs
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import to_type, type_to_tf_tensor_specs
 from fedcore.types.nests import Where
 
 
-def _no_metrics(*_: Any) -> Any:
+def _no_metrics(*_: object) -> collections.OrderedDict[str, Nest]:
     return collections.OrderedDict()
 
 
@@ -39,11 +40,11 @@ class FunctionalModel:
     def __init__(
         self,
         *,
-        initial_weights: Any,
-        predict_on_batch_fn: Callable[[Any, Any, bool], Any],
-        loss_fn: Callable[[Any, Any, Any], Any],
-        metrics_fns: tuple[Any, Any, Any] = (_no_metrics, _no_metrics, _no_metrics),
-        input_spec: Any,
+        initial_weights: Nest,
+        predict_on_batch_fn: Callable[[Nest, Nest, bool], Nest],
+        loss_fn: Callable[[Nest, Nest, Nest], Tensor],
+        metrics_fns: MetricsFns = (_no_metrics, _no_metrics, _no_metrics),
+        input_spec: Specs,
     ) -> None:
         where = Where("initial_weights")
         if not isinstance(initial_weights, tuple | list) or len(initial_weights) != 2:
@@ -58,27 +59,27 @@ class FunctionalModel:
         self._are_metrics_sized = self._update_metrics is _no_metrics
 
     @property
-    def initial_weights(self) -> Any:
+    def initial_weights(self) -> Nest:
         """The trainable and non-trainable weights that training starts from."""
         return self._initial_weights
 
     @property
-    def input_spec(self) -> Any:
+    def input_spec(self) -> Specs:
         """The nest of `tf.TensorSpec`s that describes a batch."""
         return self._input_spec
 
     @inlined_method
-    def predict_on_batch(self, model_weights: Any, x: Any, training: bool = True) -> Any:
+    def predict_on_batch(self, model_weights: Nest, x: Nest, training: bool = True) -> Nest:
         """The model's output for the inputs `x`."""
         return self._predict(model_weights, x, training)
 
-    def loss(self, output: Any, label: Any, sample_weight: Any = None) -> Any:
+    def loss(self, output: Nest, label: Nest, sample_weight: Nest = None) -> Tensor:
         """The scalar to minimise."""
         return self._loss(output, label, sample_weight)
 
     @inlined_method
     @unconverted
-    def initialize_metrics_state(self) -> Any:
+    def initialize_metrics_state(self) -> Nest:
         """The metrics' state before any batch."""
         if not self._are_metrics_sized:
             self._are_metrics_sized = True
@@ -90,7 +91,7 @@ class FunctionalModel:
     def _size_metrics(self) -> None:
         """Traces a batch, since metrics such as `F1Score` take their shapes from the first."""
 
-        def trial(batch: Any) -> None:
+        def trial(batch: Nest) -> None:
             inputs, labels, _ = split_batch(batch)
             weights = structure.map_structure(tf.convert_to_tensor, self._initial_weights)
             predictions = self.predict_on_batch(weights, inputs, False)
@@ -105,12 +106,12 @@ class FunctionalModel:
 
     @inlined_method
     def update_metrics_state(
-        self, state: Any, labels: Any, batch_output: Any, sample_weight: Any = None
-    ) -> Any:
+        self, state: Nest, labels: Nest, batch_output: BatchOutput, sample_weight: Nest = None
+    ) -> Nest:
         """The metrics' state after one more batch."""
         return self._update_metrics(state, labels, batch_output, sample_weight)
 
     @inlined_method
-    def finalize_metrics(self, state: Any) -> Any:
+    def finalize_metrics(self, state: Nest) -> Nest:
         """The metrics of a state."""
         return self._finalize_metrics(state)

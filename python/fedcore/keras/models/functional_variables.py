@@ -1,7 +1,6 @@
 """`model_from_functional`: a `FunctionalModel` with variables for its weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -15,11 +14,13 @@ from fedcore.keras.models.layered import LayeredModel
 from fedcore.keras.models.variable import BatchOutput, VariableModel, as_tensor, split_batch
 from fedcore.keras.networks import objectives
 from fedcore.keras.optimizers.traits import Traits
+from fedcore.keras.typing import Finalizer, Metric, Nest, PlainVariable, Specs
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types.nests import Where
 
 
 def model_from_functional(
-    functional_model: FunctionalModel, metric_constructors: Sequence[Callable[[], Any]] = ()
+    functional_model: FunctionalModel, metric_constructors: Sequence[Callable[[], Metric]] = ()
 ) -> VariableModel:
     """A `VariableModel` that starts from a `FunctionalModel`'s initial weights.
 
@@ -38,7 +39,7 @@ def model_from_functional(
 
 
 class _ModelWithVariables(VariableModel):
-    def __init__(self, model: FunctionalModel, metrics: Mapping[str, Any]) -> None:
+    def __init__(self, model: FunctionalModel, metrics: Mapping[str, Metric]) -> None:
         self._model = model
         first = client_models.functional_weights(model)
         flat = structure.flatten(first.trainable)
@@ -57,34 +58,34 @@ class _ModelWithVariables(VariableModel):
         self._metrics = {"loss": self._loss, **metrics}
 
     @property
-    def trainable_variables(self) -> Any:
+    def trainable_variables(self) -> Nest:
         return self._trainable
 
     @property
-    def non_trainable_variables(self) -> Any:
+    def non_trainable_variables(self) -> Nest:
         return self._non_trainable
 
     @property
-    def local_variables(self) -> tuple[Any, ...]:
+    def local_variables(self) -> tuple[PlainVariable, ...]:
         return tuple(keras_metrics.variables_of(self._metrics))
 
     @property
-    def input_spec(self) -> Any:
+    def input_spec(self) -> Specs:
         return self._model.input_spec
 
-    def _weights(self) -> Any:
+    def _weights(self) -> tuple[Nest, ...]:
         parts = (self._trainable, self._non_trainable)
         values = structure.map_structure(tf.convert_to_tensor, parts)
         return client_models.as_initial_weights(self._model, values)
 
     @inlined_method
     @unconverted
-    def predict_on_batch(self, x: Any, training: bool = True) -> Any:
+    def predict_on_batch(self, x: Nest, training: bool = True) -> Nest:
         return self._model.predict_on_batch(self._weights(), x, training)
 
     @inlined_method
     @unconverted
-    def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
+    def forward_pass(self, batch_input: Nest, training: bool = True) -> BatchOutput:
         batch = structure.map_structure(as_tensor, split_batch(batch_input))
         if batch.y is None:
             predictions = self.predict_on_batch(batch.x, training)
@@ -103,10 +104,10 @@ class _ModelWithVariables(VariableModel):
         return BatchOutput(loss, predictions, _rows(predictions))
 
     @inlined_method
-    def report_local_unfinalized_metrics(self) -> Any:
+    def report_local_unfinalized_metrics(self) -> Mapping[str, list[Tensor]]:
         return keras_metrics.values_of(self._metrics)
 
-    def metric_finalizers(self) -> Any:
+    def metric_finalizers(self) -> Mapping[str, Finalizer]:
         return keras_metrics.finalizers_of(self._metrics)
 
     @inlined_method
@@ -115,5 +116,5 @@ class _ModelWithVariables(VariableModel):
             metric.reset_state()
 
 
-def _rows(predictions: Any) -> Any:
+def _rows(predictions: Nest) -> Tensor:
     return tf.cast(keras_metrics.rows_of(predictions), tf.int32)

@@ -10,18 +10,20 @@ from fedcore.keras.functions import unconverted
 from fedcore.keras.models.functional import FunctionalModel
 from fedcore.keras.models.variable import Batch
 from fedcore.keras.optimizers.traits import Traits
+from fedcore.keras.typing import Nest, Training
+from fedcore.tensorflow.typing import Tensor
 
 _CALL = "_fedcore_call"
 
 
 class Forward(NamedTuple):
-    predictions: Any
+    predictions: Nest
     # The scalar to minimise.
-    loss: Any
+    loss: Tensor
     # The flat non-trainable weights after the batch.
-    non_trainable: list[Any]
+    non_trainable: list[Tensor]
     # What a `loss` metric shows, which is without the regularisers.
-    reported: Any
+    reported: Tensor
 
 
 class LayeredModel(FunctionalModel):
@@ -38,7 +40,7 @@ class LayeredModel(FunctionalModel):
 
     def __init__(
         self,
-        forward: Callable[[Any, Batch, Any], Forward],
+        forward: Callable[[Nest, Batch, Training], Forward],
         has_own_terms: bool,
         traits: Sequence[Traits],
         statistics: Sequence[int],
@@ -54,14 +56,14 @@ class LayeredModel(FunctionalModel):
         self._are_metrics_sized = True
 
     @unconverted
-    def _noting_call(self, weights: Any, x: Any, training: bool = True) -> Any:
+    def _noting_call(self, weights: Nest, x: Nest, training: bool = True) -> Nest:
         """`loss` is not given the weights, so the output brings them, as it does Keras's mask."""
         output = self._bare_predict(weights, x, training)
         setattr(_carrier(output), _CALL, (weights, x, training))
         return output
 
     @unconverted
-    def _whole_loss(self, output: Any, label: Any, sample_weight: Any = None) -> Any:
+    def _whole_loss(self, output: Nest, label: Nest, sample_weight: Nest = None) -> Tensor:
         if (call := getattr(_carrier(output), _CALL, None)) is None:
             advice = "The model's regularisers or compute_loss need the weights behind it."
             expected = "what predict_on_batch returned"
@@ -70,5 +72,5 @@ class LayeredModel(FunctionalModel):
         return self.forward(weights, Batch(x, label, sample_weight), training).loss
 
 
-def _carrier(output: Any) -> Any:
+def _carrier(output: Nest) -> Tensor | None:
     return next(filter(tf.is_tensor, structure.flatten(output)), None)

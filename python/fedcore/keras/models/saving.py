@@ -3,7 +3,7 @@
 import collections
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +17,8 @@ from fedcore.keras.models.saving_functions import Reader, Writer, as_specs
 from fedcore.keras.models.variable import Batch, BatchOutput, VariableModel, split_batch
 from fedcore.keras.models.weights import specs_of
 from fedcore.keras.optimizers.traits import Traits
+from fedcore.keras.typing import Constraint, Finalizer, Nest, Specs, Training
+from fedcore.tensorflow.typing import Tensor
 
 _VARIABLE_MODEL = "fedcore-variable-model"
 _FUNCTIONAL_MODEL = "fedcore-functional-model"
@@ -27,7 +29,7 @@ def _mode(name: str, training: object) -> str:
     return f"{name}_{'training' if training else 'inference'}"
 
 
-def save(model: VariableModel, path: str | os.PathLike[str], input_type: Any = None) -> None:
+def save(model: VariableModel, path: str | os.PathLike[str], input_type: Specs = None) -> None:
     """Saves a model's variables and methods as a SavedModel, whose signature predicts.
 
     The model then loads without the code that made it, and `lambda: load(path)` is a `model_fn`. A
@@ -45,7 +47,9 @@ def save(model: VariableModel, path: str | os.PathLike[str], input_type: Any = N
     inputs = split_batch(batch)[0] if input_type is None else as_specs(input_type)
     writer = Writer(model)
 
-    def forward_pass(batch_input: Any, training: bool) -> Any:
+    def forward_pass(
+        batch_input: Nest, training: bool
+    ) -> tuple[Tensor | None, Nest, Tensor | None]:
         output = model.forward_pass(batch_input, training=training)
         return output.loss, output.predictions, output.num_examples
 
@@ -66,14 +70,14 @@ def save(model: VariableModel, path: str | os.PathLike[str], input_type: Any = N
     writer.write(folder, _VARIABLE_MODEL, _mode("predict", False), metrics=list(finalizers))
 
 
-def _add_constraints(writer: Writer, traits: Iterable[Traits], trainable: Any) -> None:
+def _add_constraints(writer: Writer, traits: Iterable[Traits], trainable: Nest) -> None:
     specs = structure.flatten(specs_of(trainable))
     for place, (item, spec) in enumerate(zip(traits, specs, strict=True)):
         if item.constraint is not None:
             writer.add_function(f"constraint_{place}", item.constrained, weight=spec)
 
 
-def _constraint(saved: Reader, place: int) -> Any:
+def _constraint(saved: Reader, place: int) -> Constraint | None:
     name = f"constraint_{place}"
     return _bound(saved, name) if name in saved.manifest["functions"] else None
 
@@ -94,31 +98,31 @@ class _LoadedModel(VariableModel):
             set_constraint(variable, _constraint(saved, place))
 
     @property
-    def trainable_variables(self) -> Any:
+    def trainable_variables(self) -> Nest:
         return self._saved.variables("trainable_variables")
 
     @property
-    def non_trainable_variables(self) -> Any:
+    def non_trainable_variables(self) -> Nest:
         return self._saved.variables("non_trainable_variables")
 
     @property
-    def local_variables(self) -> Any:
+    def local_variables(self) -> Nest:
         return self._saved.variables("local_variables")
 
     @property
-    def input_spec(self) -> Any:
+    def input_spec(self) -> Specs:
         return self._saved.first_parameter_spec(_mode("forward", True))
 
-    def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
+    def forward_pass(self, batch_input: Nest, training: bool = True) -> BatchOutput:
         return BatchOutput(*self._saved.call(_mode("forward", training), batch_input))
 
-    def predict_on_batch(self, x: Any, training: bool = True) -> Any:
+    def predict_on_batch(self, x: Nest, training: bool = True) -> Nest:
         return self._saved.call(_mode("predict", training), x)
 
-    def report_local_unfinalized_metrics(self) -> Any:
+    def report_local_unfinalized_metrics(self) -> Nest:
         return self._saved.call("report")
 
-    def metric_finalizers(self) -> Any:
+    def metric_finalizers(self) -> Mapping[str, Finalizer]:
         return collections.OrderedDict(
             (name, _bound(self._saved, f"finalize_{number}"))
             for number, name in enumerate(self._saved.manifest["metrics"])
@@ -165,11 +169,13 @@ def save_functional_model(functional_model: FunctionalModel, path: str | os.Path
 
 
 def _add_layered(
-    writer: Writer, model: LayeredModel, weights: Any, batch: Batch, sample_weight: Any
-) -> dict[str, Any]:
+    writer: Writer, model: LayeredModel, weights: Nest, batch: Batch, sample_weight: Specs
+) -> dict[str, object]:
     """Gives the settings for the manifest."""
 
-    def forward(model_weights: Any, x: Any, label: Any, *weight: Any, training: bool) -> Any:
+    def forward(
+        model_weights: Nest, x: Nest, label: Nest, *weight: Nest, training: bool
+    ) -> tuple[Nest, ...]:
         return tuple(model.forward(model_weights, Batch(x, label, *weight), training))
 
     specs = {"model_weights": specs_of(weights), "x": batch.x, "label": batch.y}
@@ -194,20 +200,22 @@ def load_functional_model(path: str | os.PathLike[str]) -> FunctionalModel:
     """
     saved = Reader(checks.local_path(path, "path"), _FUNCTIONAL_MODEL)
 
-    def predict(model_weights: Any, x: Any, training: bool = True) -> Any:
+    def predict(model_weights: Nest, x: Nest, training: bool = True) -> Nest:
         return saved.call(_mode("predict", training), model_weights, x)
 
-    def loss(output: Any, label: Any, sample_weight: Any = None) -> Any:
+    def loss(output: Nest, label: Nest, sample_weight: Nest = None) -> Tensor:
         if sample_weight is None:
             return saved.call("loss", output, label)
         return saved.call("weighted_loss", output, label, sample_weight)
 
-    def update(state: Any, labels: Any, batch_output: Any, sample_weight: Any = None) -> Any:
+    def update(
+        state: Nest, labels: Nest, batch_output: BatchOutput, sample_weight: Nest = None
+    ) -> Nest:
         if sample_weight is None:
             return saved.call("update_metrics", state, labels, batch_output)
         return saved.call("weighted_update_metrics", state, labels, batch_output, sample_weight)
 
-    def forward(weights: Any, batch: Batch, training: Any) -> Forward:
+    def forward(weights: Nest, batch: Batch, training: Training) -> Forward:
         name = _mode("forward", training)
         if batch.sample_weight is None:
             return Forward(*saved.call(name, weights, batch.x, batch.y))
@@ -240,5 +248,5 @@ def load_functional_model(path: str | os.PathLike[str]) -> FunctionalModel:
     )
 
 
-def _bound(saved: Reader, name: str) -> Any:
+def _bound(saved: Reader, name: str) -> Callable[..., Nest]:
     return unconverted(lambda *arguments: saved.call(name, *arguments))

@@ -1,19 +1,23 @@
 """A model's methods as flat graphs in a SavedModel, and as functions of nests again."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from fedcore import checks
 from fedcore.keras.functions import unconverted
+from fedcore.keras.typing import Nest, PlainVariable, Specs, TypeSpec
 from fedcore.program import saved_models, values
 from fedcore.program.saved_models import Outline
 from fedcore.tensorflow.internals.graphs import call_with_captures
+from fedcore.tensorflow.typing import Concrete, Tensor, Variable
 from fedcore.types import to_type, type_to_tf_tensor_specs
 from fedcore.types.nests import Where
+
+_T = TypeVar("_T")
 
 
 class Writer:
@@ -21,23 +25,23 @@ class Writer:
 
     def __init__(self, model: object) -> None:
         self._model = model
-        self._functions: dict[str, Any] = {}
+        self._functions: dict[str, Concrete] = {}
         self._outlines: dict[str, dict[str, Outline]] = {}
-        self._variables: list[Any] = []
-        self._groups: dict[str, dict[str, Any]] = {}
+        self._variables: list[Variable] = []
+        self._groups: dict[str, dict[str, object]] = {}
 
-    def add_function(self, name: str, function: Callable[..., Any], /, **specs: Any) -> Any:
+    def add_function(self, name: str, function: Callable[..., Nest], /, **specs: Specs) -> Specs:
         """Traces `function` on the values of `specs`, and returns the specs of its result."""
         leaves: list[tuple[Any, Where]] = []
         taken = {key: saved_models.take_apart(x, leaves, Where(key)) for key, x in specs.items()}
 
         @unconverted
-        def pack(args: Any) -> list[Any]:
+        def pack(args: Sequence[Tensor]) -> list[Nest]:
             flat = iter(args)
             return [_fill(like, flat) for like in specs.values()]
 
         @unconverted
-        def unpack(result: Any) -> list[Any]:
+        def unpack(result: Nest) -> list[Tensor]:
             found: list[tuple[Any, Where]] = []
             given = saved_models.take_apart(result, found, Where(f"{name}, result"))
             self._outlines[name] = {"parameters": taken, "result": given}
@@ -45,34 +49,34 @@ class Writer:
             return [_tensor(*leaf) for leaf in found]
 
         @tf.function
-        def flat(*args: Any) -> list[Any]:
+        def flat(*args: Tensor) -> list[Tensor]:
             return unpack(function(*pack(args)))
 
-        results: list[Any] = []
+        results: list[Nest] = []
         concrete = flat.get_concrete_function(*(_unnamed(spec) for spec, _ in leaves))
         self._functions[name] = concrete
         return _fill(results[-1], map(tf.type_spec_from_value, concrete.structured_outputs))
 
-    def add_if_possible(self, name: str, function: Callable[..., Any], /, **specs: Any) -> None:
+    def add_if_possible(self, name: str, function: Callable[..., Nest], /, **specs: Specs) -> None:
         """For a use that the model need not support. Without it, the loaded model refuses it."""
         with contextlib.suppress(TypeError, ValueError, NotImplementedError, AssertionError):
             self.add_function(name, function, **specs)
 
-    def add_variables(self, name: str, nest: Any) -> None:
+    def add_variables(self, name: str, nest: Nest) -> None:
         leaves: list[tuple[Any, Where]] = []
         outline = saved_models.take_apart(nest, leaves, Where(name))
         # Keras's variables wrap TensorFlow's.
         own = [leaf if isinstance(leaf, tf.Variable) else leaf.value for leaf, _ in leaves]
         self._groups[name] = {"outline": outline, "numbers": list(map(self._number, own))}
 
-    def _number(self, variable: Any) -> int:
+    def _number(self, variable: Variable) -> int:
         for number, known in enumerate(self._variables):
             if known is variable:
                 return number
         self._variables.append(variable)
         return len(self._variables) - 1
 
-    def write(self, folder: Path, kind: str, serving: str | None, **content: Any) -> None:
+    def write(self, folder: Path, kind: str, serving: str | None, **content: object) -> None:
         for function in self._functions.values():
             for variable in function.variables:
                 self._number(variable)
@@ -84,7 +88,7 @@ class Writer:
         signatures = {} if serving is None else {"serving_default": self._functions[serving]}
         saved_models.write(folder, module, kind, content, signatures)
 
-    def _tables(self) -> list[Any]:
+    def _tables(self) -> list[object]:
         """TensorFlow saves a lookup table only if it is handed the table's Python object."""
         network = getattr(self._model, "network", None)
         found = []
@@ -106,7 +110,7 @@ class Reader:
             self._variables = list(self._module.model_variables)
             self._values = [variable.numpy() for variable in self._variables]
         self.manifest: Mapping[str, Any] = manifest
-        self._stand_ins: dict[int, Any] = {}
+        self._stand_ins: dict[int, PlainVariable] = {}
 
     def make_own_variables(self) -> None:
         """In a computation these are each client's own, unlike those that TensorFlow loaded."""
@@ -117,25 +121,25 @@ class Reader:
             self._stand_ins[id(old.handle)] = new
             self._variables.append(new)
 
-    def variables(self, name: str) -> Any:
+    def variables(self, name: str) -> Nest:
         return self._group(name, self._variables)
 
-    def values(self, name: str) -> Any:
+    def values(self, name: str) -> Nest:
         return self._group(name, self._values)
 
-    def _group(self, name: str, items: list[Any]) -> Any:
+    def _group(self, name: str, items: Sequence[object]) -> Nest:
         group = self.manifest["variables"][name]
         return saved_models.put_together(group["outline"], (items[n] for n in group["numbers"]))
 
-    def first_parameter_spec(self, name: str) -> Any:
+    def first_parameter_spec(self, name: str) -> Specs:
         outline = next(iter(self.manifest["functions"][name]["parameters"].values()))
         return saved_models.put_together(outline, map(_unnamed, self._specs(name)))
 
-    def _specs(self, name: str) -> list[Any]:
+    def _specs(self, name: str) -> list[TypeSpec]:
         return tf.nest.flatten(self._module.model_functions[name].structured_input_signature)
 
     @unconverted
-    def call(self, name: str, *arguments: Any) -> Any:
+    def call(self, name: str, *arguments: Nest) -> Nest:
         if name not in self._module.model_functions:
             raise NotImplementedError(f"The model that was saved did not support {name}.")
         outlines, function = self.manifest["functions"][name], self._module.model_functions[name]
@@ -155,13 +159,13 @@ class Reader:
         return saved_models.put_together(outlines["result"], iter(results or ()))
 
 
-def as_specs(spec: Any) -> Any:
+def as_specs(spec: Specs) -> Specs:
     """A nest of TensorFlow's specs, from that or from a type."""
     is_specs = all(isinstance(leaf, tf.TypeSpec) for leaf in tf.nest.flatten(spec))
     return spec if is_specs else type_to_tf_tensor_specs(to_type(spec))
 
 
-def _fill(like: Any, leaves: Any) -> Any:
+def _fill(like: Nest, leaves: Iterator[object]) -> Nest:
     """`like`, in its own containers, with other leaves in the order of `take_apart`."""
     items = None if like is None or tf.is_tensor(like) else values.children(like, ())
     if items is None:
@@ -169,11 +173,11 @@ def _fill(like: Any, leaves: Any) -> Any:
     return values.rebuild(like, [(key, _fill(child, leaves)) for key, child in items])
 
 
-def _unnamed(spec: Any) -> Any:
+def _unnamed(spec: _T) -> _T:
     return tf.TensorSpec(spec.shape, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
 
 
-def _tensor(leaf: Any, where: Where, dtype: Any = None) -> Any:
+def _tensor(leaf: object, where: Where, dtype: object = None) -> Tensor:
     if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
         return leaf
     try:
@@ -182,7 +186,7 @@ def _tensor(leaf: Any, where: Where, dtype: Any = None) -> Any:
         raise where.mismatch("a tensor", checks.brief(leaf)) from None
 
 
-def _fitted(leaf: Any, where: Where, spec: Any) -> Any:
+def _fitted(leaf: object, where: Where, spec: TypeSpec) -> Tensor:
     tensor = _tensor(leaf, where, spec.dtype)
     if not spec.is_compatible_with(tensor):
         raise where.mismatch(_unnamed(spec), tf.type_spec_from_value(tensor))

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from fedcore import checks
 from fedcore.keras.functions import unconverted
+from fedcore.keras.typing import Finalizer, Nest, Specs
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import containers
 
 BATCH_FORMS = "(x, y), (x, y, sample_weight), or a mapping with those keys"
@@ -17,7 +19,7 @@ class BatchOutput(NamedTuple):
     """What a forward pass gives: the scalar to minimise, the predictions and the batch's size."""
 
     loss: Any = None
-    predictions: Any = None
+    predictions: Nest = None
     num_examples: Any = None
 
 
@@ -30,38 +32,38 @@ class VariableModel(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def trainable_variables(self) -> Any:
+    def trainable_variables(self) -> Nest:
         """The variables that clients train and the server aggregates."""
 
     @property
     @abc.abstractmethod
-    def non_trainable_variables(self) -> Any:
+    def non_trainable_variables(self) -> Nest:
         """The variables that are sent to clients. Only moving statistics come back."""
 
     @property
     @abc.abstractmethod
-    def local_variables(self) -> Any:
+    def local_variables(self) -> Nest:
         """The variables that start anew on each client, such as those of metrics."""
 
     @property
     @abc.abstractmethod
-    def input_spec(self) -> Any:
+    def input_spec(self) -> Specs:
         """The nest of `tf.TensorSpec`s that describes a batch."""
 
     @abc.abstractmethod
-    def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
+    def forward_pass(self, batch_input: Nest, training: bool = True) -> BatchOutput:
         """Runs the model on a batch and updates the metrics."""
 
     @abc.abstractmethod
-    def predict_on_batch(self, batch_input: Any, training: bool = True) -> Any:
+    def predict_on_batch(self, batch_input: Nest, training: bool = True) -> Nest:
         """The predictions for a batch's inputs, without labels."""
 
     @abc.abstractmethod
-    def report_local_unfinalized_metrics(self) -> Any:
+    def report_local_unfinalized_metrics(self) -> Nest:
         """For each metric's name, values that can be summed over clients."""
 
     @abc.abstractmethod
-    def metric_finalizers(self) -> Any:
+    def metric_finalizers(self) -> Mapping[str, Finalizer]:
         """For each metric's name, a function from those sums to the metric."""
 
     @abc.abstractmethod
@@ -69,30 +71,30 @@ class VariableModel(abc.ABC):
         """Puts the metrics back to their first values."""
 
 
-def as_tensor(value: Any) -> Any:
+def as_tensor(value: Any) -> Tensor | None:
     """Leaves None, and ragged and sparse tensors, as they are."""
     return value if value is None or tf.is_tensor(value) else tf.convert_to_tensor(value)
 
 
 class Batch(NamedTuple):
-    x: Any
-    y: Any = None
-    sample_weight: Any = None
+    x: Nest
+    y: Nest = None
+    sample_weight: Nest = None
 
 
-def is_absent(part: Any) -> bool:
+def is_absent(part: object) -> bool:
     """Inside a computation, the None in a dataset's element is an empty tuple."""
     return isinstance(part, tuple) and not part
 
 
 @unconverted
-def split_batch(batch: Any) -> Batch:
+def split_batch(batch: Nest) -> Batch:
     """A batch's inputs, labels and sample weights. The last two may be None."""
     inputs, labels, weight = _parts_of(batch)
     return Batch(inputs, labels, None if is_absent(weight) else weight)
 
 
-def _parts_of(batch: Any) -> Batch:
+def _parts_of(batch: Nest) -> Batch:
     if not isinstance(batch, Mapping) and not tf.is_tensor(batch):
         names, items = containers.fields(batch) or ((), ())
         if len(items) in (2, 3):

@@ -1,7 +1,5 @@
 """The weights of a `VariableModel` or a Keras model."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from fedcore import structure
@@ -9,12 +7,13 @@ from fedcore.keras import tracing, versions
 from fedcore.keras.functions import unconverted
 from fedcore.keras.models.variable import VariableModel
 from fedcore.keras.networks.layers import normalizations
+from fedcore.keras.typing import Nest, Specs
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.types import nests, to_type
+from fedcore.types import Type, nests, to_type
 from fedcore.types.nests import Where
 
 
-def weights_of(model: Any) -> ModelWeights:
+def weights_of(model: object) -> ModelWeights:
     """Its variables, without Keras's random seeds."""
     if versions.is_model(model):
         tracing.require_backend()
@@ -25,7 +24,7 @@ def weights_of(model: Any) -> ModelWeights:
     return ModelWeights(model.trainable_variables, model.non_trainable_variables)
 
 
-def assign_weights(weights: ModelWeights, model: Any) -> None:
+def assign_weights(weights: ModelWeights, model: object) -> None:
     variables = weights_of(model)
     kind, where = type_of(variables), Where("assign_weights_to")
     pairs = []
@@ -43,9 +42,9 @@ def assign_weights(weights: ModelWeights, model: Any) -> None:
 
 
 @unconverted
-def specs_of(tensors: Any) -> Any:
+def specs_of(tensors: Nest) -> Specs:
     return structure.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), tensors)
 
 
-def type_of(tensors: Any) -> Any:
+def type_of(tensors: Nest) -> Type:
     return to_type(specs_of(tensors))

@@ -1,7 +1,7 @@
 """Checks that batches fit a Keras model, and arranges them as the model expects."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,14 +12,16 @@ from fedcore.keras import versions
 from fedcore.keras.legacy.advice import pointing_to_keras_2
 from fedcore.keras.models.variable import BATCH_FORMS, is_absent
 from fedcore.keras.models.weights import type_of
+from fedcore.keras.typing import Model, Nest, Specs
 from fedcore.tensorflow import absent_parts
+from fedcore.tensorflow.typing import Spec, Tensor
 from fedcore.types import Type, to_type, type_to_tf_tensor_specs
 from fedcore.types.nests import Where
 
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
 
-def batch_spec(input_spec: Any) -> Any:
+def batch_spec(input_spec: Specs) -> Specs:
     """`input_spec` as TensorFlow specs of inputs, labels and maybe sample weights."""
     spec = type_to_tf_tensor_specs(input_spec) if isinstance(input_spec, Type) else input_spec
     spec = absent_parts.emptied(spec)
@@ -34,10 +36,10 @@ def batch_spec(input_spec: Any) -> Any:
     return spec
 
 
-def with_absent_inputs(inputs: Any, optional: Sequence[str]) -> Any:
+def with_absent_inputs(inputs: Nest, optional: Sequence[str]) -> Nest:
     """`inputs` with None for each empty struct, and for each `optional` key that it lacks."""
 
-    def restore(part: Any) -> Any:
+    def restore(part: object) -> object:
         return keras.tree.MAP_TO_NONE if is_absent(part) else None
 
     if any(map(is_absent, _parts(inputs))):
@@ -47,14 +49,14 @@ def with_absent_inputs(inputs: Any, optional: Sequence[str]) -> Any:
     return inputs
 
 
-def _parts(nest: Any) -> Iterator[Any]:
+def _parts(nest: Nest) -> Iterator[Nest]:
     yield nest
     if isinstance(nest, Mapping | list | tuple):
         for item in nest.values() if isinstance(nest, Mapping) else nest:
             yield from _parts(item)
 
 
-def optional_inputs(model: Any, declared: Any) -> list[str]:
+def optional_inputs(model: Model, declared: Nest) -> list[str]:
     """The keys of the `declared` inputs that a mapping may leave out."""
     if declared is None:
         return []
@@ -64,7 +66,7 @@ def optional_inputs(model: Any, declared: Any) -> list[str]:
     return [item.name for item in tf.nest.flatten(declared) if id(item) in optional]
 
 
-def declared_inputs(model: Any) -> Any:
+def declared_inputs(model: Model) -> Nest:
     """The nest of `keras.Input`s of a model; None for a subclassed one."""
     inputs = getattr(model, "inputs", None)
     if inputs and isinstance(model, versions.classes("Sequential")):
@@ -72,7 +74,7 @@ def declared_inputs(model: Any) -> Any:
     return model.input if inputs else None
 
 
-def arrange(given: Any, declared: Any, where: Where) -> Any:
+def arrange(given: Nest, declared: Nest, where: Where) -> Nest:
     """`given` in the containers of `declared`. Keras itself may pair mappings by position."""
     if declared is None or given is None:
         return given
@@ -95,7 +97,7 @@ def arrange(given: Any, declared: Any, where: Where) -> Any:
     return tuple(arranged) if isinstance(declared, tuple) else arranged
 
 
-def in_order(given: Any, names: Sequence[Any], where: Where) -> list[Any]:
+def in_order(given: Nest, names: Sequence[Hashable], where: Where) -> list[Nest]:
     """One part of `given` for each name: by name from a mapping, and otherwise by position."""
     if hasattr(given, "_asdict") and set(given._fields) == set(names):
         given = given._asdict()
@@ -109,7 +111,7 @@ def in_order(given: Any, names: Sequence[Any], where: Where) -> list[Any]:
     raise _misfit(where, f"one value for each of {list(names)}", describe(given))
 
 
-def _checked(tensor: Any, declared: Any, where: Where) -> Any:
+def _checked(tensor: Tensor, declared: Spec, where: Where) -> Tensor:
     if (tensor.dtype == tf.string) != (declared.dtype == "string"):
         raise _misfit(where, f"the dtype {declared.dtype}", tensor.dtype.name)
     if tensor.shape.rank is None:
@@ -127,7 +129,7 @@ def _checked(tensor: Any, declared: Any, where: Where) -> Any:
     return tensor
 
 
-def _with_shape(tensor: Any, shape: list[int | None]) -> Any:
+def _with_shape(tensor: Tensor, shape: list[int | None]) -> Tensor:
     """Keras needs to know a rank. As it does, this adds a missing last dimension of 1."""
     if len(shape) > 1 and shape[-1] == 1:
         sizes = tf.concat([tf.shape(tensor), [1]], 0)
@@ -135,7 +137,7 @@ def _with_shape(tensor: Any, shape: list[int | None]) -> Any:
     return tf.ensure_shape(tensor, shape)
 
 
-def describe(tensors: Any) -> str:
+def describe(tensors: Nest) -> str:
     return str(type_of(absent_parts.emptied(tensors)))
 
 

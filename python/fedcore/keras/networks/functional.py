@@ -18,10 +18,15 @@ from fedcore.keras.networks import batches, objectives, overrides, pitfalls, see
 from fedcore.keras.networks.losses import Losses
 from fedcore.keras.networks.network import Output, OwnLoss, network_of
 from fedcore.keras.optimizers.traits import Traits
+from fedcore.keras.typing import Nest, Specs, Training
+from fedcore.tensorflow.typing import Tensor
 
 
 def functional_model_from_keras(
-    keras_model: Any, loss_fn: Any, input_spec: Any, metrics_constructor: Any = None
+    keras_model: Any,
+    loss_fn: object,
+    input_spec: Specs,
+    metrics_constructor: object = None,
 ) -> FunctionalModel:
     """A `FunctionalModel` from a Keras model, or a function that makes one, at its present weights.
 
@@ -53,7 +58,7 @@ def functional_model_from_keras(
         overrides.refuse_uncalled_methods(keras_model)
         losses = Losses(keras_model, loss_fn, None, "loss_fn", takes_whole_functions=True)
         own_loss_of = functools.partial(objectives.own_loss_of, keras_model, losses)
-        metrics: Any = collections.OrderedDict()
+        metrics: Nest = collections.OrderedDict()
         if metrics_constructor is not None:
             metrics = keras_metrics.construct(metrics_constructor)
         penalties = []
@@ -85,20 +90,20 @@ def functional_model_from_keras(
         )
     pitfalls.warn_of_dropped_masks(keras_model)
 
-    def call(weights: Any, x: Any, training: Any, own_loss: OwnLoss = None) -> Output:
+    def call(weights: Nest, x: Nest, training: Training, own_loss: OwnLoss = None) -> Output:
         key = seeds.key_of((tuple(weights[0]), x)) if network.is_random else None
         return network(weights[0], weights[1], seed_states, key, x, training, own_loss)
 
     @unconverted
-    def predict(weights: Any, x: Any, training: bool = True) -> Any:
+    def predict(weights: Nest, x: Nest, training: bool = True) -> Nest:
         return call(weights, tf.nest.map_structure(as_tensor, x), training).predictions
 
     @unconverted
-    def loss(output: Any, label: Any, sample_weight: Any = None) -> Any:
+    def loss(output: Nest, label: Nest, sample_weight: Nest = None) -> Tensor:
         return losses(label, output, sample_weight)
 
     @unconverted
-    def forward(weights: Any, batch: Batch, training: Any) -> Forward:
+    def forward(weights: Nest, batch: Batch, training: Training) -> Forward:
         batch = tf.nest.map_structure(as_tensor, batch)
         output = call(weights, batch.x, training, own_loss_of(batch, training))
         value = output.own_loss

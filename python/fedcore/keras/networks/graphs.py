@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from fedcore.keras.recurrent import gradients
+from fedcore.keras.typing import Graph
 from fedcore.tensorflow.internals.graphs import has_custom_gradient
+from fedcore.tensorflow.typing import Node
 
 
-def has_linear_gradients(graph: Any) -> bool:
+def has_linear_gradients(graph: Graph) -> bool:
     """Whether scaling the loss only scales the gradients of this forward pass.
 
     A custom gradient may clip, and in float16 a small factor would underflow.
@@ -22,11 +23,11 @@ def has_linear_gradients(graph: Any) -> bool:
     )
 
 
-def has_custom_gradients(graph: Any) -> bool:
+def has_custom_gradients(graph: Graph) -> bool:
     return any(map(_has_users_gradient, _nodes(graph)))
 
 
-def writes_variables(graph: Any) -> bool:
+def writes_variables(graph: Graph) -> bool:
     return any(
         node.op.startswith(
             ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "RngReadAndSkip")
@@ -35,10 +36,10 @@ def writes_variables(graph: Any) -> bool:
     )
 
 
-def _has_users_gradient(node: Any) -> bool:
+def _has_users_gradient(node: Node) -> bool:
     return has_custom_gradient(node) and not gradients.is_exact(node)
 
 
-def _nodes(graph: Any) -> Iterator[Any]:
+def _nodes(graph: Graph) -> Iterator[Node]:
     definition = graph.as_graph_def()
     return itertools.chain(definition.node, *(f.node_def for f in definition.library.function))

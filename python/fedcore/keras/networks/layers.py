@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from fedcore.keras import versions
+from fedcore.keras.typing import Nest, Normalization
 from fedcore.tensorflow.internals.patches import attributes_replaced
 
 
-def layers_within(model: Any, kind: type | tuple[type, ...]) -> list[Any]:
+def layers_within(model: object, kind: type | tuple[type, ...]) -> list[Any]:
     """The layers of this class at any depth. `model.layers` stops at layers that are no models."""
     found: dict[int, Any] = {}
     waiting, seen = [model], set()
@@ -31,14 +32,14 @@ def layers_within(model: Any, kind: type | tuple[type, ...]) -> list[Any]:
     return [layer for layer in found.values() if isinstance(layer, kind)]
 
 
-def normalizations(model: Any) -> list[Any]:
+def normalizations(model: object) -> list[Normalization]:
     """The `Normalization` layers with weights. Each computes with a copy of those."""
     found = layers_within(model, versions.classes("layers.Normalization"))
     return [layer for layer in found if layer.weights]
 
 
 @contextlib.contextmanager
-def reading_their_weights(layers: list[Any]) -> Iterator[None]:
+def reading_their_weights(layers: list[Normalization]) -> Iterator[None]:
     """For a while, these `normalizations` copy their weights again whenever they are called."""
     with contextlib.ExitStack() as changes:
         for layer in layers:
@@ -48,7 +49,9 @@ def reading_their_weights(layers: list[Any]) -> Iterator[None]:
 
 
 @tf.autograph.experimental.do_not_convert
-def _call_afresh(layer: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_afresh(
+    layer: Normalization, call: Callable[..., Nest], *args: object, **kwargs: object
+) -> Nest:
     with attributes_replaced(layer, mean=None, variance=None):
         layer.finalize_state()
         return call(*args, **kwargs)

@@ -12,7 +12,9 @@ from fedcore.keras import versions
 from fedcore.keras.internals.keras_models import resolve_loss
 from fedcore.keras.metrics import targets
 from fedcore.keras.networks import batches, whole_losses
+from fedcore.keras.typing import Model, Nest
 from fedcore.tensorflow.internals.graphs import autograph_enabled
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types.nests import Where
 
 
@@ -23,7 +25,7 @@ class _Term(NamedTuple):
     # Whether a function is the whole loss, where Keras would weigh and reduce its result.
     is_bare: bool = False
 
-    def __call__(self, labels: Any, predictions: Any, sample_weight: Any) -> Any:
+    def __call__(self, labels: Nest, predictions: Nest, sample_weight: Nest) -> Tensor:
         loss = self.loss
         if self.is_bare:
             return loss(labels, predictions, sample_weight=sample_weight)
@@ -42,9 +44,9 @@ class Losses:
 
     def __init__(
         self,
-        model: Any,
-        given: Any,
-        weights: Any,
+        model: Model,
+        given: object,
+        weights: object,
         argument: str,
         takes_whole_functions: bool = False,
     ) -> None:
@@ -70,14 +72,16 @@ class Losses:
         if takes_whole_functions and _takes_sample_weight(given):
             self._terms[None], self._is_whole = _Term(given, 1.0, is_bare=True), True
 
-    def __call__(self, labels: Any, predictions: Any, sample_weight: Any = None) -> Any:
+    def __call__(self, labels: Nest, predictions: Nest, sample_weight: Nest = None) -> Tensor:
         pairs = self.pair(labels, predictions, sample_weight)
         values = [term(*arguments) for term, *arguments in pairs if term.loss is not None]
         if len({value.dtype for value in values}) > 1:
             values = [tf.cast(value, tf.float64) for value in values]
         return sum(values[1:], values[0]) if values else tf.constant(0.0)
 
-    def pair(self, labels: Any, predictions: Any, sample_weight: Any = None) -> list[Any]:
+    def pair(
+        self, labels: Nest, predictions: Nest, sample_weight: Nest = None
+    ) -> list[tuple[_Term, Nest, Nest, Nest]]:
         """Each term with its labels, predictions and sample weights."""
         if self.is_empty:
             return []
@@ -121,7 +125,7 @@ class Losses:
         columns = (batches.in_order(labels, names, where), outputs, weights)
         return list(zip((terms[key] for key in keys), *columns, strict=True))
 
-    def _is_for_each(self, labels: Any, predictions: Any) -> bool:
+    def _is_for_each(self, labels: Nest, predictions: Nest) -> bool:
         """As in Keras, a lone loss goes to each output, unless it takes them apart itself."""
         if self.lone is None or not tf.nest.is_nested(predictions):
             return False
@@ -132,7 +136,7 @@ class Losses:
         return not self._is_whole
 
 
-def _takes_sample_weight(loss: Any) -> bool:
+def _takes_sample_weight(loss: object) -> bool:
     if not callable(loss) or inspect.isclass(loss) or versions.is_loss(loss):
         return False
     parameters = inspect.signature(loss).parameters.values()
@@ -146,7 +150,7 @@ def _keyed(given: Any) -> dict[Any, Any]:
     return dict(enumerate(given)) if is_list else {None: given}
 
 
-def _checked(loss: Any, where: Where) -> Any:
+def _checked(loss: Any, where: Where) -> object:
     if inspect.isclass(loss) and issubclass(loss, versions.classes("losses.Loss")):
         return loss()
     if isinstance(loss, str):

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -15,17 +14,19 @@ from fedcore.keras.models.variable import Batch, BatchOutput, VariableModel, as_
 from fedcore.keras.networks import batches, graphs, objectives, overrides, pitfalls
 from fedcore.keras.networks.losses import Losses
 from fedcore.keras.networks.network import Network, Output, OwnLoss, network_of
+from fedcore.keras.typing import Finalizer, Metric, Model, Nest, PlainVariable, Specs, Training
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types.nests import Where
 
 
 def from_keras_model(
-    keras_model: Any,
-    loss: Any,
-    input_spec: Any,
+    keras_model: Model,
+    loss: object,
+    input_spec: Specs,
     loss_weights: Sequence[float] | Mapping[str, float] | None = None,
-    metrics: Sequence[Any] | None = None,
+    metrics: Sequence[object] | None = None,
     *,
-    weighted_metrics: Sequence[Any] | None = None,
+    weighted_metrics: Sequence[object] | None = None,
 ) -> VariableModel:
     """A model for the algorithms, from a Keras model.
 
@@ -147,8 +148,8 @@ class KerasModel(VariableModel):
         self,
         network: Network,
         losses: Losses,
-        metrics: Mapping[str, Any],
-        weighted: Sequence[Any] = (),
+        metrics: Mapping[str, Metric],
+        weighted: Sequence[Metric] = (),
     ) -> None:
         self.network = network
         self.losses = losses
@@ -163,10 +164,10 @@ class KerasModel(VariableModel):
         self.has_linear_gradients = graphs.has_linear_gradients(graph)
         self._warn_of_unreported_metrics()
 
-    def own_loss_of(self, batch: Batch, training: Any) -> OwnLoss:
+    def own_loss_of(self, batch: Batch, training: Training) -> OwnLoss:
         return objectives.own_loss_of(self.network.model, self.losses, batch, training)
 
-    def weight_for(self, metric: Any, batch: Batch) -> Any:
+    def weight_for(self, metric: Metric, batch: Batch) -> Nest:
         return batch.sample_weight if id(metric) in self._weighted else None
 
     def _check(self, output: Output, batch: Batch) -> None:
@@ -208,31 +209,31 @@ class KerasModel(VariableModel):
             )
 
     @property
-    def trainable_variables(self) -> list[Any]:
+    def trainable_variables(self) -> list[PlainVariable]:
         return list(map(versions.value_of, self.network.trainable))
 
     @property
-    def non_trainable_variables(self) -> list[Any]:
+    def non_trainable_variables(self) -> list[PlainVariable]:
         return list(map(versions.value_of, self.network.non_trainable))
 
     @property
-    def local_variables(self) -> list[Any]:
+    def local_variables(self) -> list[PlainVariable]:
         return keras_metrics.variables_of(self._metrics)
 
     @property
-    def input_spec(self) -> Any:
+    def input_spec(self) -> Specs:
         return self.network.input_spec
 
     @inlined_method
     @unconverted
-    def predict_on_batch(self, x: Any, training: bool = True) -> Any:
+    def predict_on_batch(self, x: Nest, training: bool = True) -> Nest:
         return self.network.on_variables(
             structure.map_structure(as_tensor, x), training
         ).predictions
 
     @inlined_method
     @unconverted
-    def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
+    def forward_pass(self, batch_input: Nest, training: bool = True) -> BatchOutput:
         batch = inputs, labels, weight = structure.map_structure(
             as_tensor, split_batch(batch_input)
         )
@@ -251,10 +252,10 @@ class KerasModel(VariableModel):
         return BatchOutput(objectives.minimised(loss, penalties), predictions, rows)
 
     @inlined_method
-    def report_local_unfinalized_metrics(self) -> Any:
+    def report_local_unfinalized_metrics(self) -> Mapping[str, list[Tensor]]:
         return keras_metrics.values_of(self._metrics)
 
-    def metric_finalizers(self) -> Any:
+    def metric_finalizers(self) -> Mapping[str, Finalizer]:
         return keras_metrics.finalizers_of(self._metrics)
 
     @inlined_method

@@ -13,28 +13,30 @@ from fedcore.keras.internals.keras_models import set_constraint
 from fedcore.keras.models.variable import Batch, split_batch
 from fedcore.keras.networks import batches, graphs, layers, seeds
 from fedcore.keras.networks.scope import FirstScope, Scope
+from fedcore.keras.typing import Graph, Key, Metric, Model, Nest, Specs, Training, Weight
 from fedcore.keras.versions import value_of
 from fedcore.tensorflow.semantics import generators
+from fedcore.tensorflow.typing import Spec, Tensor
 from fedcore.types.nests import Where
 
 # From the predictions to the whole loss, while the model's weights and penalties are in place.
-OwnLoss: TypeAlias = Callable[[Any], Any] | None
+OwnLoss: TypeAlias = Callable[[Nest], Tensor] | None
 _VARIABLES = (keras.Variable, tf.Variable)
 
 
 class Output(NamedTuple):
-    predictions: Any
-    non_trainable: list[Any]
+    predictions: Nest
+    non_trainable: list[Tensor]
     # The losses of regularisers, and those that layers add.
-    penalties: list[Any]
+    penalties: list[Tensor]
     # What `own_loss` gave. It stands in place of the losses and the penalties.
-    own_loss: Any = None
+    own_loss: Tensor | None = None
 
 
 class Network:
     """`model`, for batches of `input_spec`. Call `trace_trial_batch` before any other use."""
 
-    def __init__(self, model: Any, input_spec: Any) -> None:
+    def __init__(self, model: Model, input_spec: Specs) -> None:
         if not versions.is_model(model):
             checks.instance(model, keras.Model, "keras_model")
         tracing.require_backend()
@@ -47,14 +49,14 @@ class Network:
             self._build(split_batch(self.input_spec)[0])
         self._list_variables()
 
-    def _build(self, inputs: Any) -> None:
+    def _build(self, inputs: Specs) -> None:
         # Keras's symbolic calls know no ragged tensors. There, the trial batch builds the model.
         if all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(inputs)):
             problem = f"The model cannot be built for the inputs {batches.describe(inputs)}"
             with batches.explained(problem):
                 self.model(batches.with_absent_inputs(tf.nest.map_structure(_symbolic, inputs), ()))
 
-    def _weights(self) -> tuple[list[Any], list[Any], list[Any]]:
+    def _weights(self) -> tuple[Sequence[Weight], Sequence[Weight], Sequence[Weight]]:
         """The trainable weights, the others, and the states of random generators."""
         trainable = list(self.model.trainable_weights)
         for weight in trainable:
@@ -62,7 +64,7 @@ class Network:
         states = [variable for variable in self.model.variables if seeds.is_seed(variable)]
         return trainable, list(self.model.non_trainable_weights), states
 
-    def _states(self) -> Sequence[Any]:
+    def _states(self) -> Sequence[Weight]:
         """The variables that are marked as trainable, and are rightly no weights."""
         return ()
 
@@ -76,7 +78,7 @@ class Network:
         # Why the model is no pure function, as the end of "The model ...".
         self.impurity: str | None = None
         # The Keras variables that a training call was seen to change.
-        self.changed: list[Any] = []
+        self.changed: list[Weight] = []
         self._captured: set[int] = set()
         # Their numbers come from a key, so that a resumed run draws the same.
         for seed in (seed.value for seed in self.seeds if isinstance(seed.value, tf.Variable)):
@@ -84,12 +86,12 @@ class Network:
 
     def __call__(
         self,
-        trainable: Sequence[Any],
-        non_trainable: Sequence[Any],
+        trainable: Sequence[Tensor],
+        non_trainable: Sequence[Tensor],
         seed_states: Sequence[Any],
-        key: Any,
-        inputs: Any,
-        training: Any,
+        key: Key,
+        inputs: Nest,
+        training: Training,
         own_loss: OwnLoss = None,
     ) -> Output:
         """The pure function. `key` is added to every seed; it may be None unless `is_random`."""
@@ -97,11 +99,13 @@ class Network:
         scope = Scope(self._variables, values, key, self.version)
         return self._call_within(scope, inputs, training, own_loss)
 
-    def _call_within(self, scope: Scope, inputs: Any, training: Any, own_loss: OwnLoss) -> Output:
+    def _call_within(
+        self, scope: Scope, inputs: Nest, training: Training, own_loss: OwnLoss
+    ) -> Output:
         with scope:
             return self._call(inputs, training, own_loss)
 
-    def on_variables(self, inputs: Any, training: Any, own_loss: OwnLoss = None) -> Output:
+    def on_variables(self, inputs: Nest, training: Training, own_loss: OwnLoss = None) -> Output:
         """A call that reads and changes the model's own variables."""
         trainable, fixed, states = (
             [tf.convert_to_tensor(variable) for variable in group]
@@ -122,7 +126,7 @@ class Network:
                 variable.assign_add(tf.constant([1, 0], tf.int64))
         return output
 
-    def _predict(self, inputs: Any, training: Any) -> Any:
+    def _predict(self, inputs: Nest, training: Training) -> Nest:
         with layers.reading_their_weights(self._normalizations):
             predictions = self.model(self._arranged(inputs), training=training)
         # A variable stands for its present value only until the scope ends.
@@ -130,7 +134,7 @@ class Network:
             predictions = tf.nest.map_structure(_read, predictions)
         return predictions
 
-    def _call(self, inputs: Any, training: Any, own_loss: OwnLoss = None) -> Output:
+    def _call(self, inputs: Nest, training: Training, own_loss: OwnLoss = None) -> Output:
         predictions = self._predict(inputs, training)
         loss = None if own_loss is None else own_loss(predictions)
         added = self.model.losses if own_loss is None else ()
@@ -138,10 +142,10 @@ class Network:
         fixed = list(map(self._present_value, self.non_trainable))
         return Output(predictions, fixed, penalties, loss)
 
-    def _present_value(self, weight: Any) -> Any:
+    def _present_value(self, weight: Weight) -> Tensor:
         return weight.value
 
-    def updates(self, metric: Any) -> bool:
+    def updates(self, metric: Metric) -> bool:
         """Whether the model itself feeds this metric when it is called."""
         changed = set(map(id, self.changed))
         return any(id(v) in changed or _handle_id(v) in self._captured for v in metric.variables)
@@ -161,22 +165,22 @@ class Network:
             if tf.as_dtype(weight.dtype).is_floating and {id(weight), id(value_of(weight))} & moving
         ]
 
-    def _arranged(self, inputs: Any) -> Any:
+    def _arranged(self, inputs: Nest) -> Nest:
         inputs = batches.with_absent_inputs(inputs, self._optional)
         return batches.arrange(inputs, self._inputs, Where("input_spec", ("x",)))
 
     def trace_trial_batch(
         self,
         use: Callable[[Output, Batch], None],
-        own_loss_of: Callable[[Batch, Any], OwnLoss] = lambda *_: None,
-    ) -> Any:
+        own_loss_of: Callable[[Batch, Training], OwnLoss] = lambda *_: None,
+    ) -> Graph:
         """Traces a training batch, to find misfits and impurities early, and gives the graph.
 
         `use` takes the output and the batch, and `own_loss_of` the batch and `training`.
         Layers and metrics that size their variables by the first batch have them afterwards.
         """
 
-        def trial(element: Any) -> None:
+        def trial(element: Nest) -> None:
             batch = split_batch(element)
             own_loss, inputs = own_loss_of(batch, True), self._arranged(batch.x)
             problem = f"The model cannot take the inputs {batches.describe(inputs)}"
@@ -197,7 +201,7 @@ class Network:
         self._check_direct_uses(traced.graph)
         return traced.graph
 
-    def _first_call(self, inputs: Any, own_loss: OwnLoss) -> Output:
+    def _first_call(self, inputs: Nest, own_loss: OwnLoss) -> Output:
         values = [tf.raw_ops.Placeholder(dtype=v.dtype, shape=v.shape) for v in self._variables]
         scope = FirstScope(self._variables, values, tf.zeros([2], tf.int64), self.version)
         try:
@@ -214,7 +218,7 @@ class Network:
             self.impurity = "uses its weights inside a function with a custom gradient"
         return output
 
-    def _check_direct_uses(self, graph: Any) -> None:
+    def _check_direct_uses(self, graph: Graph) -> None:
         """Looks for variables that the trial batch used behind the scope's back."""
         own = {id(value_of(variable)) for variable in (*self._variables, *self._states())}
         if not own.isdisjoint(map(id, graph.variables)) or graphs.writes_variables(graph):
@@ -227,11 +231,11 @@ class Network:
             )
 
 
-def network_of(model: Any, input_spec: Any) -> Network:
+def network_of(model: Model, input_spec: Specs) -> Network:
     return versions.of(model).subclass_of(Network)(model, input_spec)
 
 
-def _loses_gradients(output: Output, trainable: Sequence[Any]) -> bool:
+def _loses_gradients(output: Output, trainable: Sequence[Tensor]) -> bool:
     """A custom gradient, as of a recomputed block, reaches variables but no captured tensors."""
     if not graphs.has_custom_gradients(tf.compat.v1.get_default_graph()):
         return False
@@ -241,7 +245,7 @@ def _loses_gradients(output: Output, trainable: Sequence[Any]) -> bool:
     return any(gradient is None for gradient in tf.gradients(targets, trainable))
 
 
-def _lend_traits(weight: Any) -> None:
+def _lend_traits(weight: Weight) -> None:
     """A `VariableModel` gives out TensorFlow's variable, in which an optimizer looks for these."""
     variable = weight.value
     if isinstance(variable, tf.Variable):
@@ -250,17 +254,17 @@ def _lend_traits(weight: Any) -> None:
         set_constraint(variable, weight.constraint)
 
 
-def _handle_id(variable: Any) -> int | None:
+def _handle_id(variable: Weight) -> int | None:
     """None for a variable that Keras has yet to make."""
     value = value_of(variable)
     return id(value.handle) if isinstance(value, tf.Variable) else None
 
 
-def _read(value: Any) -> Any:
+def _read(value: object) -> object:
     return tf.convert_to_tensor(value) if isinstance(value, _VARIABLES) else value
 
 
-def _symbolic(spec: Any) -> Any:
+def _symbolic(spec: Spec) -> Spec:
     if spec.shape.rank is None:
         raise ValueError("their rank is unknown. Give the model a keras.Input, or build it first.")
     return keras.KerasTensor(tuple(spec.shape), spec.dtype.name)

@@ -1,7 +1,6 @@
 """The parts of `fit` that a Keras model may replace with its own."""
 
 import inspect
-from typing import Any
 
 import tensorflow as tf
 
@@ -9,6 +8,8 @@ from fedcore import checks
 from fedcore.keras import versions
 from fedcore.keras.models.variable import Batch
 from fedcore.keras.networks.losses import Losses
+from fedcore.keras.typing import Model, Nest, Training
+from fedcore.tensorflow.typing import Tensor
 
 _NOT_CALLED = (
     "train_step",
@@ -22,13 +23,13 @@ _NOT_CALLED = (
 )
 
 
-def has_own(model: Any, method: str) -> bool:
+def has_own(model: Model, method: str) -> bool:
     found = getattr(model, method)
     function = getattr(found, "__func__", found)
     return not versions.of(model).is_inherited(function, method)
 
 
-def refuse_uncalled_methods(model: Any) -> None:
+def refuse_uncalled_methods(model: Model) -> None:
     if names := [name for name in _NOT_CALLED if has_own(model, name)]:
         raise checks.invalid(
             "keras_model",
@@ -39,7 +40,9 @@ def refuse_uncalled_methods(model: Any) -> None:
         )
 
 
-def own_loss(model: Any, losses: Losses, batch: Batch, training: Any, predictions: Any) -> Any:
+def own_loss(
+    model: Model, losses: Losses, batch: Batch, training: Training, predictions: Nest
+) -> Tensor:
     """The model's `compute_loss`, as if the model were compiled with `losses`."""
     takes_training = "training" in inspect.signature(model.compute_loss).parameters
     options = {"training": training} if takes_training else {}
@@ -47,7 +50,7 @@ def own_loss(model: Any, losses: Losses, batch: Batch, training: Any, prediction
     dtype = version.loss_dtype(model)
 
     # Keras adds the penalties to this, so it must have their dtype.
-    def compiled(*arguments: Any) -> Any:
+    def compiled(*arguments: Nest) -> Tensor:
         return tf.cast(losses(*arguments), dtype or tf.float32)
 
     # Keras asks the losses of a compiled model for their metrics.

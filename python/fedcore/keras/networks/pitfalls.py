@@ -5,9 +5,10 @@ from typing import Any
 
 from fedcore.keras import versions
 from fedcore.keras.networks.layers import layers_within
+from fedcore.keras.typing import Model
 
 
-def warn_of_dropped_masks(model: Any) -> None:
+def warn_of_dropped_masks(model: Model) -> None:
     if names := _dropping_masks(model):
         warnings.warn(
             f"In this version of Keras, the layers {names} do not pass a padding mask on, so later "
@@ -17,7 +18,7 @@ def warn_of_dropped_masks(model: Any) -> None:
         )
 
 
-def _dropping_masks(model: Any) -> list[str]:
+def _dropping_masks(model: Model) -> list[str]:
     def found(name: str) -> list[Any]:
         return layers_within(model, versions.classes(f"layers.{name}"))
 

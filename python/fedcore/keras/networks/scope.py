@@ -1,7 +1,6 @@
 """Stands in for a Keras model's variables during one call, and notices where it cannot."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -9,24 +8,30 @@ from fedcore.keras import versions
 from fedcore.keras.functions import is_in_function_within
 from fedcore.keras.networks import seeds
 from fedcore.keras.stateless import StatelessScope
+from fedcore.keras.typing import Key, Weight
+from fedcore.tensorflow.typing import Tensor
 
 
 class Scope(StatelessScope):
     """Also seeds generators that the model does not track, such as Keras's global one."""
 
     def __init__(
-        self, variables: Sequence[Any], values: Sequence[Any], key: Any, version: versions.Version
+        self,
+        variables: Sequence[Weight],
+        values: Sequence[Tensor],
+        key: Key,
+        version: versions.Version,
     ) -> None:
         mapping = list(zip(variables, values, strict=True))
         super().__init__(mapping, version=version, collect_losses=True, initialize_variables=False)
         self._key = key
         self._graph = tf.compat.v1.get_default_graph()
         self.untracked_seeds = 0
-        self.changed: dict[int, Any] = {}
+        self.changed: dict[int, Weight] = {}
         # What the model did that needs real variables, as the end of "The model ...".
         self.impurity: str | None = None
 
-    def get_current_value(self, variable: Any) -> Any:
+    def get_current_value(self, variable: Weight) -> Tensor | None:
         value = super().get_current_value(variable)
         if value is None and seeds.is_seed(variable):
             self.untracked_seeds += 1
@@ -34,7 +39,7 @@ class Scope(StatelessScope):
             super().add_update((variable, value))
         return value
 
-    def next_seed(self, own_seed: int) -> Any:
+    def next_seed(self, own_seed: int) -> Tensor:
         """For one stateless random op of a layer that keeps no seed in a variable."""
         if tf.compat.v1.get_default_graph() is not self._graph:
             # In a loop, one seed would give the same numbers in every turn.
@@ -42,7 +47,7 @@ class Scope(StatelessScope):
         self.untracked_seeds += 1
         return self._key - tf.constant([self.untracked_seeds, own_seed], tf.int64)
 
-    def add_update(self, update: Any) -> None:
+    def add_update(self, update: tuple[Weight, Tensor]) -> None:
         variable, value = update
         path = versions.path_of(variable)
         self.changed[id(variable)] = variable
@@ -65,7 +70,7 @@ class FirstScope(Scope):
 
     met_function = False
 
-    def get_current_value(self, variable: Any) -> Any:
+    def get_current_value(self, variable: Weight) -> Tensor | None:
         if is_in_function_within(self._graph):
             self.met_function = True
             raise InnerFunctionError

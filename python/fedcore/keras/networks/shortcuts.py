@@ -6,8 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore.keras import versions
+from fedcore.keras.typing import Loss, Metric, Nest
 from fedcore.tensorflow.internals import keras_masks
 from fedcore.tensorflow.internals.assumptions import assumption
+from fedcore.tensorflow.typing import Tensor
 
 _PLAIN_CROSSENTROPY = {
     "reduction": "sum_over_batch_size",
@@ -20,7 +22,7 @@ _CLASSES = np.array([0, 1, 0])
 _SCORES = np.array([[2, 2, -1], [0, 3, 1], [-2, 1, 4]], np.float32)
 
 
-def class_labels(labels: Any, predictions: Any) -> Any:
+def class_labels(labels: Nest, predictions: Nest) -> Tensor | None:
     """The labels as a vector, if each names a class in one row of unmasked float32 scores."""
     if not (isinstance(labels, tf.Tensor) and isinstance(predictions, tf.Tensor)):
         return None
@@ -36,7 +38,7 @@ def class_labels(labels: Any, predictions: Any) -> Any:
     return labels if labels.dtype in (tf.int32, tf.int64) else tf.cast(labels, tf.int64)
 
 
-def crossentropy_logits(loss: Any, predictions: Any) -> Any:
+def crossentropy_logits(loss: Any, predictions: Tensor) -> Tensor | None:
     """The logits behind `predictions`, if `loss` is the plain mean of their cross-entropy."""
     if type(loss) not in versions.classes("losses.SparseCategoricalCrossentropy"):
         return None
@@ -56,27 +58,27 @@ def crossentropy_logits(loss: Any, predictions: Any) -> Any:
 
 
 @assumption("the arithmetic of Keras's cross-entropy")
-def _plain_crossentropy(kind: Any, *options: tuple[str, Any]) -> bool:
+def _plain_crossentropy(kind: type[Loss], *options: tuple[str, object]) -> bool:
     loss, logits = kind.from_config(dict(options)), tf.constant(_SCORES)
     found = loss(_CLASSES, logits if dict(options)["from_logits"] else tf.nn.softmax(logits))
     wanted = np.mean(tf.nn.sparse_softmax_cross_entropy_with_logits(_CLASSES, logits))
     return np.allclose(found, wanted)
 
 
-def is_accuracy(metric: Any) -> bool:
+def is_accuracy(metric: Metric) -> bool:
     kinds = versions.classes("metrics.SparseCategoricalAccuracy")
-    kind: Any = type(metric)
+    kind = type(metric)
     return kind in kinds and metric.dtype == "float32" and _plain_accuracy.holds(kind)
 
 
 @assumption("the variables of Keras's accuracy")
-def _plain_accuracy(kind: Any) -> bool:
+def _plain_accuracy(kind: type[Metric]) -> bool:
     metric = kind(name="probe", dtype="float32")
     for _ in range(2):
         metric.update_state(tf.constant(_CLASSES), tf.constant(_SCORES))
     return [float(variable.numpy()) for variable in metric.variables] == [4, 6]
 
 
-def count_correct(classes: Any, predictions: Any) -> Any:
+def count_correct(classes: Tensor, predictions: Tensor) -> Tensor:
     guesses = tf.argmax(predictions, 1, output_type=classes.dtype)
     return tf.reduce_sum(tf.cast(tf.equal(guesses, classes), tf.float32))

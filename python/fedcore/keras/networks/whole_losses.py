@@ -1,15 +1,16 @@
 """Tells a `Loss` that was written for all of a model's outputs from one for a single output."""
 
-from typing import Any
-
 import tensorflow as tf
 
+from fedcore.keras.typing import LossFunction, Nest
+from fedcore.tensorflow.typing import Operation, Tensor
 
-def takes_outputs_apart(loss: Any, labels: Any, predictions: Any) -> bool:
+
+def takes_outputs_apart(loss: LossFunction, labels: Nest, predictions: Nest) -> bool:
     """Given all the outputs, a loss for one fails, or lets TensorFlow stack them into one."""
-    stacks: list[Any] = []
+    stacks: list[Operation] = []
 
-    def trial(labels: Any, predictions: Any) -> None:
+    def trial(labels: Nest, predictions: Nest) -> None:
         outputs = {id(output) for output in tf.nest.flatten(predictions)}
         loss(labels, predictions)
         stacks.extend(
@@ -26,7 +27,7 @@ def takes_outputs_apart(loss: Any, labels: Any, predictions: Any) -> bool:
     return not stacks
 
 
-def _before_casts(tensor: Any) -> Any:
+def _before_casts(tensor: Tensor) -> Tensor:
     while tensor.op.type in ("Cast", "Identity"):
         tensor = tensor.op.inputs[0]
     return tensor

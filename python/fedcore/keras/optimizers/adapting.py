@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -15,12 +15,13 @@ from fedcore.keras.models.weights import specs_of
 from fedcore.keras.optimizers import keras_copies
 from fedcore.keras.optimizers.keras_optimizer import KerasOptimizer
 from fedcore.keras.optimizers.traits import Traits, overwritten_among
+from fedcore.keras.typing import Nest, Specs
 from fedcore.learning.model import AnyOptimizer, ClientOptimizer
 from fedcore.learning.optimizers.base import Optimizer
 from fedcore.learning.optimizers.rules import Rule
 from fedcore.types.nests import Where
 
-Step: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
+Step: TypeAlias = Callable[[Nest, Nest, Nest], tuple[Nest, Nest]]
 
 
 class AtClients(ClientOptimizer):
@@ -31,13 +32,13 @@ class AtClients(ClientOptimizer):
         self.optimizer, self._count = optimizer, count
 
     @functools.cached_property
-    def hparams(self) -> Any:
+    def hparams(self) -> Mapping[str, Nest]:
         with tf.init_scope():
             specs = [tf.TensorSpec([], tf.float32)] * max(self._count, 1)
             return self.optimizer.get_hparams(self.optimizer.initialize(specs))
 
 
-def for_clients(given: Any, argument: str, traits: Sequence[Traits]) -> AtClients:
+def for_clients(given: object, argument: str, traits: Sequence[Traits]) -> AtClients:
     return AtClients(as_optimizer(given, argument, traits), argument, len(traits))
 
 
@@ -72,7 +73,7 @@ def constraining(step: Step, traits: Sequence[Traits]) -> Step:
     if all(item.constraint is None for item in traits):
         return step
 
-    def constrained_step(state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def constrained_step(state: Nest, weights: Nest, gradients: Nest) -> tuple[Nest, Nest]:
         state, weights = step(state, weights, gradients)
         rows = zip(structure.flatten(weights), structure.flatten(gradients), traits, strict=True)
         flat = [weight if g is None else item.constrained(weight) for weight, g, item in rows]
@@ -81,7 +82,7 @@ def constraining(step: Step, traits: Sequence[Traits]) -> Step:
     return constrained_step
 
 
-class AtServer(Optimizer[Any, Any, Any]):
+class AtServer(Optimizer[Nest, Nest, Nest]):
     """`inner`, on `TensorType`s for specs and for weights with `traits`.
 
     A weight that its gradient overwrites is not trained. It takes the whole update, so that it
@@ -98,10 +99,10 @@ class AtServer(Optimizer[Any, Any, Any]):
             self._step = constraining(step_of(inner), traits)
         self.inner, self._overwritten = inner, overwritten_among(traits)
 
-    def initialize(self, specs: Any) -> Any:
+    def initialize(self, specs: Specs) -> Nest:
         return self.inner.initialize(specs_of(specs))
 
-    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def next(self, state: Nest, weights: Nest, gradients: Nest) -> tuple[Nest, Nest]:
         if not (overwritten := self._overwritten):
             return self._step(state, weights, gradients)
         old, changes = structure.flatten(weights), structure.flatten(gradients)
@@ -112,8 +113,8 @@ class AtServer(Optimizer[Any, Any, Any]):
             new[index] = old[index] - changes[index]
         return state, structure.pack_sequence_as(weights, new)
 
-    def get_hparams(self, state: Any) -> Any:
+    def get_hparams(self, state: Nest) -> Nest:
         return self.inner.get_hparams(state)
 
-    def set_hparams(self, state: Any, hparams: Any) -> Any:
+    def set_hparams(self, state: Nest, hparams: Nest) -> Nest:
         return self.inner.set_hparams(state, hparams)

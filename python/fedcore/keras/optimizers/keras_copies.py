@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from fedcore.keras import versions
 from fedcore.keras.internals.keras_optimizers import optimizer_map
+from fedcore.keras.typing import StatefulOptimizer
 
 # Older versions of Keras have none.
 _MULTI_OPTIMIZER: Any = getattr(keras.optimizers, "MultiOptimizer", None)
 
 
-def parts(optimizer: Any) -> Iterator[Any]:
+def parts(optimizer: StatefulOptimizer) -> Iterator[StatefulOptimizer]:
     """An optimizer, and those that it wraps at any depth."""
     yield optimizer
     for value in list(vars(optimizer).values()):
@@ -23,16 +24,16 @@ def parts(optimizer: Any) -> Iterator[Any]:
                 yield from parts(item)
 
 
-def chooses_by_name(optimizer: Any) -> bool:
+def chooses_by_name(optimizer: StatefulOptimizer) -> bool:
     """Whether an optimizer treats weights differently by their names."""
     return any(type(part) is _MULTI_OPTIMIZER or _exempt_names(part) for part in parts(optimizer))
 
 
-def _exempt_names(optimizer: Any) -> list[str]:
+def _exempt_names(optimizer: StatefulOptimizer) -> list[str]:
     return versions.of(optimizer).decay_exclusions(optimizer)[0]
 
 
-def refuse_listed_variables(optimizer: Any, argument: str) -> None:
+def refuse_listed_variables(optimizer: StatefulOptimizer, argument: str) -> None:
     if any(versions.of(part).decay_exclusions(part)[1] for part in parts(optimizer)):
         raise ValueError(
             f"{argument}: exclude_from_weight_decay(var_list=...) names the variables of one "
@@ -40,7 +41,7 @@ def refuse_listed_variables(optimizer: Any, argument: str) -> None:
         )
 
 
-def copier(original: Any, argument: str) -> Callable[[], Any]:
+def copier(original: StatefulOptimizer, argument: str) -> Callable[[], StatefulOptimizer]:
     """Makes unused optimizers with the settings of `original`, which is left as it is."""
     refuse_listed_variables(original, argument)
     if type(original) is keras.optimizers.LossScaleOptimizer:
@@ -59,7 +60,7 @@ def copier(original: Any, argument: str) -> Callable[[], Any]:
             "Pass a function that makes a new one."
         ) from error
 
-    def copy() -> Any:
+    def copy() -> StatefulOptimizer:
         optimizer = type(original).from_config(dict(config))
         for source, target in zip(parts(original), parts(optimizer), strict=False):
             _copy_other_settings(source, target)
@@ -68,7 +69,7 @@ def copier(original: Any, argument: str) -> Callable[[], Any]:
     return copy
 
 
-def _copy_multi_optimizer(original: Any, argument: str) -> Any:
+def _copy_multi_optimizer(original: StatefulOptimizer, argument: str) -> StatefulOptimizer:
     """Its config could not hold a function, nor an optimizer that two patterns share."""
     choose = optimizer_map(original)
     copy_of = functools.cache(lambda inner: copier(inner, argument)())
@@ -77,7 +78,7 @@ def _copy_multi_optimizer(original: Any, argument: str) -> Any:
     )
 
 
-def _copy_other_settings(source: Any, target: Any) -> None:
+def _copy_other_settings(source: StatefulOptimizer, target: StatefulOptimizer) -> None:
     """No config has the exclusions, and that of a user's class may lack its own arguments."""
     if patterns := _exempt_names(source):
         target.exclude_from_weight_decay(var_names=patterns)

@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import ClassVar, TypeAlias
 
 import keras
 import numpy as np
@@ -13,15 +14,20 @@ from fedcore import structure
 from fedcore.keras import versions
 from fedcore.keras.optimizers import keras_copies
 from fedcore.keras.optimizers.traits import Traits
+from fedcore.keras.typing import Gradient, Nest, Specs, StatefulOptimizer, Weight
 from fedcore.learning.optimizers import base
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
+from fedcore.tensorflow.typing import Tensor
+
+# A list under `variables`, and maybe a learning rate.
+State: TypeAlias = Mapping[str, Nest]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class KerasOptimizer(Optimizer[Any, Any, Any]):
+class KerasOptimizer(Optimizer[State, Nest, Nest]):
     """The state is the optimizer's variables, with a constant learning rate under its own name."""
 
-    make: Callable[[], Any]
+    make: Callable[[], StatefulOptimizer]
     argument: str
     # One for each trainable weight, or none if they are unknown.
     traits: Sequence[Traits]
@@ -29,11 +35,11 @@ class KerasOptimizer(Optimizer[Any, Any, Any]):
     scales_loss: ClassVar[bool] = True
 
     @staticmethod
-    def is_usable(given: Any, argument: str) -> bool:
+    def is_usable(given: object, argument: str) -> bool:
         """Whether it is an optimizer of this version. One that fedcore cannot use is refused."""
         return isinstance(given, keras.Optimizer)
 
-    def built(self, specs: Any, fill: str = "zeros", values: Sequence[Any] = ()) -> "Built":
+    def built(self, specs: Specs, fill: str = "zeros", values: Sequence[Tensor] = ()) -> "Built":
         """A new optimizer, for stand-ins that hold `values` or else `fill`."""
         flat = structure.flatten(specs)
         pairs = zip(self.traits or [Traits()] * len(flat), flat, strict=True)
@@ -43,7 +49,7 @@ class KerasOptimizer(Optimizer[Any, Any, Any]):
         keras_copies.refuse_listed_variables(optimizer, self.argument)
         return Built(optimizer, weights)
 
-    def _made_for(self, weights: Sequence[Any], values: Sequence[Any]) -> Any:
+    def _made_for(self, weights: Sequence[Weight], values: Sequence[Tensor]) -> StatefulOptimizer:
         for weight, value in zip(weights, values, strict=False):
             weight.assign(value)
         optimizer = self.make()
@@ -51,11 +57,11 @@ class KerasOptimizer(Optimizer[Any, Any, Any]):
         keras_copies.refuse_listed_variables(optimizer, self.argument)
         return optimizer
 
-    def initialize(self, specs: Any) -> Any:
+    def initialize(self, specs: Specs) -> State:
         with tf.init_scope():
             return self.built(specs).state()
 
-    def start(self, state: Any, weights: Any) -> tuple["Built", Any]:
+    def start(self, state: State, weights: Nest) -> tuple["Built", State]:
         """A new optimizer for the computation being traced, and the state to step from.
 
         Some slots, such as those of `ScheduleFreeAdamW`, start as copies of the weights, which
@@ -72,7 +78,7 @@ class KerasOptimizer(Optimizer[Any, Any, Any]):
         filled = [old if keep else tf.where(has_stepped, old, new) for keep, old, new in slots]
         return built, collections.OrderedDict({**state, "variables": filled})
 
-    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def next(self, state: State, weights: Nest, gradients: Nest) -> tuple[State, Nest]:
         built, state = self.start(state, weights)
         flat = structure.flatten(base.handle_indexed_slices_gradients(gradients))
         # The step divides by the loss scale, if the optimizer has one.
@@ -81,17 +87,17 @@ class KerasOptimizer(Optimizer[Any, Any, Any]):
         state, stepped = built.step(state, structure.flatten(weights), flat)
         return state, structure.pack_sequence_as(weights, stepped)
 
-    def get_hparams(self, state: Any) -> Any:
+    def get_hparams(self, state: State) -> collections.OrderedDict[str, Tensor]:
         return collections.OrderedDict(item for item in state.items() if item[0] != "variables")
 
-    def set_hparams(self, state: Any, hparams: Any) -> Any:
+    def set_hparams(self, state: State, hparams: Nest) -> State:
         return base.with_hparams(state, self.get_hparams(state), hparams)
 
     def with_loss_scaling(self) -> "KerasOptimizer":
         """As `compile` wraps the optimizer of a `mixed_float16` model."""
         scaling = keras.optimizers.LossScaleOptimizer
 
-        def make() -> Any:
+        def make() -> StatefulOptimizer:
             optimizer = self.make()
             return optimizer if isinstance(optimizer, scaling) else scaling(optimizer)
 
@@ -120,40 +126,42 @@ class KerasOptimizer(Optimizer[Any, Any, Any]):
 class Built:
     """A built Keras optimizer and the variables that it trains. Weights go in and out flat."""
 
-    def __init__(self, optimizer: Any, weights: list[Any]) -> None:
+    def __init__(self, optimizer: StatefulOptimizer, weights: list[Weight]) -> None:
         self._optimizer = optimizer
         self._weights = weights
         rate = getattr(optimizer, "learning_rate", None)  # a MultiOptimizer has none
-        self._own: Any = collections.OrderedDict()
+        self._own: dict[str, Nest] = collections.OrderedDict()
         if any(variable is rate for variable in optimizer.variables):
             self._own[LEARNING_RATE_KEY] = rate
         self._own["variables"] = [v for v in optimizer.variables if v is not rate]
 
-    def state(self) -> Any:
+    def state(self) -> State:
         return structure.map_structure(tf.convert_to_tensor, self._own)
 
-    def loss_scale(self, state: Any) -> Any:
+    def loss_scale(self, state: State) -> Tensor | None:
         """The factor that `step` expects in the gradients; None if there is none."""
         one = tf.constant(1.0)
         with self._reading(state):
             scale = self._optimizer.scale_loss(one)
         return None if scale is one else scale
 
-    def has_stepped(self, state: Any) -> Any:
+    def has_stepped(self, state: State) -> Tensor:
         with self._reading(state):
             return tf.convert_to_tensor(self._optimizer.iterations) > 0
 
-    def step(self, state: Any, weights: Sequence[Any], gradients: Sequence[Any]) -> tuple[Any, Any]:
+    def step(
+        self, state: State, weights: Sequence[Tensor], gradients: Sequence[Gradient]
+    ) -> tuple[State, tuple[Tensor, ...]]:
         if not self._takes(gradients):
             gradients = base.handle_indexed_slices_gradients(gradients)
         self._load(state, weights)
         self._apply(gradients)
         return self.state(), tuple(map(tf.convert_to_tensor, self._weights))
 
-    def _apply(self, gradients: Sequence[Any]) -> None:
+    def _apply(self, gradients: Sequence[Gradient]) -> None:
         self._optimizer.apply(list(gradients), self._weights)
 
-    def finish(self, state: Any, weights: Sequence[Any]) -> Sequence[Any]:
+    def finish(self, state: State, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """The weights as `fit` leaves them, which with `use_ema` is their average."""
         if not any(map(_finalizes, keras_copies.parts(self._optimizer))):
             return weights
@@ -164,7 +172,7 @@ class Built:
         pairs = zip(self._weights, weights, strict=True)
         return [tf.where(has_stepped, tf.convert_to_tensor(new), old) for new, old in pairs]
 
-    def _takes(self, gradients: Sequence[Any]) -> bool:
+    def _takes(self, gradients: Sequence[Gradient]) -> bool:
         """Sparse gradients stay sparse, as in `fit`, but some of Keras's options fail on them."""
         if not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
             return True
@@ -175,17 +183,17 @@ class Built:
             return False
         return True
 
-    def _reading(self, state: Any) -> Any:
+    def _reading(self, state: State) -> AbstractContextManager[object]:
         pairs = zip(structure.flatten(self._own), structure.flatten(state), strict=True)
         return keras.StatelessScope(list(pairs), initialize_variables=False)
 
-    def _load(self, state: Any, weights: Sequence[Any]) -> None:
+    def _load(self, state: State, weights: Sequence[Tensor]) -> None:
         targets = (*structure.flatten(self._own), *self._weights)
         for variable, value in zip(targets, (*structure.flatten(state), *weights), strict=True):
             variable.assign(value)
 
 
-def _use_python_floats(optimizer: Any) -> None:
+def _use_python_floats(optimizer: StatefulOptimizer) -> None:
     """Keras would make a float64 tensor of such a setting, and then fail on the mix of dtypes."""
     for part in keras_copies.parts(optimizer):
         for name, value in list(vars(part).items()):
@@ -193,11 +201,11 @@ def _use_python_floats(optimizer: Any) -> None:
                 setattr(part, name, float(value))
 
 
-def _averages(optimizer: Any) -> bool:
+def _averages(optimizer: StatefulOptimizer) -> bool:
     return getattr(optimizer, "use_ema", False)
 
 
-def _finalizes(optimizer: Any) -> bool:
+def _finalizes(optimizer: StatefulOptimizer) -> bool:
     finalize = getattr(optimizer, "finalize_variable_values", None)
     is_users = finalize is not None and not versions.is_stock(finalize)
     return _averages(optimizer) or is_users

@@ -12,11 +12,13 @@ from fedcore.keras.models.weights import specs_of
 from fedcore.keras.optimizers import adapting
 from fedcore.keras.optimizers.keras_optimizer import KerasOptimizer
 from fedcore.keras.optimizers.traits import Traits, overwritten_among
+from fedcore.keras.typing import Gradient, Nest
 from fedcore.learning import finite
 from fedcore.learning.model import AnyOptimizer, ClientOptimizer, Hparams, PureOptimizer
 from fedcore.learning.optimizers import base
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
 from fedcore.learning.optimizers.rules import Rule
+from fedcore.tensorflow.typing import Tensor
 
 # The defaults of Keras's LossScaleOptimizer.
 _FIRST_LOSS_SCALE = 2.0**15
@@ -27,21 +29,21 @@ _STEPS_UNTIL_DOUBLING = 2000
 class Stepper:
     """Functions of the part of an optimizer's state that changes, and of flat weights."""
 
-    first: Any
+    first: Nest
     apply: adapting.Step
     # The factor that `apply` expects in the gradients, or None.
-    loss_scale: Callable[[Any], Any] = lambda state: None
+    loss_scale: Callable[[Nest], Tensor | None] = lambda state: None
     # The weights after the last step.
-    finish: Callable[[Any, Any], Any] = lambda state, weights: weights
+    finish: Callable[[Nest, Sequence[Tensor]], Sequence[Tensor]] = lambda state, weights: weights
 
 
 def stepper_of(
     given: ClientOptimizer,
     hparams: Hparams,
     traits: Sequence[Traits],
-    weights: tuple[Any, ...],
+    weights: tuple[Tensor, ...],
     scales_loss: bool,
-    scale_gradients: Callable[[Any], bool],
+    scale_gradients: Callable[[Tensor | float], bool],
 ) -> Stepper:
     """For the computation being traced. Call it outside any loop or branch.
 
@@ -90,17 +92,17 @@ def first_loss_scale(optimizer: AnyOptimizer, scales_loss: bool) -> float | None
     return _FIRST_LOSS_SCALE if scales_loss else None
 
 
-def _subtract_all(weights: Sequence[Any], steps: Sequence[Any]) -> tuple[Any, ...]:
+def _subtract_all(weights: Sequence[Tensor], steps: Sequence[Gradient]) -> tuple[Tensor, ...]:
     return tuple(stacks.map_tensors(_subtract, weights, steps))
 
 
-def _subtract(weight: Any, step: Any) -> Any:
+def _subtract(weight: Tensor, step: Gradient) -> Tensor:
     if isinstance(step, tf.IndexedSlices):
         return tf.tensor_scatter_nd_sub(weight, tf.expand_dims(step.indices, 1), step.values)
     return weight if step is None else weight - step
 
 
-def _scaled_rows(gradient: Any, rate: Any) -> Any:
+def _scaled_rows(gradient: Gradient, rate: Any) -> Gradient:
     """None for a dense gradient."""
     if not isinstance(gradient, tf.IndexedSlices):
         return None
@@ -108,14 +110,16 @@ def _scaled_rows(gradient: Any, rate: Any) -> Any:
     return tf.IndexedSlices(gradient.values * rate, gradient.indices)
 
 
-def _of_rule(rule: Rule, first: Any) -> Stepper:
+def _of_rule(rule: Rule, first: Mapping[str, Nest]) -> Stepper:
     # Each tensor in a loop's state costs time in each step, so constants stay out of it.
     constants = rule.get_hparams(first)
 
-    def changing(state: Mapping[str, Any]) -> dict[str, Any]:
+    def changing(state: Mapping[str, Nest]) -> dict[str, Nest]:
         return {name: value for name, value in state.items() if name not in constants}
 
-    def apply(slots: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def apply(
+        slots: Nest, weights: Sequence[Tensor], gradients: Sequence[Gradient]
+    ) -> tuple[Nest, Sequence[Tensor]]:
         if rule.is_plain_sgd:
             # It moves only the rows that have a gradient.
             pairs = list(zip(weights, gradients, strict=True))
@@ -129,7 +133,9 @@ def _of_rule(rule: Rule, first: Any) -> Stepper:
 
 
 def _overwriting(inner: Stepper, overwritten: set[int]) -> Stepper:
-    def apply(state: Any, weights: Any, gradients: Sequence[Any]) -> tuple[Any, Any]:
+    def apply(
+        state: Nest, weights: Sequence[Tensor], gradients: Sequence[Gradient]
+    ) -> tuple[Nest, Sequence[Tensor]]:
         trained = tuple(None if i in overwritten else g for i, g in enumerate(gradients))
         state, weights = inner.apply(state, weights, trained)
         return state, tuple(
@@ -143,7 +149,9 @@ def _overwriting(inner: Stepper, overwritten: set[int]) -> Stepper:
 def _scaling_loss(inner: Stepper, overwritten: set[int]) -> Stepper:
     """A step whose gradients overflow is skipped and halves the scale. Many good ones double it."""
 
-    def apply(state: Any, weights: Any, gradients: Sequence[Any]) -> tuple[Any, Any]:
+    def apply(
+        state: Nest, weights: Sequence[Tensor], gradients: Sequence[Gradient]
+    ) -> tuple[Nest, Sequence[Tensor]]:
         slots, scale, streak = state
         gradients = base.handle_indexed_slices_gradients(gradients)
         is_finite = finite.all_finite([g for g in gradients if g is not None])

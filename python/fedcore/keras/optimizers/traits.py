@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import keras
 import tensorflow as tf
 
 from fedcore import structure
+from fedcore.keras.typing import Constraint, PlainVariable, Weight
+from fedcore.tensorflow.typing import Spec, Tensor
 from fedcore.types import Type, nests
 
 
@@ -17,14 +18,14 @@ from fedcore.types import Type, nests
 class Traits:
     # Such as `dense/kernel`. Empty for a weight without a name.
     path: str = ""
-    constraint: Any = None
+    constraint: Constraint | None = None
     # Whether the gradient is the next value, as for the scales of float8 layers.
     is_overwritten: bool = False
     # The variable's other attributes, its user's own included.
-    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    attributes: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, variable: Any) -> "Traits":
+    def of(cls, variable: Weight) -> "Traits":
         """Those of a Keras or TensorFlow variable."""
         attributes = {name: x for name, x in vars(variable).items() if not name.startswith("_")}
         attributes.pop("overwrite_with_gradient", None)
@@ -41,12 +42,12 @@ class Traits:
         """Those of an array, which is named by the fields that lead to it."""
         return cls(_valid_path(key for key in keys if isinstance(key, str)))
 
-    def constrained(self, weight: Any) -> Any:
+    def constrained(self, weight: Tensor) -> Tensor:
         if self.constraint is None:
             return weight
         return tf.ensure_shape(tf.cast(self.constraint(weight), weight.dtype), weight.shape)
 
-    def stand_in(self, spec: Any, index: int, fill: str = "zeros") -> Any:
+    def stand_in(self, spec: Spec, index: int, fill: str = "zeros") -> Weight:
         """A new Keras variable with these traits."""
         *layers, name = (self.path or f"weight_{index}").split("/")
         with contextlib.ExitStack() as scopes:
@@ -60,7 +61,7 @@ class Traits:
             setattr(variable, attribute, value)
         return variable
 
-    def tf_variable(self, value: Any) -> Any:
+    def tf_variable(self, value: object) -> PlainVariable:
         """A new `tf.Variable` with this name and constraint."""
         return tf.Variable(value, name=self.path or None, constraint=self.constraint)
 
@@ -79,10 +80,10 @@ def overwritten_among(traits: Iterable[Traits]) -> set[int]:
 class _Constraint(keras.constraints.Constraint):
     """That of a `tf.Variable` may be any function, which Keras would refuse."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Constraint) -> None:
         self._function = function
 
-    def __call__(self, weight: Any) -> Any:
+    def __call__(self, weight: Tensor) -> Tensor:
         return self._function(weight)
 
 

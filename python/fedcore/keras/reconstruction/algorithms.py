@@ -1,7 +1,6 @@
 """Federated reconstruction: clients rebuild their local weights, and then use the global ones."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -10,8 +9,10 @@ from fedcore.aggregators import UnweightedAggregationFactory, WeightedAggregatio
 from fedcore.keras.functions import with_autograph
 from fedcore.keras.reconstruction.global_model import MetricsFn, global_model
 from fedcore.keras.reconstruction.model import ReconstructionDatasetSplitFn, ReconstructionModel
+from fedcore.keras.typing import LossFunction, Nest
 from fedcore.learning.algorithms import assembly, evaluation
 from fedcore.learning.metrics import sum_then_finalize
+from fedcore.learning.metrics.signatures import Finalizers
 from fedcore.learning.model import Batches, Hparams
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers import build_sgdm
@@ -31,13 +32,13 @@ _SMALL_STEP = build_sgdm(0.1)
 def build_fed_recon(
     model_fn: Callable[[], ReconstructionModel],
     *,
-    loss_fn: Callable[[], Any],
+    loss_fn: Callable[[], LossFunction],
     metrics_fn: MetricsFn | None = None,
     server_optimizer_fn: OptimizerLike = _PLAIN_STEP,
     client_optimizer_fn: OptimizerLike = _SMALL_STEP,
     reconstruction_optimizer_fn: OptimizerLike = _SMALL_STEP,
     dataset_split_fn: ReconstructionDatasetSplitFn | None = None,
-    client_weighting: ClientWeighting | Callable[[Any], Any] | None = None,
+    client_weighting: ClientWeighting | Callable[[Nest], object] | None = None,
     model_distributor: DistributionProcess | None = None,
     model_aggregator_factory: WeightedAggregationFactory
     | UnweightedAggregationFactory
@@ -84,7 +85,7 @@ def build_fed_recon(
     )
     optimizer = model.client_optimizer(client_optimizer_fn, "client_optimizer_fn")
 
-    def given_the_type(finalizers: Any) -> Callable[[Value], Value]:
+    def given_the_type(finalizers: Finalizers) -> Callable[[Value], Value]:
         build = metrics_aggregator or sum_then_finalize
         return lambda metrics: build(finalizers, member_of(metrics.type_signature))(metrics)
 
@@ -109,7 +110,7 @@ def build_fed_recon(
 def build_fed_recon_eval(
     model_fn: Callable[[], ReconstructionModel],
     *,
-    loss_fn: Callable[[], Any],
+    loss_fn: Callable[[], LossFunction],
     metrics_fn: MetricsFn | None = None,
     reconstruction_optimizer_fn: OptimizerLike = _SMALL_STEP,
     dataset_split_fn: ReconstructionDatasetSplitFn | None = None,

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import tensorflow as tf
 
@@ -22,13 +22,15 @@ from fedcore.keras.optimizers.traits import Traits
 from fedcore.keras.reconstruction.model import ReconstructionDatasetSplitFn, ReconstructionModel
 from fedcore.keras.reconstruction.network import KerasReconstructionModel, stores_of
 from fedcore.keras.reconstruction.stages import Parts, PureStages, Stages, VariableStages
+from fedcore.keras.typing import LossFunction, Metric, Weight
 from fedcore.learning.model import Batches, ClientOptimizer
 from fedcore.learning.models.resolving import refuse_other_frameworks
 from fedcore.learning.models.weights import ModelWeights
+from fedcore.tensorflow.typing import Tensor
 from fedcore.types import SequenceType
 from fedcore.types.nests import Where
 
-MetricsFn: TypeAlias = Callable[[], Sequence[Any]]
+MetricsFn: TypeAlias = Callable[[], Sequence[Metric]]
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -44,7 +46,7 @@ class _GlobalModel(TensorFlowModel):
         if not isinstance(both, tuple | list) or len(both) != 2:
             raise checks.mismatch("dataset_split_fn, result", "two datasets", checks.brief(both))
         stages = cast(Stages, self.at_client(weights))
-        values: Sequence[Any] = stages.first_local()
+        values: Sequence[Tensor] = stages.first_local()
         state = stages.first_state
         if values:
             traits, optimizer = self.local_traits, self.local_optimizer
@@ -57,7 +59,7 @@ class _GlobalModel(TensorFlowModel):
 
 def global_model(
     model_fn: Callable[[], ReconstructionModel],
-    loss_fn: Callable[[], Any],
+    loss_fn: Callable[[], LossFunction],
     metrics_fn: MetricsFn | None,
     optimizer: object,
     split: ReconstructionDatasetSplitFn | None,
@@ -113,7 +115,7 @@ def global_model(
     )
 
 
-def _moving(network: Network, variables: Sequence[Any]) -> list[int]:
+def _moving(network: Network, variables: Sequence[Weight]) -> list[int]:
     moving = set(map(id, stores_of(network.non_trainable[i] for i in network.statistics)))
     return [place for place, variable in enumerate(variables) if id(variable) in moving]
 
@@ -125,7 +127,7 @@ def _ids(model: ReconstructionModel) -> set[int]:
 
 def _made(
     model_fn: Callable[[], ReconstructionModel],
-    loss_fn: Callable[[], Any],
+    loss_fn: Callable[[], LossFunction],
     metrics_fn: MetricsFn | None,
 ) -> Parts:
     refuse_other_frameworks(model_fn, "model_fn", "FedRecon")

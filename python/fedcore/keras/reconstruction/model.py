@@ -11,18 +11,20 @@ import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.keras.functions import unconverted
+from fedcore.keras.typing import Layer, Metric, Model, Nest, Specs, Weight
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.tensorflow.optimise import endless
+from fedcore.tensorflow.typing import Dataset, Tensor
 
 # From a client's dataset to two: one to reconstruct the local weights with, and one for afterwards.
-ReconstructionDatasetSplitFn: TypeAlias = Callable[[Any], tuple[Any, Any]]
+ReconstructionDatasetSplitFn: TypeAlias = Callable[[Dataset], tuple[Dataset, Dataset]]
 
 
 class ReconstructionBatchOutput(NamedTuple):
     """What a forward pass gives. The algorithm has the loss."""
 
-    predictions: Any
-    labels: Any
+    predictions: Nest
+    labels: Nest
     num_examples: Any
 
 
@@ -35,31 +37,31 @@ class ReconstructionModel(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def global_trainable_variables(self) -> Any:
+    def global_trainable_variables(self) -> Nest:
         """The variables that clients train after reconstruction, and the server aggregates."""
 
     @property
     @abc.abstractmethod
-    def global_non_trainable_variables(self) -> Any:
+    def global_non_trainable_variables(self) -> Nest:
         """The variables that are sent to clients. Only moving statistics come back."""
 
     @property
     @abc.abstractmethod
-    def local_trainable_variables(self) -> Any:
+    def local_trainable_variables(self) -> Nest:
         """The variables that each client reconstructs, from their first values."""
 
     @property
     @abc.abstractmethod
-    def local_non_trainable_variables(self) -> Any:
+    def local_non_trainable_variables(self) -> Nest:
         """The other variables that start anew on each client."""
 
     @property
     @abc.abstractmethod
-    def input_spec(self) -> Any:
+    def input_spec(self) -> Specs:
         """The nest of `tf.TensorSpec`s that describes a batch."""
 
     @abc.abstractmethod
-    def forward_pass(self, batch_input: Any, training: bool = True) -> ReconstructionBatchOutput:
+    def forward_pass(self, batch_input: Nest, training: bool = True) -> ReconstructionBatchOutput:
         """Runs the model. Any object with `predictions`, `labels` and `num_examples` will do."""
 
     @classmethod
@@ -79,7 +81,7 @@ class ReconstructionModel(abc.ABC):
         return not structure.flatten(cls.get_local_variables(model))
 
     @classmethod
-    def simple_dataset_split_fn(cls, client_dataset: Any) -> tuple[Any, Any]:
+    def simple_dataset_split_fn(cls, client_dataset: Dataset) -> tuple[Dataset, Dataset]:
         """Uses all of a client's data in both stages."""
         return client_dataset, client_dataset
 
@@ -109,7 +111,7 @@ class ReconstructionModel(abc.ABC):
         after = _repeating("post_recon", post_recon_epochs, post_recon_steps_max)
         takes_turns = checks.flag(split_dataset, "split_dataset")
 
-        def dataset_split_fn(client_dataset: Any) -> tuple[Any, Any]:
+        def dataset_split_fn(client_dataset: Dataset) -> tuple[Dataset, Dataset]:
             if not takes_turns:
                 return before(client_dataset), after(client_dataset)
             fixed = _in_one_order(client_dataset, recon_steps_max, post_recon_steps_max)
@@ -119,9 +121,11 @@ class ReconstructionModel(abc.ABC):
         return dataset_split_fn
 
     @classmethod
-    def read_metric_variables(cls, metrics: Iterable[Any]) -> collections.OrderedDict[str, Any]:
+    def read_metric_variables(
+        cls, metrics: Iterable[Metric]
+    ) -> collections.OrderedDict[str, list[Tensor]]:
         """For each Keras metric's name, the values of its variables."""
-        values: collections.OrderedDict[str, Any] = collections.OrderedDict()
+        values: collections.OrderedDict[str, list[Tensor]] = collections.OrderedDict()
         for metric in metrics:
             if metric.name in values:
                 raise checks.invalid("metrics", "different names", f"{metric.name!r} twice")
@@ -131,11 +135,11 @@ class ReconstructionModel(abc.ABC):
     @classmethod
     def from_keras_model_and_layers(
         cls,
-        keras_model: Any,
+        keras_model: Model,
         *,
-        global_layers: Iterable[Any],
-        local_layers: Iterable[Any],
-        input_spec: Any,
+        global_layers: Iterable[Layer],
+        local_layers: Iterable[Layer],
+        input_spec: Specs,
     ) -> ReconstructionModel:
         """A Keras model, each of whose weights is in a global layer or in a local one.
 
@@ -156,13 +160,13 @@ class ReconstructionModel(abc.ABC):
     @classmethod
     def from_keras_model_and_variables(
         cls,
-        keras_model: Any,
+        keras_model: Model,
         *,
-        global_trainable_variables: Iterable[Any],
-        global_non_trainable_variables: Iterable[Any],
-        local_trainable_variables: Iterable[Any],
-        local_non_trainable_variables: Iterable[Any],
-        input_spec: Any,
+        global_trainable_variables: Iterable[Weight],
+        global_non_trainable_variables: Iterable[Weight],
+        local_trainable_variables: Iterable[Weight],
+        local_non_trainable_variables: Iterable[Weight],
+        input_spec: Specs,
     ) -> ReconstructionModel:
         """As `from_keras_model_and_layers`, for a built model whose weights are listed singly."""
         from fedcore.keras.reconstruction import network as reconstruction_keras
@@ -172,7 +176,7 @@ class ReconstructionModel(abc.ABC):
         return reconstruction_keras.of_variables(keras_model, shared, local, input_spec)
 
 
-def _in_one_order(dataset: Any, first_steps: int | None, second_steps: int | None) -> Any:
+def _in_one_order(dataset: Dataset, first_steps: int | None, second_steps: int | None) -> Dataset:
     """Each half makes a pass of its own, in which a shuffle would give it the other's examples."""
     limits = [steps for steps in (first_steps, second_steps) if steps is not None and steps >= 0]
     if len(limits) == 2:
@@ -187,19 +191,19 @@ def _in_one_order(dataset: Any, first_steps: int | None, second_steps: int | Non
     return cached.take(size)
 
 
-def _every_other(dataset: Any, first: int) -> Any:
+def _every_other(dataset: Dataset, first: int) -> Dataset:
     """As `shard`, in steps that a computation can follow on packed arrays for several readers."""
     numbered = dataset.scan(0, unconverted(lambda turn, batch: (1 - turn, (turn, batch))))
     chosen = numbered.filter(unconverted(lambda turn, batch: turn == first))
     return chosen.map(unconverted(lambda turn, batch: batch))
 
 
-def _repeating(stage: str, epochs: int, steps: int | None) -> Callable[[Any], Any]:
+def _repeating(stage: str, epochs: int, steps: int | None) -> Callable[[Dataset], Dataset]:
     limit = None if steps is None else checks.integer(steps, f"{stage}_steps_max", -1)
     # TensorFlow takes -1 for no end, which is of use with a limit on the steps.
     passes = checks.integer(epochs, f"{stage}_epochs", -1)
 
-    def repeat(dataset: Any) -> Any:
+    def repeat(dataset: Dataset) -> Dataset:
         dataset = dataset if passes == 1 else dataset.repeat(passes)
         return dataset if limit is None else dataset.take(limit)
 

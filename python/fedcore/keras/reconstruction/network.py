@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -16,12 +15,13 @@ from fedcore.keras.models.variable import split_batch
 from fedcore.keras.networks import overrides, seeds
 from fedcore.keras.networks.network import Network, network_of
 from fedcore.keras.reconstruction.model import ReconstructionBatchOutput, ReconstructionModel
+from fedcore.keras.typing import Layer, Model, Nest, PlainVariable, Specs, Weight
 from fedcore.learning.models.weights import ModelWeights
 
 _VARIABLES = (keras.Variable, tf.Variable)
 
 
-def _traced_network(model: Any, input_spec: Any) -> Network:
+def _traced_network(model: Model, input_spec: Specs) -> Network:
     network = network_of(model, input_spec)
     overrides.refuse_uncalled_methods(model)
     if split_batch(network.input_spec).sample_weight is not None:
@@ -43,27 +43,27 @@ class KerasReconstructionModel(ReconstructionModel):
         _check_partition(network.model, structure.flatten((self._shared, self._local)))
 
     @property
-    def global_trainable_variables(self) -> list[Any]:
+    def global_trainable_variables(self) -> list[PlainVariable]:
         return list(self._shared.trainable)
 
     @property
-    def global_non_trainable_variables(self) -> list[Any]:
+    def global_non_trainable_variables(self) -> list[PlainVariable]:
         return list(self._shared.non_trainable)
 
     @property
-    def local_trainable_variables(self) -> list[Any]:
+    def local_trainable_variables(self) -> list[PlainVariable]:
         return list(self._local.trainable)
 
     @property
-    def local_non_trainable_variables(self) -> list[Any]:
+    def local_non_trainable_variables(self) -> list[PlainVariable]:
         return list(self._local.non_trainable)
 
     @property
-    def input_spec(self) -> Any:
+    def input_spec(self) -> Specs:
         return self.network.input_spec
 
     @unconverted
-    def forward_pass(self, batch_input: Any, training: bool = True) -> ReconstructionBatchOutput:
+    def forward_pass(self, batch_input: Nest, training: bool = True) -> ReconstructionBatchOutput:
         inputs, labels, _ = tf.nest.map_structure(
             lambda x: x if x is None or tf.is_tensor(x) else tf.convert_to_tensor(x),
             split_batch(batch_input),
@@ -74,7 +74,7 @@ class KerasReconstructionModel(ReconstructionModel):
 
 
 def of_layers(
-    model: Any, global_layers: Iterable[Any], local_layers: Iterable[Any], input_spec: Any
+    model: Model, global_layers: Iterable[Layer], local_layers: Iterable[Layer], input_spec: Specs
 ) -> KerasReconstructionModel:
     # The layers have no weights before the network has built the model.
     network = _traced_network(model, input_spec)
@@ -83,14 +83,14 @@ def of_layers(
 
 
 def of_variables(
-    model: Any, shared: ModelWeights, local: ModelWeights, input_spec: Any
+    model: Model, shared: ModelWeights, local: ModelWeights, input_spec: Specs
 ) -> KerasReconstructionModel:
     if not getattr(model, "built", True):
         raise checks.invalid("keras_model", "a built model", "one without weights yet")
     return KerasReconstructionModel(_traced_network(model, input_spec), shared, local)
 
 
-def _weights_of(layers: Iterable[Any], argument: str) -> ModelWeights:
+def _weights_of(layers: Iterable[Layer], argument: str) -> ModelWeights:
     weights = ModelWeights([], [])
     for layer in layers:
         if not hasattr(layer, "trainable_weights"):
@@ -100,7 +100,7 @@ def _weights_of(layers: Iterable[Any], argument: str) -> ModelWeights:
     return weights
 
 
-def stores_of(variables: Iterable[Any]) -> list[Any]:
+def stores_of(variables: Iterable[Weight]) -> list[Weight]:
     """The `tf.Variable`s behind these, each once. Keras 3's random seeds are no weights."""
     stores = (
         versions.value_of(variable) if isinstance(variable, _VARIABLES) else variable
@@ -110,7 +110,7 @@ def stores_of(variables: Iterable[Any]) -> list[Any]:
     return list({id(store): store for store in stores}.values())
 
 
-def _check_partition(model: Any, listed: list[Any]) -> None:
+def _check_partition(model: Model, listed: list[Weight]) -> None:
     weights = {id(store): store for store in stores_of(model.weights)}
     expected, unseen = "each of its weights to be either global or local", dict(weights)
     for variable in listed:
@@ -122,5 +122,5 @@ def _check_partition(model: Any, listed: list[Any]) -> None:
         raise checks.invalid("keras_model", expected, f"no place for {missing}")
 
 
-def _name(variable: Any) -> str:
+def _name(variable: object) -> str:
     return getattr(variable, "path", None) or getattr(variable, "name", checks.brief(variable))

@@ -2,14 +2,15 @@
 
 import abc
 import collections
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 import tensorflow as tf
 
 from fedcore import structure
 from fedcore.keras.clients import loss_scales
 from fedcore.keras.clients.client_models import ClientModel, StepResult
+from fedcore.keras.clients.loss_scales import LossScale
 from fedcore.keras.functions import unconverted
 from fedcore.keras.metrics import keras_metrics
 from fedcore.keras.models.variable import Batch, split_batch
@@ -18,27 +19,29 @@ from fedcore.keras.networks.losses import Losses
 from fedcore.keras.networks.network import Network, Output, OwnLoss
 from fedcore.keras.reconstruction.model import ReconstructionModel
 from fedcore.keras.reconstruction.network import KerasReconstructionModel, stores_of
+from fedcore.keras.typing import Gradient, Key, LossFunction, Metric, Nest, Training, Weight
 from fedcore.learning.models.weights import ModelWeights
+from fedcore.tensorflow.typing import Tensor
 
 
 class Parts(NamedTuple):
     """A model, with its loss and its metrics by name."""
 
     model: ReconstructionModel
-    loss: Callable[[Any, Any], Any]
-    metrics: dict[str, Any]
+    loss: LossFunction
+    metrics: dict[str, Metric]
 
-    def own_loss_of(self, batch: Batch, training: Any) -> OwnLoss:
+    def own_loss_of(self, batch: Batch, training: Training) -> OwnLoss:
         """For a Keras model."""
         network = cast(KerasReconstructionModel, self.model).network
         return objectives.own_loss_of(network.model, cast(Losses, self.loss), batch, training)
 
-    def loss_of(self, output: Output, labels: Any) -> Any:
+    def loss_of(self, output: Output, labels: Nest) -> Tensor:
         """Without the penalties."""
         loss = output.own_loss
         return self.loss(labels, output.predictions) if loss is None else loss
 
-    def on_variables(self, element: Any, training: bool) -> tuple[Output, Any, Any]:
+    def on_variables(self, element: Nest, training: bool) -> tuple[Output, Nest, Tensor]:
         """The model's output, the labels and the number of examples."""
         if not isinstance(self.model, KerasReconstructionModel):
             found = self.model.forward_pass(element, training=training)
@@ -51,11 +54,11 @@ class Parts(NamedTuple):
 
 class _State(NamedTuple):
     # These three are empty where variables hold them.
-    non_trainable: Any = ()
-    key: Any = ()
-    metrics: Any = ()
-    loss_total: Any = 0.0
-    batches: Any = 0.0
+    non_trainable: Sequence[Tensor] = ()
+    key: Key = ()
+    metrics: Sequence[Sequence[Tensor]] = ()
+    loss_total: Tensor | float = 0.0
+    batches: Tensor | float = 0.0
 
 
 class Stages(ClientModel):
@@ -71,23 +74,25 @@ class Stages(ClientModel):
         self._fixed_values = structure.flatten(weights.trainable)
 
     @abc.abstractmethod
-    def first_local(self) -> list[Any]:
+    def first_local(self) -> list[Tensor]:
         """The flat local trainable weights before reconstruction."""
 
-    def fix_local(self, values: Sequence[Any], state: _State) -> None:
+    def fix_local(self, values: Sequence[Tensor], state: _State) -> None:
         self._is_reconstructing = False
         self._trained, self._fixed, self._fixed_values = self._fixed, self._trained, list(values)
         self.first_state = self.first_state._replace(
             non_trainable=state.non_trainable, key=state.key
         )
 
-    def _counted(self, state: _State, loss: Any) -> _State:
+    def _counted(self, state: _State, loss: Tensor) -> _State:
         if self._is_reconstructing:
             return state
         total = state.loss_total + objectives.reported(loss)
         return state._replace(loss_total=total, batches=state.batches + 1)
 
-    def _named(self, values: Sequence[Any], state: _State) -> Any:
+    def _named(
+        self, values: Sequence[Sequence[Tensor | float]], state: _State
+    ) -> Mapping[str, Sequence[Tensor | float]]:
         metrics = collections.OrderedDict(zip(self._parts.metrics, values, strict=True))
         metrics["loss"] = [state.loss_total, state.batches]
         return metrics
@@ -102,26 +107,26 @@ class VariableStages(Stages):
         _assign(structure.flatten(shared), structure.flatten(weights))
         self.first_state = _State()
 
-    def first_local(self) -> list[Any]:
+    def first_local(self) -> list[Tensor]:
         return list(map(tf.convert_to_tensor, self._trained))
 
-    def fix_local(self, values: Sequence[Any], state: _State) -> None:
+    def fix_local(self, values: Sequence[Tensor], state: _State) -> None:
         _assign(self._trained, values)
         super().fix_local(values, state)
 
     def step(
         self,
-        trainable: Sequence[Any],
-        state: Any,
-        batch: Any,
+        trainable: Sequence[Tensor],
+        state: _State,
+        batch: Nest,
         training: bool,
-        loss_scale: Any = None,
+        loss_scale: LossScale = None,
     ) -> StepResult:
         parts, variables = self._parts, self._trained
         metrics = [] if self._is_reconstructing else list(parts.metrics.values())
 
         @tf.function  # for AutoGraph in the user's code
-        def forward_and_back() -> Any:
+        def forward_and_back() -> tuple[list[Gradient], Tensor, Tensor]:
             with loss_scales.tape_for(loss_scale, watch_accessed_variables=False) as tape:
                 tape.watch(variables if training else [])
                 output, labels, rows = parts.on_variables(batch, training)
@@ -141,16 +146,16 @@ class VariableStages(Stages):
         stepped = list(map(tf.convert_to_tensor, variables))
         return StepResult(gradients, self._counted(state, loss), rows, stepped)
 
-    def non_trainable(self, state: Any) -> Sequence[Any]:
+    def non_trainable(self, state: _State) -> Sequence[Tensor]:
         variables = structure.flatten(self._parts.model.global_non_trainable_variables)
         return list(map(tf.convert_to_tensor, variables))
 
-    def report(self, state: Any, examples: Any) -> Any:
+    def report(self, state: _State, examples: Tensor) -> Mapping[str, Sequence[Tensor | float]]:
         metrics = self._parts.metrics.values()
         return self._named([list(map(tf.convert_to_tensor, m.variables)) for m in metrics], state)
 
 
-def _assign(variables: Sequence[Any], values: Sequence[Any]) -> None:
+def _assign(variables: Sequence[Weight], values: Sequence[Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
 
@@ -170,16 +175,16 @@ class PureStages(Stages):
             list(map(keras_metrics.first_state, parts.metrics.values())),
         )
 
-    def first_local(self) -> list[Any]:
+    def first_local(self) -> list[Tensor]:
         return _constants(self._trained)
 
     def step(
         self,
-        trainable: Sequence[Any],
-        state: Any,
-        batch: Any,
+        trainable: Sequence[Tensor],
+        state: _State,
+        batch: Nest,
         training: bool,
-        loss_scale: Any = None,
+        loss_scale: LossScale = None,
     ) -> StepResult:
         network, (inputs, labels, _) = self._network, split_batch(batch)
         variables = (*self._trained, *self._fixed, *self._others)
@@ -207,15 +212,15 @@ class PureStages(Stages):
         state = self._counted(state._replace(non_trainable=others, key=key, metrics=metrics), loss)
         return StepResult(gradients, state, keras_metrics.rows_of(inputs), trainable)
 
-    def non_trainable(self, state: Any) -> Sequence[Any]:
+    def non_trainable(self, state: _State) -> Sequence[Tensor]:
         """The global ones come first."""
         return state.non_trainable
 
-    def report(self, state: Any, examples: Any) -> Any:
+    def report(self, state: _State, examples: Tensor) -> Mapping[str, Sequence[Tensor | float]]:
         return self._named(state.metrics, state)
 
 
-def _constants(variables: Sequence[Any]) -> list[Any]:
+def _constants(variables: Sequence[Weight]) -> list[Tensor]:
     with tf.init_scope():
         arrays = [variable.numpy() for variable in variables]
     return list(map(tf.constant, arrays))

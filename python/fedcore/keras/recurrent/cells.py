@@ -7,20 +7,21 @@ Sequences are [time, batch, width]. A step's `inputs` have been through the inpu
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from fedcore.keras.recurrent.gradients import Tensors
+from fedcore.tensorflow.typing import Tensor
 
 
 class Activation(NamedTuple):
-    apply: Callable[[Any], Any]
+    apply: Callable[[Tensor], Tensor]
     # From the activation's output and that output's gradient.
-    gradient: Callable[[Any, Any], Any]
+    gradient: Callable[[Tensor, Tensor], Tensor]
 
 
-def _through_sigmoid(output: Any, slope: Any) -> Any:
+def _through_sigmoid(output: Tensor, slope: Tensor) -> Tensor:
     return tf.raw_ops.SigmoidGrad(y=output, dy=slope)
 
 
@@ -41,9 +42,9 @@ class History(NamedTuple):
     after: Tensors
     gates: Tensors
     # [time, batch, 1], and false where a step is skipped. None if none is.
-    mask: Any
+    mask: Tensor | None
 
-    def unless_skipped(self, factor: Any, otherwise: float = 0) -> Any:
+    def unless_skipped(self, factor: Tensor, otherwise: float = 0) -> Tensor:
         if self.mask is None:
             return factor
         return tf.where(self.mask, factor, tf.constant(otherwise, factor.dtype))
@@ -60,7 +61,7 @@ class Cell(abc.ABC):
         return ACTIVATIONS[self.activation_name]
 
     @abc.abstractmethod
-    def step(self, weights: Tensors, states: Tensors, inputs: Any) -> tuple[Tensors, Tensors]:
+    def step(self, weights: Tensors, states: Tensors, inputs: Tensor) -> tuple[Tensors, Tensors]:
         """The new states, and the gates that the backward pass needs."""
 
     @abc.abstractmethod
@@ -79,7 +80,7 @@ class Cell(abc.ABC):
 
 
 class Lstm(Cell):
-    def step(self, weights: Tensors, states: Tensors, inputs: Any) -> tuple[Tensors, Tensors]:
+    def step(self, weights: Tensors, states: Tensors, inputs: Tensor) -> tuple[Tensors, Tensors]:
         output, memory = states
         sums = tf.split(inputs + tf.matmul(output, weights[0]), 4, axis=1)
         admit, keep, emit = (tf.sigmoid(sums[index]) for index in (0, 1, 3))
@@ -122,7 +123,7 @@ class Lstm(Cell):
 class GruResetAfter(Cell):
     """The reset gate scales the recurrent product."""
 
-    def step(self, weights: Tensors, states: Tensors, inputs: Any) -> tuple[Tensors, Tensors]:
+    def step(self, weights: Tensors, states: Tensors, inputs: Tensor) -> tuple[Tensors, Tensors]:
         (output,), (matrix, *bias) = states, weights
         product = tf.matmul(output, matrix)
         inner = tf.split(tf.nn.bias_add(product, bias[0]) if bias else product, 3, axis=1)
@@ -155,7 +156,7 @@ class GruResetAfter(Cell):
 class GruResetBefore(Cell):
     """The reset gate scales the state. One matrix gives the gates, and another the candidate."""
 
-    def step(self, weights: Tensors, states: Tensors, inputs: Any) -> tuple[Tensors, Tensors]:
+    def step(self, weights: Tensors, states: Tensors, inputs: Tensor) -> tuple[Tensors, Tensors]:
         (output,), units = states, states[0].shape[1]
         gates, candidate = tf.split(inputs, [2 * units, units], axis=1)
         keep, reset = tf.split(tf.sigmoid(gates + tf.matmul(output, weights[0])), 2, axis=1)
@@ -187,11 +188,11 @@ class GruResetBefore(Cell):
         ]
 
 
-def _blend(keep: Any, old: Any, candidate: Any) -> Any:
+def _blend(keep: Tensor, old: Tensor, candidate: Tensor) -> Tensor:
     return candidate + keep * (old - candidate)
 
 
-def _blend_factors(activation: Activation, history: History) -> tuple[Any, Any]:
+def _blend_factors(activation: Activation, history: History) -> tuple[Tensor, Tensor]:
     """How a GRU's output changes with the sums behind its keep gate and its candidate."""
     keep, candidate, *_ = history.gates
     return (
@@ -200,9 +201,9 @@ def _blend_factors(activation: Activation, history: History) -> tuple[Any, Any]:
     )
 
 
-def _as_rows(sequence: Any) -> Any:
+def _as_rows(sequence: Tensor) -> Tensor:
     return tf.reshape(sequence, [-1, sequence.shape[2]])
 
 
-def _matrix_gradient(multiplied: Any, slopes: Any) -> Any:
+def _matrix_gradient(multiplied: Tensor, slopes: Tensor) -> Tensor:
     return tf.matmul(_as_rows(multiplied), _as_rows(slopes), transpose_a=True)

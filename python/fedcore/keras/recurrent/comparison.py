@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore.keras.typing import Nest
+from fedcore.tensorflow.typing import Tensor
+from fedcore.types.arrays import Array
+
 BATCH, TIME, FEATURES, UNITS = 3, 3, 2, 2
 
 
@@ -20,17 +24,17 @@ class Example:
         rows = np.array([[1, 0, 1], [0, 1, 0], [1, 1, 1]], bool)
         self.mask = tf.constant(rows) if is_masked else None
 
-    def drawn(self, shape: Sequence[int], size: Any = 1) -> Any:
+    def drawn(self, shape: Sequence[int], size: Array | int = 1) -> Tensor:
         return tf.constant(size * self._rng.uniform(-1, 1, shape), self._dtype)
 
 
-def agree(own: Callable[[], Any], fast: Callable[[], Any], sources: Sequence[Any]) -> bool:
+def agree(own: Callable[[], Nest], fast: Callable[[], Nest], sources: Sequence[Tensor]) -> bool:
     """Whether both give the same tensors, with the same gradients for `sources`."""
     pairs = zip(_outcome(own, sources), _outcome(fast, sources), strict=True)
     return all(a.shape == b.shape and np.allclose(a, b, 1e-3, 1e-4) for a, b in pairs)
 
 
-def _outcome(loop: Callable[[], Any], sources: Sequence[Any]) -> list[Any]:
+def _outcome(loop: Callable[[], Nest], sources: Sequence[Tensor]) -> list[Any]:
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
         results = tf.nest.flatten(loop())

@@ -6,14 +6,16 @@ from a user's own, which may clip.
 
 import functools
 import threading
-from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
 
 import tensorflow as tf
 
+from fedcore.keras.typing import Gradient
 from fedcore.tensorflow.internals import graphs
+from fedcore.tensorflow.typing import Node, Operation, Tensor
 
-Tensors: TypeAlias = Sequence[Any]
+Tensors: TypeAlias = Sequence[Tensor]
 
 _PREFIX = "FedcoreExact_"
 _registered: set[str] = set()
@@ -36,7 +38,7 @@ class Rule(Protocol):
         """The gradients of the floating-point inputs, which come first, from the results'."""
 
 
-def is_exact(node: Any) -> bool:
+def is_exact(node: Node) -> bool:
     """Whether a NodeDef's custom gradient is one of these."""
     return graphs.custom_gradient_name(node).startswith(_PREFIX)
 
@@ -85,17 +87,23 @@ def _second_order(
     return found
 
 
-def _attach(name: str, gradient: Any, inputs: Tensors, results: Tensors, kept: Tensors) -> Tensors:
+def _attach(
+    name: str,
+    gradient: Callable[[Tensors, Tensors, Tensors, Tensors], Tensors],
+    inputs: Tensors,
+    results: Tensors,
+    kept: Tensors,
+) -> Tensors:
     """Copies of `results` whose gradient is `gradient(inputs, results, kept, slopes)`."""
     count, first_input = len(results), len(results) + len(kept)
 
-    def of_inputs(op: Any, given: Tensors, slopes: Tensors) -> list[Any]:
+    def of_inputs(op: Operation, given: Tensors, slopes: Sequence[Gradient]) -> list[Gradient]:
         made = op.outputs[:count]
         dense = [_dense(slope, like) for slope, like in zip(slopes, made, strict=True)]
         found = iter(gradient(given, made, op.outputs[count:first_input], dense))
         return [next(found) if tensor.dtype.is_floating else None for tensor in given]
 
-    def of_op(op: Any, *slopes: Any) -> list[Any]:
+    def of_op(op: Operation, *slopes: Gradient) -> list[Gradient]:
         return [*[None] * first_input, *of_inputs(op, op.inputs[first_input:], slopes[:count])]
 
     # Tapes ask for the recorded function. Loops, branches and tf.functions ask for the op's.
@@ -113,7 +121,7 @@ def _attach(name: str, gradient: Any, inputs: Tensors, results: Tensors, kept: T
     return copies
 
 
-def _dense(slope: Any, like: Any) -> Any:
+def _dense(slope: Gradient, like: Tensor) -> Tensor:
     slope = tf.zeros_like(like) if slope is None else tf.convert_to_tensor(slope)
     slope.set_shape(like.shape)
     return slope

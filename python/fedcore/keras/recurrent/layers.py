@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from fedcore.keras.recurrent import cells, comparison, gradients, recurrence
 from fedcore.keras.recurrent.gradients import Tensors
+from fedcore.keras.typing import Config, Nest, RecurrentCell, RecurrentLayer, Training
 from fedcore.tensorflow import placement
 from fedcore.tensorflow.internals.assumptions import assumption
+from fedcore.tensorflow.typing import Spec, Tensor
 
 
 class Order(NamedTuple):
@@ -20,12 +22,14 @@ class Order(NamedTuple):
     return_sequences: bool
 
 
-_Settings = tuple[tuple[str, Any], ...]
+_Settings = tuple[tuple[str, object], ...]
+# The arguments of `time_loop`.
+_Call = tuple[RecurrentLayer, Tensor, Nest, Tensor | None, Training]
 # These only name a layer, size it, or fill its weights.
 _OWN_TO_A_LAYER = ("name", "units", "seed", "stateful", "trainable")
 
 
-def covered(own: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...] | None:
+def covered(own: Callable[..., Any], args: Any, kwargs: Any) -> _Call | None:
     """The arguments for `time_loop`, if that gives what this call of Keras's `own` loop would."""
     try:
         call = layer, sequences, _, mask, training = _arguments(*args, **kwargs)
@@ -43,12 +47,17 @@ def covered(own: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...] 
 
 
 def _arguments(
-    layer: Any, /, sequences: Any, initial_state: Any, mask: Any, training: Any = False
-) -> tuple[Any, Any, Any, Any, Any]:
+    layer: RecurrentLayer,
+    /,
+    sequences: Tensor,
+    initial_state: Nest,
+    mask: Tensor | None,
+    training: Training = False,
+) -> _Call:
     return layer, sequences, initial_state, mask, training
 
 
-def _settings(config: dict[str, Any], **others: Any) -> _Settings:
+def _settings(config: Config, **others: object) -> _Settings:
     """All that may change the arithmetic, including options that a later Keras adds."""
     plain = {k: v for k, v in config.items() if isinstance(v, bool | int | float | str | None)}
     return tuple(item for item in {**plain, **others}.items() if item[0] not in _OWN_TO_A_LAYER)
@@ -57,7 +66,7 @@ def _settings(config: dict[str, Any], **others: Any) -> _Settings:
 @assumption("the arithmetic of Keras's LSTM and GRU")
 def same_as_keras(
     own: Callable[..., Any],
-    kind: Any,
+    kind: Callable[..., RecurrentCell],
     settings: _Settings,
     order: _Settings,
     dtype: str,
@@ -78,7 +87,9 @@ def same_as_keras(
     return comparison.agree(lambda: own(*call), lambda: time_loop(*call), sources)
 
 
-def _has_fast_form(layer: Any, sequences: Any, states: Any, mask: Any, training: Any) -> bool:
+def _has_fast_form(
+    layer: RecurrentLayer, sequences: Tensor, states: Nest, mask: Tensor | None, training: Training
+) -> bool:
     cell = layer.cell
     if type(cell) not in (keras.layers.LSTMCell, keras.layers.GRUCell) or "call" in vars(cell):
         return False
@@ -103,13 +114,13 @@ def _has_fast_form(layer: Any, sequences: Any, states: Any, mask: Any, training:
     )
 
 
-def _has_rank(tensor: Any, rank: int) -> bool:
+def _has_rank(tensor: object, rank: int) -> bool:
     return (
         isinstance(tensor, tf.Tensor | keras.Variable) and tf.TensorShape(tensor.shape).rank == rank
     )
 
 
-def _activation_name(cell: Any) -> str | None:
+def _activation_name(cell: RecurrentCell) -> str | None:
     for name, activation in cells.ACTIVATIONS.items():
         if cell.activation in (getattr(keras.activations, name), activation.apply):
             return name
@@ -117,8 +128,8 @@ def _activation_name(cell: Any) -> str | None:
 
 
 def time_loop(
-    layer: Any, sequences: Any, states: Any, mask: Any, training: Any
-) -> tuple[Any, Any, Tensors]:
+    layer: RecurrentLayer, sequences: Tensor, states: Nest, mask: Tensor | None, training: Training
+) -> tuple[Tensor, Tensor, Tensors]:
     """The last output, all outputs and the last states."""
     if 0 < layer.cell.dropout < 1 and training:
         # The layer has drawn one mask for all steps of this call.
@@ -130,14 +141,14 @@ def time_loop(
 
 def run(
     cell: cells.Cell,
-    kernel: Any,
-    bias: Any,
+    kernel: Spec,
+    bias: Tensor | None,
     weights: Tensors,
     order: Order,
-    sequences: Any,
-    states: Any,
-    mask: Any,
-) -> tuple[Any, Any, Tensors]:
+    sequences: Tensor,
+    states: Nest,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensors]:
     """`time_loop`, from the inputs' kernel and bias and the weights of the steps."""
     units = weights[0].shape[0]
     inputs = _projected(_in_order_of_steps(order, sequences), kernel, bias)
@@ -158,7 +169,7 @@ def run(
     return last, outputs, states
 
 
-def _read(cell: Any) -> tuple[cells.Cell, Any, Tensors]:
+def _read(cell: RecurrentCell) -> tuple[cells.Cell, Tensor | None, Tensors]:
     """The form of a Keras cell, its inputs' bias if it has one, and the weights of its steps."""
     activation = str(_activation_name(cell))
     matrix = tf.convert_to_tensor(cell.recurrent_kernel)
@@ -172,12 +183,12 @@ def _read(cell: Any) -> tuple[cells.Cell, Any, Tensors]:
     return cells.GruResetAfter(activation), bias, [matrix, *inner_bias]
 
 
-def _in_order_of_steps(order: Order, sequences: Any) -> Any:
+def _in_order_of_steps(order: Order, sequences: Tensor) -> Tensor:
     steps = tf.transpose(sequences, [1, 0, 2])
     return tf.reverse(steps, [0]) if order.go_backwards else steps
 
 
-def _projected(steps: Any, kernel: Any, bias: Any) -> Any:
+def _projected(steps: Tensor, kernel: Spec, bias: Tensor | None) -> Tensor:
     features, width = kernel.shape
     rows = tf.matmul(tf.reshape(steps, [-1, features]), tf.convert_to_tensor(kernel))
     rows = rows if bias is None else tf.nn.bias_add(rows, bias)

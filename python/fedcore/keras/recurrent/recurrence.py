@@ -1,7 +1,7 @@
 """A cell's two loops over time, as a rule with a hand-written gradient."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,9 +9,12 @@ import tensorflow as tf
 from fedcore.keras.recurrent import gradients
 from fedcore.keras.recurrent.cells import Cell, History
 from fedcore.keras.recurrent.gradients import Tensors
+from fedcore.tensorflow.typing import Tensor
 
 
-def run(cell: Cell, inputs: Any, weights: Tensors, states: Tensors, mask: Any) -> Tensors:
+def run(
+    cell: Cell, inputs: Tensor, weights: Tensors, states: Tensors, mask: Tensor | None
+) -> Tensors:
     """The first state after each step, then each last state. Where `mask` is false, they stay."""
     masks = [] if mask is None else [mask]
     rule = _Recurrence(cell, len(weights), len(states), bool(masks))
@@ -19,7 +22,7 @@ def run(cell: Cell, inputs: Any, weights: Tensors, states: Tensors, mask: Any) -
 
 
 def forward_loop(
-    cell: Cell, weights: Tensors, states: Tensors, inputs: Any, mask: Any
+    cell: Cell, weights: Tensors, states: Tensors, inputs: Tensor, mask: Tensor | None
 ) -> tuple[Tensors, Tensors]:
     """The last states, and the sequences of each state and gate."""
 
@@ -33,7 +36,7 @@ def forward_loop(
 
 
 def backward_loop(
-    cell: Cell, transposed: Tensors, last_slopes: Tensors, output_slopes: Any, factors: Tensors
+    cell: Cell, transposed: Tensors, last_slopes: Tensors, output_slopes: Tensor, factors: Tensors
 ) -> tuple[Tensors, Tensors]:
     """The first states' gradients, and the sequences of what `cell.step_back` finds."""
 
@@ -55,7 +58,7 @@ class _Recurrence:
         cell = f"{type(self.cell).__name__}_{self.cell.activation_name}"
         return f"{cell}_{self.weights}_{'masked' if self.is_masked else 'whole'}"
 
-    def _parts(self, given: Tensors) -> tuple[Any, Tensors, Tensors, Any]:
+    def _parts(self, given: Tensors) -> tuple[Tensor, Tensors, Tensors, Tensor | None]:
         inputs, *rest = given
         mask = rest.pop() if self.is_masked else None
         return inputs, rest[: self.weights], rest[self.weights :], mask
@@ -100,7 +103,9 @@ def _scan(
     examples = step(first, [source.read(0) for source in sources])[1]
     lists = [tf.TensorArray(item.dtype, length, element_shape=item.shape) for item in examples]
 
-    def body(time: Any, carried: Tensors, lists: Tensors) -> Any:
+    def body(
+        time: Tensor, carried: Tensors, lists: Sequence[Any]
+    ) -> tuple[Tensor, Tensors, Sequence[Any]]:
         new, written = step(carried, [source.read(time) for source in sources])
         for tensor, old in zip(new, carried, strict=True):
             tensor.set_shape(old.shape)

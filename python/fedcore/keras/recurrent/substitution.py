@@ -49,7 +49,7 @@ def _wrap_loops(_: str, modules: set[str]) -> None:
 def _with_fast_form(own: Callable[..., Any]) -> Callable[..., Any]:
     # AutoGraph takes the wrapper for Keras's, by its module, and leaves it as it is.
     @functools.wraps(own)
-    def time_loop(*args: Any, **kwargs: Any) -> Any:
+    def time_loop(*args: object, **kwargs: object) -> object:
         if _thread.depth:
             from fedcore.keras.recurrent import layers as recurrent
 

@@ -2,31 +2,35 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from fedcore.keras.typing import Layer, LossFunction, Model, Nest, PlainVariable, Weight
 from fedcore.tensorflow.internals import patches
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
 from fedcore.tensorflow.internals.keras_masks import attached_masks
+from fedcore.tensorflow.typing import Tensor
 
 _backend = PrivateModule("tf_keras.src.backend")
 _versions = PrivateModule("tf_keras.src.utils.version_utils")
 
 
-def is_compiled(model: Any) -> bool:
+def is_compiled(model: Model) -> bool:
     return vars(model).get("compiled_loss") is not None
 
 
 def compiled_with(
-    model: Any, given: Any, compute: Callable[..., Any] | None
+    model: Model, given: object, compute: LossFunction | None
 ) -> contextlib.AbstractContextManager[None]:
     lent_losses.require()
 
     def compiled_loss(
-        y_true: Any, y_pred: Any, sample_weight: Any = None, regularization_losses: Any = None
-    ) -> Any:
+        y_true: Nest,
+        y_pred: Nest,
+        sample_weight: Nest = None,
+        regularization_losses: Sequence[Tensor] | None = None,
+    ) -> Tensor | float:
         loss = 0.0 if compute is None else compute(y_true, y_pred, sample_weight)
         if not regularization_losses:
             return loss
@@ -45,7 +49,7 @@ def lent_losses() -> bool:
         return model.loss == "given" and float(model.compute_loss(None, 5.0, 2.0, 4.0)) == 12
 
 
-def mask_of(tensor: Any) -> Any:
+def mask_of(tensor: Tensor) -> Tensor | None:
     """The mask that a layer of Keras 2 attached to it, or None."""
     attached_masks.require("tf_keras")
     return getattr(tensor, "_keras_mask", None)
@@ -66,7 +70,7 @@ def counted_names() -> bool:
     return kind().name == f"fedcore_probe_{count}"
 
 
-def without_casting(variable: Any) -> Any:
+def without_casting(variable: Weight) -> PlainVariable:
     """Under mixed precision, Keras 2 wraps each variable in one that casts."""
     casting_variables.require()
     return vars(variable).get("_variable", variable)
@@ -82,7 +86,7 @@ def casting_variables() -> bool:
     return type(inner) is type(tf.Variable(0.0)) and float(weight.numpy()) == 3
 
 
-def restore_classes(layers: Iterable[Any]) -> None:
+def restore_classes(layers: Iterable[Layer]) -> None:
     """A layer made in a plain `tf.Graph` changes the bases of its class, for all its instances."""
     swapped_classes.require()
     _restore({type(layer) for layer in layers})

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcore.keras.typing import StatefulOptimizer, Weight
 from fedcore.tensorflow.internals.assumptions import assumption
 
 
-def weight_decay_exclusions(optimizer: Any) -> tuple[list[str], bool]:
+def weight_decay_exclusions(optimizer: StatefulOptimizer) -> tuple[list[str], bool]:
     if getattr(optimizer, "weight_decay", None) is not None:
         decay_exclusions.require()
     names = list(vars(optimizer).get("_exclude_from_weight_decay_names", ()))
@@ -24,7 +25,7 @@ def decay_exclusions() -> bool:
     return (before, weight_decay_exclusions(optimizer)) == (([], False), (["bias"], True))
 
 
-def build(optimizer: Any, weights: list[Any]) -> Any:
+def build(optimizer: Any, weights: list[Weight]) -> Any:
     """Makes its variables, and gives the one that holds a constant learning rate, if any does."""
     legacy = importlib.import_module("tf_keras").optimizers.legacy
     built_optimizers.require(is_legacy := isinstance(optimizer, legacy.Optimizer))

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcore.keras.typing import Layer
 from fedcore.tensorflow.internals import patches
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
+from fedcore.tensorflow.typing import Tensor
 
 _backend = PrivateModule("tf_keras.src.backend")
 
 
 @contextlib.contextmanager
-def seeds_from(layers: Iterable[Any], draw: Callable[[int], Any]) -> Iterator[None]:
+def seeds_from(layers: Iterable[Layer], draw: Callable[[int], Tensor]) -> Iterator[None]:
     """For a while, these layers use stateless random ops, seeded by `draw(the layer's seed)`.
 
     A computation that draws through Keras 2 requires the check.
@@ -45,7 +47,9 @@ def without_generators(applies: Callable[[], bool]) -> Iterator[None]:
         yield
 
 
-def _avoiding_generators(applies: Callable[[], bool], initialize: Any) -> Callable[[Any], None]:
+def _avoiding_generators(
+    applies: Callable[[], bool], initialize: Callable[[Any], None]
+) -> Callable[[Any], None]:
     @functools.wraps(initialize)
     def wrapper(generator: Any) -> None:
         if not generator._built and generator._rng_type == generator.RNG_STATEFUL and applies():
