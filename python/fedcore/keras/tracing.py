@@ -68,7 +68,7 @@ def surrounded() -> Iterator[None]:
     token = _computation_graph.set(graph)
     starting = tf.variable_creator_scope(functools.partial(_starting_from_tensors, graph))
     try:
-        with pointing_to_keras_2(), starting, _wrapping(), _checking_draws():
+        with pointing_to_keras_2(), starting, _wrapping_constructors(), _checking_draws():
             yield
     except Exception as error:
         if problem and _passed_through_keras(error):
@@ -79,7 +79,7 @@ def surrounded() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _wrapping() -> Iterator[None]:
+def _wrapping_constructors() -> Iterator[None]:
     with contextlib.ExitStack() as wrappers:
         if "keras" in sys.modules and not backend_problem():
             wrappers.enter_context(_taking_tensor_rates())
@@ -133,9 +133,9 @@ def _starting_from_tensors(
         # Eager code gives these errors when an initializer meets a tensor of a graph.
         with contextlib.suppress(*(TypeError, NotImplementedError) if callable(value) else ()):
             # If lifted, those of a model that is being wired up are refused by `tf.function`.
-            return _unlifted(create, **options)
+            return _create_unlifted(create, **options)
     with graph.as_default():
-        return _unlifted(create, **options)
+        return _create_unlifted(create, **options)
 
 
 def _passed_through_keras(error: Exception) -> bool:
@@ -189,5 +189,5 @@ def tensor_rates() -> bool:
     return float(optimizer.learning_rate.numpy()) == 0.25
 
 
-def _unlifted(create: Callable[..., Weight], **options: object) -> Weight:
+def _create_unlifted(create: Callable[..., Weight], **options: object) -> Weight:
     return create(**{**options, "experimental_enable_variable_lifting": False})

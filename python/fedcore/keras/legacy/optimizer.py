@@ -60,7 +60,7 @@ class Keras2Optimizer(KerasOptimizer):
         flat = structure.flatten(specs)
         pairs = zip(self.traits or [Traits()] * len(flat), flat, strict=True)
         weights = [_stand_in(traits, spec, i, fill) for i, (traits, spec) in enumerate(pairs)]
-        return _Built(self._made_for(weights, values), weights)
+        return _Built(self._new_optimizer_for(weights, values), weights)
 
 
 def _stand_in(traits: Traits, spec: Spec, index: int, fill: str) -> Weight:

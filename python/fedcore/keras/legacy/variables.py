@@ -48,7 +48,7 @@ def _scope() -> StatelessScope | None:
     return None if _thread.scope is None or tf.executing_eagerly() else _thread.scope
 
 
-def _reading(read: Callable[..., Tensor]) -> Callable[[Function], Function]:
+def _read_wrapper(read: Callable[..., Tensor]) -> Callable[[Function], Function]:
     def wrap(own: Function) -> Function:
         @functools.wraps(own)
         def method(variable: PlainVariable, *args: object, **kwargs: object) -> object:
@@ -61,7 +61,7 @@ def _reading(read: Callable[..., Tensor]) -> Callable[[Function], Function]:
     return wrap
 
 
-def _assigning(
+def _assign_wrapper(
     combine: Callable[[PlainVariable, Tensor], Tensor],
 ) -> Callable[[Function], Function]:
     def wrap(own: Function) -> Function:
@@ -82,12 +82,12 @@ def _assigning(
 # Any other use of a variable reaches the real one, which its graph then shows.
 _WRAPPERS = {
     # It is behind every whole read.
-    "_read_variable_op": _reading(lambda value, *_, **__: value),
-    "sparse_read": _reading(lambda value, indices, name=None: tf.gather(value, indices)),
-    "gather_nd": _reading(lambda value, indices, name=None: tf.gather_nd(value, indices)),
-    "assign": _assigning(lambda _, value: value),
-    "assign_add": _assigning(tf.add),
-    "assign_sub": _assigning(tf.subtract),
+    "_read_variable_op": _read_wrapper(lambda value, *_, **__: value),
+    "sparse_read": _read_wrapper(lambda value, indices, name=None: tf.gather(value, indices)),
+    "gather_nd": _read_wrapper(lambda value, indices, name=None: tf.gather_nd(value, indices)),
+    "assign": _assign_wrapper(lambda _, value: value),
+    "assign_add": _assign_wrapper(tf.add),
+    "assign_sub": _assign_wrapper(tf.subtract),
 }
 
 

@@ -77,7 +77,7 @@ class _Keras2(versions.Version):
             labels = labels[:, None]
         if not versions.is_loss(consumer) and (mask := models.mask_of(predictions)) is not None:
             # Its losses find a padding mask themselves, and its metrics are told.
-            weight = _masked(weight, tf.cast(mask, tf.float32))
+            weight = _masked_weight(weight, tf.cast(mask, tf.float32))
         return labels, weight
 
     def names_issued(self, stem: str) -> int:
@@ -109,7 +109,7 @@ class _Keras2(versions.Version):
         return optimizers.weight_decay_exclusions(optimizer)
 
 
-def _masked(weight: Tensor | None, mask: Tensor) -> Tensor:
+def _masked_weight(weight: Tensor | None, mask: Tensor) -> Tensor:
     if weight is None:
         return mask
     weight = tf.cast(weight, mask.dtype)

@@ -22,7 +22,7 @@ def resolved(given: object, where: Where) -> object:
     """The metric that `given` names, computes or makes. Anything else is left as it is."""
     metrics = versions.chosen().metrics
     if isinstance(given, str):
-        found = _named(metrics, given, where)
+        found = _look_up_metric(metrics, given, where)
         if versions.is_metric(found):
             return type(found)(name=given)
         return _mean_of(metrics, found, given)
@@ -46,7 +46,7 @@ def _mean_of(metrics: ModuleType, function: object, name: str) -> Metric:
     return metric
 
 
-def _named(metrics: ModuleType, name: str, where: Where) -> object:
+def _look_up_metric(metrics: ModuleType, name: str, where: Where) -> object:
     if name.lower() in _BY_SHAPE:
         return _chosen_by_shape(metrics, _BY_SHAPE[name.lower()])
     try:

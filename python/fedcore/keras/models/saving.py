@@ -79,7 +79,7 @@ def _add_constraints(writer: Writer, traits: Iterable[Traits], trainable: Nest) 
 
 def _constraint(saved: Reader, place: int) -> Constraint | None:
     name = f"constraint_{place}"
-    return _bound(saved, name) if name in saved.manifest["functions"] else None
+    return _saved_function(saved, name) if name in saved.manifest["functions"] else None
 
 
 def load(path: str | os.PathLike[str]) -> VariableModel:
@@ -124,7 +124,7 @@ class _LoadedModel(VariableModel):
 
     def metric_finalizers(self) -> Mapping[str, Finalizer]:
         return collections.OrderedDict(
-            (name, _bound(self._saved, f"finalize_{number}"))
+            (name, _saved_function(self._saved, f"finalize_{number}"))
             for number, name in enumerate(self._saved.manifest["metrics"])
         )
 
@@ -226,9 +226,9 @@ def load_functional_model(path: str | os.PathLike[str]) -> FunctionalModel:
         "predict_on_batch_fn": unconverted(predict),
         "loss_fn": unconverted(loss),
         "metrics_fns": (
-            _bound(saved, "initialize_metrics"),
+            _saved_function(saved, "initialize_metrics"),
             unconverted(update),
-            _bound(saved, "finalize_metrics"),
+            _saved_function(saved, "finalize_metrics"),
         ),
         "input_spec": saved.first_parameter_spec("input_spec"),
     }
@@ -248,5 +248,5 @@ def load_functional_model(path: str | os.PathLike[str]) -> FunctionalModel:
     )
 
 
-def _bound(saved: Reader, name: str) -> Callable[..., Nest]:
+def _saved_function(saved: Reader, name: str) -> Callable[..., Nest]:
     return unconverted(lambda *arguments: saved.call(name, *arguments))

@@ -53,7 +53,7 @@ class Writer:
             return unpack(function(*pack(args)))
 
         results: list[Nest] = []
-        concrete = flat.get_concrete_function(*(_unnamed(spec) for spec, _ in leaves))
+        concrete = flat.get_concrete_function(*(_spec_without_name(spec) for spec, _ in leaves))
         self._functions[name] = concrete
         return _fill(results[-1], map(tf.type_spec_from_value, concrete.structured_outputs))
 
@@ -133,7 +133,7 @@ class Reader:
 
     def first_parameter_spec(self, name: str) -> Specs:
         outline = next(iter(self.manifest["functions"][name]["parameters"].values()))
-        return saved_models.put_together(outline, map(_unnamed, self._specs(name)))
+        return saved_models.put_together(outline, map(_spec_without_name, self._specs(name)))
 
     def _specs(self, name: str) -> list[TypeSpec]:
         return tf.nest.flatten(self._module.model_functions[name].structured_input_signature)
@@ -148,7 +148,9 @@ class Reader:
             for (key, outline), given in zip(outlines["parameters"].items(), arguments, strict=True)
             for leaf in saved_models.leaves_like(outline, given, Where(key))
         ]
-        tensors = [_fitted(*x, spec) for x, spec in zip(leaves, self._specs(name), strict=True)]
+        tensors = [
+            _tensor_for_spec(*x, spec) for x, spec in zip(leaves, self._specs(name), strict=True)
+        ]
         captures = []
         for capture in function.captured_inputs:
             if (variable := self._stand_ins.get(id(capture))) is not None:
@@ -173,7 +175,7 @@ def _fill(like: Nest, leaves: Iterator[object]) -> Nest:
     return values.rebuild(like, [(key, _fill(child, leaves)) for key, child in items])
 
 
-def _unnamed(spec: _T) -> _T:
+def _spec_without_name(spec: _T) -> _T:
     return tf.TensorSpec(spec.shape, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
 
 
@@ -186,8 +188,8 @@ def _tensor(leaf: object, where: Where, dtype: object = None) -> Tensor:
         raise where.mismatch("a tensor", checks.brief(leaf)) from None
 
 
-def _fitted(leaf: object, where: Where, spec: TypeSpec) -> Tensor:
+def _tensor_for_spec(leaf: object, where: Where, spec: TypeSpec) -> Tensor:
     tensor = _tensor(leaf, where, spec.dtype)
     if not spec.is_compatible_with(tensor):
-        raise where.mismatch(_unnamed(spec), tf.type_spec_from_value(tensor))
+        raise where.mismatch(_spec_without_name(spec), tf.type_spec_from_value(tensor))
     return tensor

@@ -82,7 +82,7 @@ def arrange(given: Nest, declared: Nest, where: Where) -> Nest:
         leaves = tf.nest.flatten(given)
         if len(leaves) != 1:
             raise _misfit(where, "one tensor", describe(given))
-        return _checked(leaves[0], declared, where)
+        return _fit_to_input(leaves[0], declared, where)
     if isinstance(declared, Mapping):
         items = in_order(given, list(declared), where)
         pairs = zip(declared.items(), items, strict=True)
@@ -111,7 +111,7 @@ def in_order(given: Nest, names: Sequence[Hashable], where: Where) -> list[Nest]
     raise _misfit(where, f"one value for each of {list(names)}", describe(given))
 
 
-def _checked(tensor: Tensor, declared: Spec, where: Where) -> Tensor:
+def _fit_to_input(tensor: Tensor, declared: Spec, where: Where) -> Tensor:
     if (tensor.dtype == tf.string) != (declared.dtype == "string"):
         raise _misfit(where, f"the dtype {declared.dtype}", tensor.dtype.name)
     if tensor.shape.rank is None:

@@ -54,8 +54,8 @@ class Losses:
         self.given = given
         self._model = model
         self._argument = argument
-        losses = _keyed(given)
-        factors = dict.fromkeys(losses, 1.0) if weights is None else _keyed(weights)
+        losses = _by_output(given)
+        factors = dict.fromkeys(losses, 1.0) if weights is None else _by_output(weights)
         if factors.keys() != losses.keys() or (None in losses and weights is not None):
             raise ValueError(
                 "loss_weights: expected one for each of a list or mapping of losses, "
@@ -65,7 +65,7 @@ class Losses:
         self._terms = {}
         for key, loss in losses.items():
             where = Where(argument, () if key is None else (key,))
-            self._terms[key] = _Term(_checked(loss, where), float(factors[key]))
+            self._terms[key] = _Term(_as_loss(loss, where), float(factors[key]))
         self.lone = self._terms[None].loss if None in self._terms else None
         self.is_empty = all(term.loss is None for term in self._terms.values())
         self._is_whole: bool | None = None
@@ -143,14 +143,14 @@ def _takes_sample_weight(loss: object) -> bool:
     return any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _keyed(given: Any) -> dict[Any, Any]:
+def _by_output(given: Any) -> dict[Any, Any]:
     if isinstance(given, Mapping):
         return dict(given)
     is_list = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 1)
     return dict(enumerate(given)) if is_list else {None: given}
 
 
-def _checked(loss: Any, where: Where) -> object:
+def _as_loss(loss: Any, where: Where) -> object:
     if inspect.isclass(loss) and issubclass(loss, versions.classes("losses.Loss")):
         return loss()
     if isinstance(loss, str):

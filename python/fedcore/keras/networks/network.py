@@ -54,7 +54,9 @@ class Network:
         if all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(inputs)):
             problem = f"The model cannot be built for the inputs {batches.describe(inputs)}"
             with batches.explained(problem):
-                self.model(batches.with_absent_inputs(tf.nest.map_structure(_symbolic, inputs), ()))
+                self.model(
+                    batches.with_absent_inputs(tf.nest.map_structure(_symbolic_tensor, inputs), ())
+                )
 
     def _weights(self) -> tuple[Sequence[Weight], Sequence[Weight], Sequence[Weight]]:
         """The trainable weights, the others, and the states of random generators."""
@@ -128,7 +130,7 @@ class Network:
 
     def _predict(self, inputs: Nest, training: Training) -> Nest:
         with layers.reading_their_weights(self._normalizations):
-            predictions = self.model(self._arranged(inputs), training=training)
+            predictions = self.model(self._arrange_inputs(inputs), training=training)
         # A variable stands for its present value only until the scope ends.
         if any(isinstance(x, _VARIABLES) for x in tf.nest.flatten(predictions)):
             predictions = tf.nest.map_structure(_read, predictions)
@@ -165,7 +167,7 @@ class Network:
             if tf.as_dtype(weight.dtype).is_floating and {id(weight), id(value_of(weight))} & moving
         ]
 
-    def _arranged(self, inputs: Nest) -> Nest:
+    def _arrange_inputs(self, inputs: Nest) -> Nest:
         inputs = batches.with_absent_inputs(inputs, self._optional)
         return batches.arrange(inputs, self._inputs, Where("input_spec", ("x",)))
 
@@ -182,7 +184,7 @@ class Network:
 
         def trial(element: Nest) -> None:
             batch = split_batch(element)
-            own_loss, inputs = own_loss_of(batch, True), self._arranged(batch.x)
+            own_loss, inputs = own_loss_of(batch, True), self._arrange_inputs(batch.x)
             problem = f"The model cannot take the inputs {batches.describe(inputs)}"
             if own_loss:
                 problem += f", or its compute_loss the labels {batches.describe(batch.y)}"
@@ -264,7 +266,7 @@ def _read(value: object) -> object:
     return tf.convert_to_tensor(value) if isinstance(value, _VARIABLES) else value
 
 
-def _symbolic(spec: Spec) -> Spec:
+def _symbolic_tensor(spec: Spec) -> Spec:
     if spec.shape.rank is None:
         raise ValueError("their rank is unknown. Give the model a keras.Input, or build it first.")
     return keras.KerasTensor(tuple(spec.shape), spec.dtype.name)

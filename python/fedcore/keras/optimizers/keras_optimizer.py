@@ -44,12 +44,14 @@ class KerasOptimizer(Optimizer[State, Nest, Nest]):
         flat = structure.flatten(specs)
         pairs = zip(self.traits or [Traits()] * len(flat), flat, strict=True)
         weights = [traits.stand_in(spec, i, fill) for i, (traits, spec) in enumerate(pairs)]
-        optimizer = self._made_for(weights, values)
+        optimizer = self._new_optimizer_for(weights, values)
         optimizer.build(weights)
         keras_copies.refuse_listed_variables(optimizer, self.argument)
         return Built(optimizer, weights)
 
-    def _made_for(self, weights: Sequence[Weight], values: Sequence[Tensor]) -> StatefulOptimizer:
+    def _new_optimizer_for(
+        self, weights: Sequence[Weight], values: Sequence[Tensor]
+    ) -> StatefulOptimizer:
         for weight, value in zip(weights, values, strict=False):
             weight.assign(value)
         optimizer = self.make()
@@ -116,7 +118,7 @@ class KerasOptimizer(Optimizer[State, Nest, Nest]):
     def refuse_unused_average(self) -> None:
         with tf.init_scope():
             parts = list(keras_copies.parts(self.make()))
-        if any(_averages(part) and not part.ema_overwrite_frequency for part in parts):
+        if any(_uses_ema(part) and not part.ema_overwrite_frequency for part in parts):
             raise ValueError(
                 f"{self.argument}: use_ema would have no effect at the server, whose training has "
                 "no last step. Set ema_overwrite_frequency to take it every so many rounds."
@@ -141,18 +143,18 @@ class Built:
     def loss_scale(self, state: State) -> Tensor | None:
         """The factor that `step` expects in the gradients; None if there is none."""
         one = tf.constant(1.0)
-        with self._reading(state):
+        with self._scope_with_state(state):
             scale = self._optimizer.scale_loss(one)
         return None if scale is one else scale
 
     def has_stepped(self, state: State) -> Tensor:
-        with self._reading(state):
+        with self._scope_with_state(state):
             return tf.convert_to_tensor(self._optimizer.iterations) > 0
 
     def step(
         self, state: State, weights: Sequence[Tensor], gradients: Sequence[Gradient]
     ) -> tuple[State, tuple[Tensor, ...]]:
-        if not self._takes(gradients):
+        if not self._accepts_gradients(gradients):
             gradients = base.handle_indexed_slices_gradients(gradients)
         self._load(state, weights)
         self._apply(gradients)
@@ -163,7 +165,7 @@ class Built:
 
     def finish(self, state: State, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """The weights as `fit` leaves them, which with `use_ema` is their average."""
-        if not any(map(_finalizes, keras_copies.parts(self._optimizer))):
+        if not any(map(_finalizes_weights, keras_copies.parts(self._optimizer))):
             return weights
         self._load(state, weights)
         self._optimizer.finalize_variable_values(self._weights)
@@ -172,7 +174,7 @@ class Built:
         pairs = zip(self._weights, weights, strict=True)
         return [tf.where(has_stepped, tf.convert_to_tensor(new), old) for new, old in pairs]
 
-    def _takes(self, gradients: Sequence[Gradient]) -> bool:
+    def _accepts_gradients(self, gradients: Sequence[Gradient]) -> bool:
         """Sparse gradients stay sparse, as in `fit`, but some of Keras's options fail on them."""
         if not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
             return True
@@ -183,7 +185,7 @@ class Built:
             return False
         return True
 
-    def _reading(self, state: State) -> AbstractContextManager[object]:
+    def _scope_with_state(self, state: State) -> AbstractContextManager[object]:
         pairs = zip(structure.flatten(self._own), structure.flatten(state), strict=True)
         return keras.StatelessScope(list(pairs), initialize_variables=False)
 
@@ -201,11 +203,11 @@ def _use_python_floats(optimizer: StatefulOptimizer) -> None:
                 setattr(part, name, float(value))
 
 
-def _averages(optimizer: StatefulOptimizer) -> bool:
+def _uses_ema(optimizer: StatefulOptimizer) -> bool:
     return getattr(optimizer, "use_ema", False)
 
 
-def _finalizes(optimizer: StatefulOptimizer) -> bool:
+def _finalizes_weights(optimizer: StatefulOptimizer) -> bool:
     finalize = getattr(optimizer, "finalize_variable_values", None)
     is_users = finalize is not None and not versions.is_stock(finalize)
-    return _averages(optimizer) or is_users
+    return _uses_ema(optimizer) or is_users

@@ -61,7 +61,7 @@ def stepper_of(
     if isinstance(optimizer, KerasOptimizer):
         built, first = optimizer.start(first, weights)
         stepper = Stepper(first, built.step, built.loss_scale, built.finish)
-        return _scaling_loss(stepper, set()) if scales_loss else stepper
+        return _with_loss_scaling(stepper, set()) if scales_loss else stepper
 
     overwritten = overwritten_among(traits)
     if not isinstance(optimizer, Rule):
@@ -77,8 +77,8 @@ def stepper_of(
         stepper = _of_rule(optimizer, first)
     stepper = Stepper(stepper.first, adapting.constraining(stepper.apply, traits))
     if overwritten:
-        stepper = _overwriting(stepper, overwritten)
-    return _scaling_loss(stepper, overwritten) if scales_loss else stepper
+        stepper = _with_overwriting(stepper, overwritten)
+    return _with_loss_scaling(stepper, overwritten) if scales_loss else stepper
 
 
 def first_loss_scale(optimizer: AnyOptimizer, scales_loss: bool) -> float | None:
@@ -132,7 +132,7 @@ def _of_rule(rule: Rule, first: Mapping[str, Nest]) -> Stepper:
     return Stepper(changing(first), apply)
 
 
-def _overwriting(inner: Stepper, overwritten: set[int]) -> Stepper:
+def _with_overwriting(inner: Stepper, overwritten: set[int]) -> Stepper:
     def apply(
         state: Nest, weights: Sequence[Tensor], gradients: Sequence[Gradient]
     ) -> tuple[Nest, Sequence[Tensor]]:
@@ -146,7 +146,7 @@ def _overwriting(inner: Stepper, overwritten: set[int]) -> Stepper:
     return Stepper(inner.first, apply)
 
 
-def _scaling_loss(inner: Stepper, overwritten: set[int]) -> Stepper:
+def _with_loss_scaling(inner: Stepper, overwritten: set[int]) -> Stepper:
     """A step whose gradients overflow is skipped and halves the scale. Many good ones double it."""
 
     def apply(

@@ -79,7 +79,7 @@ def build_fed_recon(
     weighting = ClientWeighting.NUM_EXAMPLES if client_weighting is None else client_weighting
     if not callable(weighting):
         checks.instance(weighting, ClientWeighting, "client_weighting")
-    factory = _weighted(model_aggregator_factory, weighting)
+    factory = _as_weighted_factory(model_aggregator_factory, weighting)
     model = global_model(
         model_fn, loss_fn, metrics_fn, reconstruction_optimizer_fn, dataset_split_fn
     )
@@ -128,7 +128,7 @@ def build_fed_recon_eval(
     return evaluation.evaluation_process(model, model_distributor, metrics_aggregation_process)
 
 
-def _weighted(
+def _as_weighted_factory(
     factory: WeightedAggregationFactory | UnweightedAggregationFactory | None, weighting: object
 ) -> WeightedAggregationFactory | None:
     if factory is None or isinstance(factory, WeightedAggregationFactory):

@@ -66,7 +66,7 @@ def global_model(
 ) -> TensorFlowModel:
     """The arguments are those of `build_fed_recon`."""
     with tf.init_scope(), pointing_to_keras_2():
-        parts = _made(model_fn, loss_fn, metrics_fn)
+        parts = _make_parts(model_fn, loss_fn, metrics_fn)
         model = parts.model
         network = model.network if isinstance(model, KerasReconstructionModel) else None
         is_pure = network is not None and _is_pure(network, parts)
@@ -81,8 +81,8 @@ def global_model(
     def at_client(weights: ModelWeights) -> Stages:
         if network is not None and is_pure:
             return PureStages(parts, network, weights)
-        new = _made(model_fn, loss_fn, metrics_fn)
-        if not _ids(new.model).isdisjoint(_ids(model)):
+        new = _make_parts(model_fn, loss_fn, metrics_fn)
+        if not _trainable_ids(new.model).isdisjoint(_trainable_ids(model)):
             advice = "Each client needs its own, so build it inside model_fn."
             raise checks.invalid("model_fn", "a new model from each call", "the same one", advice)
         metrics = dict(zip(parts.metrics, new.metrics.values(), strict=True))
@@ -105,7 +105,9 @@ def global_model(
         at_client,
         list(map(Traits.of, structure.flatten(variables.trainable))),
         is_mixed_float16=network is not None and network.is_mixed_float16,
-        statistics=named_statistics(fixed) if network is None else _moving(network, fixed),
+        statistics=named_statistics(fixed)
+        if network is None
+        else _places_of_statistics(network, fixed),
         possible_statistics=floats_among(fixed) if network is None else None,
         local_traits=local_traits,
         local_optimizer=adapting.for_clients(
@@ -115,17 +117,17 @@ def global_model(
     )
 
 
-def _moving(network: Network, variables: Sequence[Weight]) -> list[int]:
+def _places_of_statistics(network: Network, variables: Sequence[Weight]) -> list[int]:
     moving = set(map(id, stores_of(network.non_trainable[i] for i in network.statistics)))
     return [place for place, variable in enumerate(variables) if id(variable) in moving]
 
 
-def _ids(model: ReconstructionModel) -> set[int]:
+def _trainable_ids(model: ReconstructionModel) -> set[int]:
     both = (model.global_trainable_variables, model.local_trainable_variables)
     return set(map(id, structure.flatten(both)))
 
 
-def _made(
+def _make_parts(
     model_fn: Callable[[], ReconstructionModel],
     loss_fn: Callable[[], LossFunction],
     metrics_fn: MetricsFn | None,

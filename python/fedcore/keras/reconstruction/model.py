@@ -107,8 +107,8 @@ class ReconstructionModel(abc.ABC):
         Returns:
             A function from a batched dataset to a pair of them.
         """
-        before = _repeating("recon", recon_epochs, recon_steps_max)
-        after = _repeating("post_recon", post_recon_epochs, post_recon_steps_max)
+        before = _build_repeat_fn("recon", recon_epochs, recon_steps_max)
+        after = _build_repeat_fn("post_recon", post_recon_epochs, post_recon_steps_max)
         takes_turns = checks.flag(split_dataset, "split_dataset")
 
         def dataset_split_fn(client_dataset: Dataset) -> tuple[Dataset, Dataset]:
@@ -198,7 +198,7 @@ def _every_other(dataset: Dataset, first: int) -> Dataset:
     return chosen.map(unconverted(lambda turn, batch: batch))
 
 
-def _repeating(stage: str, epochs: int, steps: int | None) -> Callable[[Dataset], Dataset]:
+def _build_repeat_fn(stage: str, epochs: int, steps: int | None) -> Callable[[Dataset], Dataset]:
     limit = None if steps is None else checks.integer(steps, f"{stage}_steps_max", -1)
     # TensorFlow takes -1 for no end, which is of use with a limit on the steps.
     passes = checks.integer(epochs, f"{stage}_epochs", -1)

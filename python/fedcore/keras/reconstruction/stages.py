@@ -84,13 +84,13 @@ class Stages(ClientModel):
             non_trainable=state.non_trainable, key=state.key
         )
 
-    def _counted(self, state: _State, loss: Tensor) -> _State:
+    def _count_loss(self, state: _State, loss: Tensor) -> _State:
         if self._is_reconstructing:
             return state
         total = state.loss_total + objectives.reported(loss)
         return state._replace(loss_total=total, batches=state.batches + 1)
 
-    def _named(
+    def _metrics_by_name(
         self, values: Sequence[Sequence[Tensor | float]], state: _State
     ) -> Mapping[str, Sequence[Tensor | float]]:
         metrics = collections.OrderedDict(zip(self._parts.metrics, values, strict=True))
@@ -144,7 +144,7 @@ class VariableStages(Stages):
         gradients, loss, rows = forward_and_back()
         rows = tf.reshape(tf.cast(rows, tf.int64), [])
         stepped = list(map(tf.convert_to_tensor, variables))
-        return StepResult(gradients, self._counted(state, loss), rows, stepped)
+        return StepResult(gradients, self._count_loss(state, loss), rows, stepped)
 
     def non_trainable(self, state: _State) -> Sequence[Tensor]:
         variables = structure.flatten(self._parts.model.global_non_trainable_variables)
@@ -152,7 +152,9 @@ class VariableStages(Stages):
 
     def report(self, state: _State, examples: Tensor) -> Mapping[str, Sequence[Tensor | float]]:
         metrics = self._parts.metrics.values()
-        return self._named([list(map(tf.convert_to_tensor, m.variables)) for m in metrics], state)
+        return self._metrics_by_name(
+            [list(map(tf.convert_to_tensor, m.variables)) for m in metrics], state
+        )
 
 
 def _assign(variables: Sequence[Weight], values: Sequence[Tensor]) -> None:
@@ -209,7 +211,9 @@ class PureStages(Stages):
             metrics = [keras_metrics.next_state(*p, labels, output.predictions) for p in pairs]
         values.update(zip(map(id, groups[1]), output.non_trainable, strict=True))
         others = [values[id(variable)] for variable in self._others]
-        state = self._counted(state._replace(non_trainable=others, key=key, metrics=metrics), loss)
+        state = self._count_loss(
+            state._replace(non_trainable=others, key=key, metrics=metrics), loss
+        )
         return StepResult(gradients, state, keras_metrics.rows_of(inputs), trainable)
 
     def non_trainable(self, state: _State) -> Sequence[Tensor]:
@@ -217,7 +221,7 @@ class PureStages(Stages):
         return state.non_trainable
 
     def report(self, state: _State, examples: Tensor) -> Mapping[str, Sequence[Tensor | float]]:
-        return self._named(state.metrics, state)
+        return self._metrics_by_name(state.metrics, state)
 
 
 def _constants(variables: Sequence[Weight]) -> list[Tensor]:

@@ -151,7 +151,7 @@ def run(
 ) -> tuple[Tensor, Tensor, Tensors]:
     """`time_loop`, from the inputs' kernel and bias and the weights of the steps."""
     units = weights[0].shape[0]
-    inputs = _projected(_in_order_of_steps(order, sequences), kernel, bias)
+    inputs = _project_inputs(_in_order_of_steps(order, sequences), kernel, bias)
     length, batch, _ = tf.unstack(tf.shape(inputs))
     states = [tf.broadcast_to(item, [batch, units]) for item in tf.nest.flatten(states)]
     for state in states:
@@ -188,7 +188,7 @@ def _in_order_of_steps(order: Order, sequences: Tensor) -> Tensor:
     return tf.reverse(steps, [0]) if order.go_backwards else steps
 
 
-def _projected(steps: Tensor, kernel: Spec, bias: Tensor | None) -> Tensor:
+def _project_inputs(steps: Tensor, kernel: Spec, bias: Tensor | None) -> Tensor:
     features, width = kernel.shape
     rows = tf.matmul(tf.reshape(steps, [-1, features]), tf.convert_to_tensor(kernel))
     rows = rows if bias is None else tf.nn.bias_add(rows, bias)
