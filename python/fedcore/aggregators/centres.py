@@ -3,7 +3,6 @@
 import abc
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ _BLOCK_PAIRS = 1 << 22
 
 
 class _Centre(UnweightedAggregationFactory):
-    def create(self, value_type: Any) -> AggregationProcess:
+    def create(self, value_type: object) -> AggregationProcess:
         kind = value_types.floats(value_type)
         Operands(f"{type(self).__name__}.create").summable(kind, "value_type")
 

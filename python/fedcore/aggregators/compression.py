@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from fedcore.aggregators import nested, quantizers, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.quantizers import Encoder
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, State, Tensor
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tracing import intrinsics
@@ -105,17 +105,17 @@ class EncodedSumFactory(UnweightedAggregationFactory):
         local = formula if is_own else _providers.tensorflow().computation
 
         @local
-        def first_state() -> Any:
+        def first_state() -> State:
             return nested.pack(kind, [encoder.initial_state() for encoder in encoders])
 
         @local
-        def make_params(state: Any) -> Any:
+        def make_params(state: State) -> tuple[Nest, Nest]:
             pairs = zip(encoders, nested.flatten(state, kind), strict=True)
             params = [encoder.get_params(own) for encoder, own in pairs]
             return [(sending, before) for sending, before, _ in params], [p[2] for p in params]
 
         @local
-        def encode(value: Any, params: Any) -> Any:
+        def encode(value: Nest, params: Nest) -> tuple[Nest, Nest]:
             parts, updates, size = [], [], xp.zeros([], np.int64)
             for i, tensor in enumerate(nested.flatten(value, kind)):
                 encoded, update = encoders[i].encode(tensor, params[i][0])
@@ -126,7 +126,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
             return (parts, 1, size), updates
 
         @local
-        def decode(state: Any, totals: Any, params: Any, updates: Any) -> Any:
+        def decode(state: State, totals: Nest, params: Nest, updates: Nest) -> tuple[State, Nest]:
             (parts, count, _), remaining = totals, iter(updates)
             results, states = [], []
             for i, own in enumerate(nested.flatten(state, kind)):
@@ -136,7 +136,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
             return nested.pack(kind, states), nested.pack(kind, results)
 
         @formula
-        def measure(count: Any, size: Any) -> Any:
+        def measure(count: Tensor, size: Tensor) -> OrderedDict[str, Tensor]:
             return byte_counts(xp.astype(size, np.float64) / xp.astype(count, np.float64), kind)
 
         @federated_computation
@@ -174,13 +174,13 @@ class EncodedSumFactory(UnweightedAggregationFactory):
         return encoder
 
 
-def byte_counts(sent: Any, kind: Type) -> Any:
+def byte_counts(sent: Tensor, kind: Type) -> OrderedDict[str, Tensor]:
     """Part of a formula: the measurements of a client that sends `sent` bytes for its value."""
     whole = sum(value_types.size(leaf) * leaf.dtype.itemsize for leaf in nests.leaf_types(kind))
     return OrderedDict(client_bytes=sent, uncompressed_client_bytes=xp.asarray(whole, np.float64))
 
 
-def _bytes_of(encoder: Encoder, encoded: Any) -> Any:
+def _bytes_of(encoder: Encoder, encoded: Nest) -> Tensor | int:
     if isinstance(encoder, quantizers.Uniform):
         return encoder.packed_bytes
     if isinstance(encoder, quantizers.Unchanged):

@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 from fedcore.aggregators import nested, value_types, wrapping
 from fedcore.aggregators.wrapping import Factory
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tracing.intrinsics import federated_map
@@ -37,12 +37,12 @@ class _Concatenation:
         shapes = [leaf.shape for leaf in nests.leaf_types(kind)]
 
         @formula(kind)
-        def concatenate(value: Any) -> Any:
+        def concatenate(value: Nest) -> Tensor:
             flat = nested.flatten(value, kind)
             return xp.concat([xp.reshape(flat[index], [-1]) for index in order], axis=0)
 
         @formula
-        def split(vector: Any) -> Any:
+        def split(vector: Tensor) -> Nest:
             ends = itertools.accumulate((math.prod(shapes[index]) for index in order), initial=0)
             pieces = {
                 i: vector[a:b] for i, (a, b) in zip(order, itertools.pairwise(ends), strict=True)

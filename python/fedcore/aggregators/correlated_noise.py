@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fedcore.aggregators import value_types
-from fedcore.aggregators.noise import Noise
+from fedcore.aggregators.noise import Key, Noise
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Tensor
 from fedcore.privacy import correlations
 from fedcore.privacy.correlations import Correlation
 from fedcore.program.checkpoints.growing import GrowingState
 from fedcore.runtime.formulas import formula, with_result
 from fedcore.tracing.intrinsics import federated_eval, federated_map
+from fedcore.tracing.values import Value
 from fedcore.types import SERVER, TensorType, Type, nests, to_type
 from fedcore.types.arrays import Array
 
@@ -53,7 +56,7 @@ class DrawnNoise(Noise):
     def __init__(self, drawn: Drawn) -> None:
         self._values, self.is_last, self.key = drawn
 
-    def normal(self, shape: Sequence[int], dtype: Any) -> Any:
+    def normal(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
         size = math.prod(shape)
         taken, self._values = self._values[:size], self._values[size:]
         return xp.astype(xp.reshape(taken, shape), dtype)
@@ -79,32 +82,32 @@ class Stream:
             return stored.step(int(position), memory, fresh)
 
         @with_result(state)
-        def first_stream() -> Any:
+        def first_stream() -> StreamState:
             empty = xp.zeros([correlation.buffers or 0, size], dtype)
             return StreamState(parameters, np.int64(0), empty)
 
         @formula
-        def draw(_: Any, key: Any) -> Any:
+        def draw(_: Tensor, key: Key) -> tuple[Tensor, Key]:
             noise = Noise(key)
             return noise.normal([size], dtype), noise.key
 
         @with_result(to_type((row, TensorType(np.bool_), state)), state, row)
-        def correlate(before: Any, fresh: Any) -> Any:
+        def correlate(before: StreamState, fresh: Tensor) -> tuple[Tensor, np.bool_, StreamState]:
             found = xp.call_numpy(step, rows, *before, fresh)
             after = StreamState(before.parameters, before.position + 1, found[1:])
             return found[0], np.bool_(xp.shape(found)[0] == 1), after
 
         @formula(state)
-        def sample(stream: Any) -> Any:
+        def sample(stream: StreamState) -> StreamState:
             return stream._replace(memory=stream.memory[:, ::stride])
 
         self._first, self._draw, self._correlate = first_stream, draw, correlate
         self._sample = sample
 
-    def initialize(self) -> Any:
+    def initialize(self) -> Value:
         return federated_eval(self._first, SERVER)
 
-    def next(self, before: Any, key: Any) -> tuple[Drawn, Any, Any]:
+    def next(self, before: Value, key: Value) -> tuple[Drawn, Value, tuple[Value, ...]]:
         """The round's noise, the next state, and the samples of both states for the account."""
         fresh, key = federated_map(self._draw, (before.position, key))
         values, is_last, after = federated_map(self._correlate, (before, fresh))

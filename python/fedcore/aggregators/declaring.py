@@ -12,6 +12,7 @@ from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import SumFactory
 from fedcore.aggregators.secure import SecureSumFactory
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Tensor
 from fedcore.privacy.bounds import DECLARED
 from fedcore.runtime.formulas import formula
 from fedcore.tracing.intrinsics import federated_map, federated_value
@@ -51,7 +52,7 @@ def declare_noise(value: object, noise_multiplier: float | Value) -> Value:
 
 
 def declare_sum(
-    factory: UnweightedAggregationFactory, total: Any, noisy: Value, scales: Value, *noise: Any
+    factory: UnweightedAggregationFactory, total: Value, noisy: Value, scales: Value, *noise: Any
 ) -> None:
     """For noise on the `total` that `factory` made of clipped records.
 
@@ -67,7 +68,9 @@ def declare_sum(
         )
 
         @formula
-        def after_rounding(multiplier: Any, clip: Any, lower: Any, upper: Any) -> Any:
+        def after_rounding(
+            multiplier: Tensor, clip: Tensor, lower: Tensor, upper: Tensor
+        ) -> Tensor:
             _, _, origin, step, _ = Floats(spans_zero=False).grid(lower, upper)
             growth = math.sqrt(size) * (xp.abs(origin) + step / 2) / xp.astype(clip, np.float64)
             steps = xp.floor(xp.log1p(growth) * _STEPS_PER_LOG)

@@ -22,6 +22,7 @@ from fedcore.aggregators.rotations import DiscreteFourierTransformFactory, Hadam
 from fedcore.aggregators.secure import SecureSumFactory
 from fedcore.arrays import xp
 from fedcore.arrays.namespace import SLOT
+from fedcore.arrays.typing import Metrics, Nest, State, Tensor
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tracing import intrinsics
@@ -102,7 +103,7 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
         size = self._rotation._padded(value_types.size(kind))
 
         @formula
-        def follow_clip(state: Any) -> Any:
+        def follow_clip(state: State) -> State:
             clipping, rotation_key = state
             tuned = self._sum.state(clipping["clipping_norm"][0].current_estimate, size, False)
             tuned = OrderedDict(clipping["inner_agg"], **tuned)
@@ -114,7 +115,7 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
             return intrinsics.federated_zip((inner.initialize()[0], rotation_key))
 
         @formula
-        def measure(state: Any, count: Any) -> Any:
+        def measure(state: State, count: Tensor) -> dict[str, Metrics]:
             query = state["inner_agg_process"].query_state
             measured: dict[str, Any] = OrderedDict(
                 l2_clip=state["prior_norm_bound"],
@@ -131,7 +132,7 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
             return measured
 
         @formula(kind)
-        def finite_or_zero(value: Any) -> Any:
+        def finite_or_zero(value: Nest) -> Nest:
             flat = nested.flatten(value, kind)
             return nested.pack(kind, norms.zero(flat, _MAX_ELEMENT, math.inf)[0])
 
@@ -180,7 +181,7 @@ class _NoisySum(UnweightedAggregationFactory):
     bits: int
     seed: int | None
 
-    def state(self, clip: Any, size: int, is_first: bool) -> Any:
+    def state(self, clip: Tensor, size: int, is_first: bool) -> dict[str, State]:
         """Part of a formula: the finest scale at which the sum is unlikely to wrap."""
         wide = xp.astype(clip, np.float64)
         # The variance of an element of the sum: the values', the noise's, and then the rounding's.
@@ -204,21 +205,21 @@ class _NoisySum(UnweightedAggregationFactory):
         kind, modulus, is_seeded = to_type(value_type), 2**self.bits, self.seed is not None
 
         @formula
-        def first_state() -> Any:
+        def first_state() -> State:
             state = self.state(xp.asarray(_FIRST_CLIP), value_types.size(kind), True)
             return OrderedDict(state, noise_key=first_key(self.seed, "sum")) if is_seeded else state
 
         @formula
-        def encode(vector: Any, scale: Any, key: Any) -> Any:
+        def encode(vector: Tensor, scale: Tensor, key: Tensor) -> Tensor:
             if is_seeded:
                 return wrapped(_rounded_by_key(vector * scale, key))
             return wrapped(xp.astype(quantizers.round_at_random(vector * scale), np.int64))
 
-        def wrapped(integers: Any) -> Any:
+        def wrapped(integers: Tensor) -> Tensor:
             return xp.astype(xp.bitwise_and(integers, modulus - 1), np.int32)
 
         @formula
-        def decode(state: Any, residues: Any, count: Any) -> Any:
+        def decode(state: State, residues: Tensor, count: Tensor) -> tuple[State, Tensor]:
             noise = Noise(state["noise_key"] if is_seeded else ())
             xp.require(count <= 2 * self.clients, ValueError, _CROWDED, [count])
             shares = noise.skellam(xp.shape(residues), self._stddev(state))
@@ -229,7 +230,7 @@ class _NoisySum(UnweightedAggregationFactory):
             return state, xp.astype(signed, np.float32) / state["scale_factor"]
 
         @formula
-        def noise_multiplier(state: Any) -> Any:
+        def noise_multiplier(state: State) -> Tensor:
             return self._gaussian_multiplier(state, value_types.size(kind))
 
         @federated_computation
@@ -251,12 +252,12 @@ class _NoisySum(UnweightedAggregationFactory):
 
         return AggregationProcess(initialize, noisy_sum)
 
-    def _stddev(self, state: Any) -> Any:
+    def _stddev(self, state: State) -> Tensor:
         """Of the sum's noise."""
         share = state["inner_agg_process"].query_state.local_stddev
         return xp.astype(share, np.float64) * math.sqrt(self.clients)
 
-    def _gaussian_multiplier(self, state: Any, size: int) -> Any:
+    def _gaussian_multiplier(self, state: State, size: int) -> Tensor:
         """That of a Gaussian mechanism whose Renyi divergences of whole orders are no smaller.
 
         At order `a`, the paper's theorem 3.5 bounds them by
@@ -268,7 +269,7 @@ class _NoisySum(UnweightedAggregationFactory):
         return xp.exp(xp.floor(xp.log(exact) * _STEPS_PER_LOG) / _STEPS_PER_LOG)
 
 
-def _rounded_by_key(vector: Any, key: Any) -> Any:
+def _rounded_by_key(vector: Tensor, key: Tensor) -> Tensor:
     """As int64, rounded at random by numbers that follow from the round's key and the vector."""
     below = xp.floor(vector)
     is_up = xp.chances(vector, key) < vector - below

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedcore import checks, structure
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.ir import nodes
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
@@ -16,6 +17,7 @@ from fedcore.tracing.dropping import federated_without
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map
 from fedcore.tracing.operands import at_clients
+from fedcore.tracing.values import Value
 
 
 class UnweightedAggregationFactory(abc.ABC):
@@ -57,7 +59,7 @@ class _IgnoringWeights(WeightedAggregationFactory):
         ranks = ranks_clients(inner)
 
         @federated_computation(inner.state_type, at_clients(value_type), at_clients(weight_type))
-        def ignore_weight(state: Any, value: Any, weight: Any) -> Any:
+        def ignore_weight(state: Value, value: Value, weight: Value) -> Value:
             if ranks:
                 value = federated_without(*federated_map(formula(_abstain), (value, weight)))
             return inner.next(state, value)
@@ -75,7 +77,7 @@ def ranks_clients(process: AggregationProcess) -> bool:
     return uses(process, ["federated_trimmed_mean", "federated_gather"])
 
 
-def _abstain(value: Any, weight: Any) -> tuple[Any, Any]:
+def _abstain(value: Nest, weight: Tensor) -> tuple[Nest, Tensor]:
     has_vote = xp.any(xp.astype(weight, np.bool_))
     value = structure.map_structure(lambda x: xp.where(has_vote, x, 0), value)
     return value, xp.astype(~has_vote, np.int32)

@@ -21,8 +21,8 @@ from fedcore.types.core import member_of
 def add_measurements(
     inner_agg_factory: Factory,
     *,
-    client_measurement_fn: Callable[..., Any] | None = None,
-    server_measurement_fn: Callable[..., Any] | None = None,
+    client_measurement_fn: Callable[..., object] | None = None,
+    server_measurement_fn: Callable[..., object] | None = None,
 ) -> Factory:
     """The same aggregation, with more measurements.
 
@@ -49,7 +49,7 @@ def add_measurements(
     return wrapping.around(inner_agg_factory, measuring)
 
 
-def _check_takes(fn: Callable[..., Any] | None, argument: str, names: tuple[str, ...]) -> None:
+def _check_takes(fn: Callable[..., object] | None, argument: str, names: tuple[str, ...]) -> None:
     if fn is None:
         return
     checks.function(fn, argument)
@@ -85,7 +85,7 @@ class _Measuring:
         return wrapping.process(inner.initialize, one_round, value_type, *weight_type)
 
 
-def _extended(measured: Value, added: Any, source: str) -> Value:
+def _extended(measured: Value, added: object, source: str) -> Value:
     if isinstance(added, dict) and not added:
         return measured
     new = Value(Operands("add_measurements").placed(added, f"{source}, result", SERVER))

@@ -1,5 +1,6 @@
 """The secure sum of integers that wraps. fedcore simulates it, and gives no privacy."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ from fedcore.aggregators import nested, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.protocol import Protocol
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
 from fedcore.tracing.intrinsics import (
     federated_map,
     federated_secure_modular_sum,
 )
-from fedcore.types import TensorType, nests, tensors
+from fedcore.tracing.values import Value
+from fedcore.types import TensorType, Type, nests, tensors
+from fedcore.types.core import member_of
 
 
 class SecureModularSumFactory(UnweightedAggregationFactory):
@@ -55,7 +59,7 @@ class SecureModularSumFactory(UnweightedAggregationFactory):
     def create(self, value_type: Any) -> AggregationProcess:
         return self._protocol.create(self._create, value_type)
 
-    def _create(self, value_type: Any) -> AggregationProcess:
+    def _create(self, value_type: Type) -> AggregationProcess:
         if self._is_symmetric:
             kind = value_types.tensors_of(
                 value_type, lambda dtype: dtype.kind == "i", "signed integer", "value_type"
@@ -66,16 +70,16 @@ class SecureModularSumFactory(UnweightedAggregationFactory):
             self._check_modulus(np.iinfo(leaf.dtype).max + 1, f" for {leaf.dtype} values")
         return stateless.process(kind, self._symmetric_sum if self._is_symmetric else self._sum)
 
-    def _sum(self, value: Any) -> Any:
+    def _sum(self, value: Value) -> Value:
         return federated_secure_modular_sum(value, np.uint64(self._modulus))
 
-    def _symmetric_sum(self, value: Any) -> Any:
-        kind = value.type_signature.member
+    def _symmetric_sum(self, value: Value) -> Value:
+        kind = member_of(value.type_signature)
         leaves: list[TensorType] = nests.leaf_types(kind)
         period = 2 * self._modulus - 1
 
         @formula(kind)
-        def widen(value: Any) -> Any:
+        def widen(value: Nest) -> list[Tensor]:
             """A residue can be too large for a dtype that holds the whole range."""
             flat = nested.flatten(value, kind)
             return [
@@ -83,7 +87,7 @@ class SecureModularSumFactory(UnweightedAggregationFactory):
             ]
 
         @formula(widen.type_signature.result)
-        def centre(residues: Any) -> Any:
+        def centre(residues: Iterable[Tensor]) -> Nest:
             centred = (xp.where(x < self._modulus, x, x - period) for x in residues)
             return nested.pack(kind, map(xp.astype, centred, (leaf.dtype for leaf in leaves)))
 

@@ -1,14 +1,18 @@
 """The random numbers of private aggregators: unpredictable, or fixed by a key in their state."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fedcore import checks
 from fedcore.arrays import randomness, xp
+from fedcore.arrays.typing import Tensor
 from fedcore.types import TensorType
 from fedcore.types.arrays import Array
+
+# Empty where the noise is unpredictable.
+Key: TypeAlias = Tensor | tuple[()]
 
 
 def first_key(seed: int | None, purpose: str) -> Array | tuple[()]:
@@ -27,13 +31,13 @@ class Noise:
         # From the system's entropy. A global seed would repeat the noise whenever it is set again.
         self._fresh = None if xp.is_tensor(key) else np.random.default_rng()
 
-    def normal(self, shape: Sequence[int], dtype: Any) -> Any:
+    def normal(self, shape: Sequence[int], dtype: Any) -> Tensor:
         kind, fresh = TensorType(dtype, shape), self._fresh
         if fresh:
             return xp.call_numpy(lambda: fresh.standard_normal(shape, dtype), kind, is_pure=False)
         return xp.call_numpy(lambda key: randomness.normal(key, shape, dtype), kind, self._take())
 
-    def skellam(self, shape: Sequence[int], stddev: Any) -> Any:
+    def skellam(self, shape: Sequence[int], stddev: Tensor) -> Tensor:
         """int64 noise: in each element, the difference of two Poisson numbers."""
         rate, both = xp.square(xp.astype(stddev, np.float64)) / 2, (2, *shape)
         kind, fresh = TensorType(np.int64, both), self._fresh
@@ -48,6 +52,6 @@ class Noise:
             )
         return pair[0] - pair[1]
 
-    def _take(self) -> Any:
+    def _take(self) -> Tensor:
         taken, self.key = self.key, self.key + np.array([0, 1], np.int64)
         return taken

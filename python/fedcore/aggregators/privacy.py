@@ -2,7 +2,7 @@
 
 import warnings
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,9 +12,10 @@ from fedcore.aggregators.correlated_noise import Drawn, DrawnNoise, Stream
 from fedcore.aggregators.declaring import declare_sum
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
-from fedcore.aggregators.mechanisms import AverageState, GaussianState
-from fedcore.aggregators.noise import Noise, first_key
+from fedcore.aggregators.mechanisms import AverageState, Float32, GaussianState
+from fedcore.aggregators.noise import Key, Noise, first_key
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Metrics, Nest, State, Tensor
 from fedcore.privacy import correlations
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
@@ -27,6 +28,7 @@ from fedcore.tracing.intrinsics import (
 )
 from fedcore.tracing.operands import at_clients
 from fedcore.tracing.own_intrinsics import federated_once
+from fedcore.tracing.values import Value
 from fedcore.types import SERVER, nests
 
 EVENTS_MODULE = "dp_accounting.dp_event"
@@ -35,18 +37,18 @@ EVENTS_MODULE = "dp_accounting.dp_event"
 class DPAggregatorState(NamedTuple):
     """`dp_event` describes the last round, in the form of `dp_accounting`'s named tuples."""
 
-    query_state: Any
-    agg_state: Any
-    dp_event: Any
+    query_state: State
+    agg_state: State
+    dp_event: Nest
     is_init_state: Any
 
 
 class SeededDPAggregatorState(NamedTuple):
     """`DPAggregatorState`, and the position in the stream of noise."""
 
-    query_state: Any
-    agg_state: Any
-    dp_event: Any
+    query_state: State
+    agg_state: State
+    dp_event: Nest
     is_init_state: Any
     noise_key: Any
 
@@ -54,12 +56,12 @@ class SeededDPAggregatorState(NamedTuple):
 class CorrelatedDPAggregatorState(NamedTuple):
     """`noise_stream` remembers past noise, and is a secret. Without a seed the key is empty."""
 
-    query_state: Any
-    agg_state: Any
-    dp_event: Any
+    query_state: State
+    agg_state: State
+    dp_event: Nest
     is_init_state: Any
     noise_key: Any
-    noise_stream: Any
+    noise_stream: State
 
 
 class UnsupportedEvent(NamedTuple):
@@ -79,10 +81,13 @@ class ComposedEvent(NamedTuple):
     events: Any
 
 
+_Event: TypeAlias = UnsupportedEvent | GaussianEvent | ComposedEvent
+
+
 class AdaptiveClipState(NamedTuple):
-    noise_multiplier: Any
-    sum_state: Any
-    quantile_estimator_state: Any
+    noise_multiplier: Float32
+    sum_state: GaussianState
+    quantile_estimator_state: mechanisms.QuantileState
 
 
 class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
@@ -328,7 +333,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         made._correlation = correlations.Tree(True, warmup, period)
         return made
 
-    def create(self, value_type: Any) -> AggregationProcess:
+    def create(self, value_type: object) -> AggregationProcess:
         kind, correlation = value_types.floats(value_type), self._correlation
         if correlation:
             value_types.of_known_shape(kind)
@@ -336,7 +341,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         first = AverageState(self._first_state(), np.float32(self._clients))
 
         @formula(kind, value_types.FLOAT32, value_types.FLOAT32)
-        def clip_record(value: Any, clip: Any, estimate: Any) -> Any:
+        def clip_record(value: Nest, clip: Tensor, estimate: Tensor) -> Nest:
             clipped, norm = norms.clip_finite(nested.flatten(value, kind), clip)
             return record(nested.pack(kind, clipped), norm, estimate)
 
@@ -344,7 +349,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         stream = correlation and Stream(correlation, clip_record.type_signature.result)
 
         @formula
-        def add_noise(state: Any, total: Any, source: Any) -> Any:
+        def add_noise(
+            state: AverageState, total: Nest, source: Nest
+        ) -> tuple[Nest, AverageState, _Event, Metrics, Key]:
             before, clients = state
             noise = DrawnNoise(Drawn(*source)) if stream else Noise(source)
             values, after, metrics = self._advance(before, total, noise)
@@ -359,10 +366,12 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return mean, AverageState(after, clients), self._event(before), metrics, noise.key
 
         @formula
-        def noise_scales(state: Any) -> Any:
+        def noise_scales(state: State) -> tuple[Tensor, Tensor]:
             return mechanisms.scales(self._gaussians(state), self._joint_multiplier)
 
-        def joint_state(query: Any, of_sum: Any, event: Any, is_first: bool, *noise: Any) -> Any:
+        def joint_state(
+            query: Value, of_sum: Value, event: Value, is_first: bool, *noise: object
+        ) -> Value:
             fields = query, of_sum, event, federated_value(is_first, SERVER)
             if stream:
                 return federated_zip(CorrelatedDPAggregatorState(*fields, *noise))
@@ -371,18 +380,20 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return federated_zip(SeededDPAggregatorState(*fields, noise[0]))
 
         @federated_computation
-        def initialize() -> Any:
+        def initialize() -> Value:
             event = federated_value(self._event(first.numerator_state), SERVER)
             query, key = federated_value(first, SERVER), federated_value(self._key, SERVER)
             memory = stream and stream.initialize()
             return joint_state(query, record_sum.initialize(), event, True, key, memory)
 
         @federated_computation(initialize.type_signature.result, at_clients(kind))
-        def private_mean(state: Any, value: Any) -> MeasuredProcessOutput:
+        def private_mean(state: Value, value: Value) -> MeasuredProcessOutput:
             limits = map(federated_broadcast, self._limits(state.query_state.numerator_state))
             records = federated_map(clip_record, (federated_once(value), *limits))
             total = record_sum.next(state.agg_state, records)
             key = state.noise_key if is_seeded else federated_value((), SERVER)
+            source: Value | Drawn
+            declared: list[Value | str]
             source, memory, declared = key, None, [key]
             if correlation and stream:
                 source, memory, samples = stream.next(state.noise_stream, key)
@@ -400,32 +411,32 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
         return AggregationProcess(initialize, private_mean)
 
-    def _gaussians(self, state: Any) -> list[GaussianState]:
+    def _gaussians(self, state: State) -> list[GaussianState]:
         """The clip and the noise of each part of a record."""
         return [state]
 
-    def _first_state(self) -> Any:
+    def _first_state(self) -> State:
         return GaussianState(np.float32(self._clip), np.float32(self._stddev))
 
-    def _gaussian(self, state: Any) -> Any:
+    def _gaussian(self, state: State) -> GaussianState:
         """The part of `state` that holds the values' clip and noise."""
         return state
 
-    def _limits(self, state: Any) -> tuple[Any, Any]:
+    def _limits(self, state: Value) -> tuple[Value, Value]:
         """The clip, and the estimate with which a client compares its norm."""
-        clip = self._gaussian(state).l2_norm_clip
+        clip: Any = self._gaussian(state).l2_norm_clip
         return clip, clip
 
     @staticmethod
-    def _record(clipped: Any, norm: Any, estimate: Any) -> Any:
+    def _record(clipped: Nest, norm: Tensor, estimate: Tensor) -> Nest:
         """What a client adds to the sum."""
         return clipped
 
-    def _advance(self, state: Any, total: Any, noise: Noise) -> tuple[Any, Any, Any]:
+    def _advance(self, state: State, total: Nest, noise: Noise) -> tuple[Nest, State, Metrics]:
         """From the sum of the records: the sum of the values, the next state and its metrics."""
         return total, state, OrderedDict()
 
-    def _event(self, state: Any) -> Any:
+    def _event(self, state: State) -> _Event:
         if self._correlation:
             # One round of it has no privacy of its own.
             return UnsupportedEvent(EVENTS_MODULE, "UnsupportedDpEvent")
@@ -433,7 +444,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
 
 class _TreeFactory(DifferentiallyPrivateFactory):
-    def _advance(self, state: Any, total: Any, noise: Noise) -> tuple[Any, Any, Any]:
+    def _advance(self, state: State, total: Nest, noise: Noise) -> tuple[Nest, State, Metrics]:
         return total, state, OrderedDict(tree_agg_dpftrl_clip=state.l2_norm_clip)
 
 
@@ -465,23 +476,23 @@ class _AdaptiveClipFactory(DifferentiallyPrivateFactory):
         self._joint_multiplier = joint
         self._quantile = quantile
 
-    def _gaussians(self, state: Any) -> list[GaussianState]:
+    def _gaussians(self, state: State) -> list[GaussianState]:
         of_count = state.quantile_estimator_state.below_estimate_state.numerator_state
         return [state.sum_state, of_count]
 
-    def _first_state(self) -> Any:
+    def _first_state(self) -> State:
         multiplier = np.float32(self._noise_multiplier)
         return AdaptiveClipState(multiplier, super()._first_state(), self._quantile)
 
-    def _gaussian(self, state: Any) -> Any:
+    def _gaussian(self, state: State) -> GaussianState:
         return state.sum_state
 
     @staticmethod
-    def _record(clipped: Any, norm: Any, estimate: Any) -> Any:
+    def _record(clipped: Nest, norm: Tensor, estimate: Tensor) -> Nest:
         vote = mechanisms.vote(norm, estimate)
         return OrderedDict(sum_state=clipped, quantile_estimator_state=vote)
 
-    def _advance(self, state: Any, total: Any, noise: Noise) -> tuple[Any, Any, Any]:
+    def _advance(self, state: State, total: Nest, noise: Noise) -> tuple[Nest, State, Metrics]:
         values, votes = total.values()
         quantile = mechanisms.after_noisy_votes(state.quantile_estimator_state, votes, noise)
         clip = quantile.current_estimate
@@ -489,16 +500,16 @@ class _AdaptiveClipFactory(DifferentiallyPrivateFactory):
         after = AdaptiveClipState(state.noise_multiplier, gaussian, quantile)
         return values, after, OrderedDict(clip=clip)
 
-    def _event(self, state: Any) -> Any:
+    def _event(self, state: State) -> _Event:
         events = list(map(super()._event, self._gaussians(state)))
         return ComposedEvent(EVENTS_MODULE, "ComposedDpEvent", events)
 
 
 class _AdaptiveTreeFactory(_AdaptiveClipFactory):
-    def _limits(self, state: Any) -> tuple[Any, Any]:
+    def _limits(self, state: Value) -> tuple[Value, Value]:
         return state.sum_state.l2_norm_clip, state.quantile_estimator_state.current_estimate
 
-    def _advance(self, state: Any, total: Any, noise: Any) -> tuple[Any, Any, Any]:
+    def _advance(self, state: State, total: Nest, noise: Any) -> tuple[Nest, State, Metrics]:
         values, moved, _ = super()._advance(state, total, noise)
         # Noise cancels only at the scale at which it was added.
         pairs = zip(moved.sum_state, state.sum_state, strict=True)

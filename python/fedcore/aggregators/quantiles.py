@@ -1,14 +1,13 @@
 """Follows a quantile of a number at the clients from round to round."""
 
-from typing import Any
-
 from fedcore import checks
 from fedcore.aggregators import mechanisms, value_types
 from fedcore.aggregators.declaring import declare_sum
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
-from fedcore.aggregators.noise import Noise, first_key
+from fedcore.aggregators.noise import Key, Noise, first_key
 from fedcore.aggregators.secure import SecureSumFactory
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.runtime.formulas import formula
 from fedcore.templates import EstimationProcess
 from fedcore.tracing.federated import federated_computation
@@ -20,6 +19,7 @@ from fedcore.tracing.intrinsics import (
 )
 from fedcore.tracing.operands import at_clients, at_server
 from fedcore.tracing.own_intrinsics import federated_once
+from fedcore.tracing.values import Value
 from fedcore.types import SERVER
 
 
@@ -64,35 +64,37 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
         factory = sum_or_default(record_aggregation_factory, "record_aggregation_factory")
 
         @formula(value_types.FLOAT32, value_types.FLOAT32)
-        def vote(value: Any, estimate: Any) -> Any:
+        def vote(value: Tensor, estimate: Tensor) -> Tensor | tuple[Tensor, float]:
             cast = mechanisms.vote(value, estimate)
             return cast if noise else (cast, 1.0)
 
         @formula
-        def move_estimate(state: Any, total: Any, key: Any) -> Any:
+        def move_estimate(
+            state: mechanisms.QuantileState, total: Nest, key: Key
+        ) -> tuple[mechanisms.QuantileState, Key]:
             if not noise:
                 return mechanisms.after_exact_votes(state, *total), key
             draws = Noise(key)
             return mechanisms.after_noisy_votes(state, total, draws), draws.key
 
         @formula
-        def noise_scales(state: Any) -> Any:
+        def noise_scales(state: mechanisms.QuantileState) -> tuple[Tensor, Tensor]:
             gaussian = state.below_estimate_state.numerator_state
             return mechanisms.scales([gaussian], 2 * float(below_estimate_stddev or 0))
 
         vote_sum = factory.create(vote.type_signature.result)
 
         @federated_computation
-        def initialize() -> Any:
+        def initialize() -> Value:
             seeded = (federated_value(key, SERVER) for key in keys)
             return federated_zip((federated_value(first, SERVER), vote_sum.initialize(), *seeded))
 
         @federated_computation(initialize.type_signature.result)
-        def report(state: Any) -> Any:
+        def report(state: Value) -> Value:
             return state[0].current_estimate
 
         @federated_computation(initialize.type_signature.result, at_clients(value_types.FLOAT32))
-        def estimate_quantile(state: Any, value: Any) -> Any:
+        def estimate_quantile(state: Value, value: Value) -> Value:
             value = federated_once(value) if noise else value
             votes = federated_map(vote, (value, federated_broadcast(report(state))))
             total = vote_sum.next(state[1], votes)
@@ -131,7 +133,7 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
             return process
 
         @formula(value_types.FLOAT32)
-        def scale_estimate(estimate: Any) -> Any:
+        def scale_estimate(estimate: Tensor) -> Tensor:
             return multiplier * estimate + increment
 
         return process.map(

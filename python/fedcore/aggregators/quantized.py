@@ -1,6 +1,6 @@
 """Secure sums of tensors that are clipped to bounds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from fedcore.aggregators import nested
 from fedcore.aggregators.encodings import MAX_CLIENTS, MODULUS, Encoding, Floats, Integers
 from fedcore.arrays import xp
 from fedcore.arrays.namespace import SLOT
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.runtime.formulas import formula
 from fedcore.tracing import origins
 from fedcore.tracing.intrinsics import (
@@ -19,14 +20,15 @@ from fedcore.tracing.intrinsics import (
 )
 from fedcore.tracing.operands import Operands, at_server
 from fedcore.tracing.values import Value, to_value
-from fedcore.types import CLIENTS, SERVER, StructType, TensorType, arrays, containers, nests
+from fedcore.types import CLIENTS, SERVER, StructType, TensorType, Type, arrays, containers, nests
 from fedcore.types.core import member_of
 from fedcore.types.nests import Where
+from fedcore.types.tensors import DType
 
 _DTYPES = tuple(map(np.dtype, (np.int32, np.int64, np.float32, np.float64)))
 
 
-def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) -> Value:
+def secure_quantized_sum(client_value: object, lower_bound: object, upper_bound: object) -> Value:
     """Inside a federated computation: the secure sum of values that are clipped to bounds.
 
     `client_value` holds int32, int64, float32 or float64 tensors. The bounds are constants, or
@@ -51,7 +53,7 @@ def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) 
     firsts = [keys.index(key) for key in distinct]
 
     @formula(kind)
-    def find_nans(value: Any) -> Any:
+    def find_nans(value: Nest) -> Tensor:
         return xp.stack([_has_nan(tensor) for tensor in nested.flatten(value, kind)])
 
     total, _ = clipped_sum(
@@ -65,25 +67,25 @@ def secure_quantized_sum(client_value: Any, lower_bound: Any, upper_bound: Any) 
     return total
 
 
-def _has_nan(tensor: Any) -> Any:
+def _has_nan(tensor: Tensor) -> Tensor:
     is_float = xp.dtype(tensor).kind == "f"
     return xp.isnan(nested.greatest(tensor)) if is_float else xp.asarray(False)
 
 
-def _encoding(dtype: Any) -> Encoding:
+def _encoding(dtype: DType) -> Encoding:
     if dtype.kind == "f":
         return Floats(spans_zero=False)
     return Integers(span=256**dtype.itemsize - 1)
 
 
-def _bound_of_each_tensor(call: Operands, bound: Any, argument: str, kind: Any) -> list[Value]:
+def _bound_of_each_tensor(call: Operands, bound: object, argument: str, kind: Type) -> list[Value]:
     """A value at the server for each tensor of `kind`, of its dtype."""
     where = call.where(argument)
     if isinstance(bound, Value):
         bound = Value(call.placed(bound, argument, SERVER))
     made: dict[Any, Value] = {}
 
-    def visit(bound: Any, kind: Any, where: Where) -> list[Value]:
+    def visit(bound: Nest, kind: Any, where: Where) -> list[Value]:
         if isinstance(bound, Value) and isinstance(bound.type_signature, StructType):
             bound = Value(call.placed(bound, argument, SERVER))
         member = getattr(bound.type_signature, "member", None) if isinstance(bound, Value) else None
@@ -148,21 +150,25 @@ def clipped_sum(
     places = [str(Where(subject, path)) for path, _ in nests.leaves(kind)]
 
     @formula
-    def make_grids(bounds: Any) -> Any:
+    def make_grids(bounds: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, ...]]:
         return [
             encoding.grid(*_checked_bounds(subject, *pair))
             for encoding, pair in zip(encodings, bounds, strict=True)
         ]
 
     @formula
-    def quantize(value: Any, grids: Any, flags: Any) -> Any:
+    def quantize(
+        value: Nest, grids: Sequence[Sequence[Tensor]], flags: Tensor
+    ) -> tuple[Nest, Tensor]:
         chosen = zip(nested.flatten(value, kind), choices, strict=True)
         digits = [encodings[i].encode(tensor, grids[i]) for tensor, i in chosen]
         # The counts share one tensor, because each costs calls of the kernel.
         return digits, xp.concat([np.ones(1, np.int64), xp.astype(flags, np.int64)], axis=0)
 
     @formula
-    def dequantize(totals: Any, grids: Any) -> Any:
+    def dequantize(
+        totals: tuple[Nest, Tensor], grids: Sequence[Sequence[Tensor]]
+    ) -> tuple[Nest, list[Tensor]]:
         digits, counts = totals
         count, nans, others = counts[0], counts[1 : 1 + len(places)], counts[1 + len(places) :]
         limit = f"{subject}: expected at most {MAX_CLIENTS} clients, found {SLOT}."
@@ -180,7 +186,7 @@ def clipped_sum(
     return federated_map(dequantize, (totals, grids))
 
 
-def _checked_bounds(subject: str, lower: Any, upper: Any) -> tuple[Any, Any]:
+def _checked_bounds(subject: str, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
     is_valid = lower <= upper
     if xp.dtype(lower).kind == "f":
         is_valid &= xp.isfinite(lower) & xp.isfinite(upper)
@@ -189,7 +195,7 @@ def _checked_bounds(subject: str, lower: Any, upper: Any) -> tuple[Any, Any]:
     return lower, upper
 
 
-def _refuse_nans(nans: Any, count: Any, places: Sequence[str]) -> None:
+def _refuse_nans(nans: Tensor, count: Tensor, places: Sequence[str]) -> None:
     place = xp.call_numpy(lambda x: places[x.argmax()].encode(), TensorType(np.str_), nans)
     message, most = (
         f"{SLOT}: expected numbers, found NaN at {SLOT} of {SLOT} clients.",

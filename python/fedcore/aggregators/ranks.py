@@ -1,7 +1,5 @@
 """The coordinate-wise median and trimmed mean, which a few wild clients cannot drag away."""
 
-from typing import Any
-
 from fedcore import checks
 from fedcore.aggregators import stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
@@ -9,6 +7,7 @@ from fedcore.templates import AggregationProcess
 from fedcore.tracing.intrinsics import federated_value
 from fedcore.tracing.operands import Operands
 from fedcore.tracing.own_intrinsics import federated_trimmed_mean
+from fedcore.tracing.values import Value
 from fedcore.types import CLIENTS
 
 
@@ -16,11 +15,11 @@ class _MeanOfMiddleRanks(UnweightedAggregationFactory):
     # The share that is dropped at each end. The middle one or two are always kept.
     _fraction = 0.5
 
-    def create(self, value_type: Any) -> AggregationProcess:
+    def create(self, value_type: object) -> AggregationProcess:
         kind = value_types.floats(value_type)
         Operands(f"{type(self).__name__}.create").summable(kind, "value_type")
 
-        def aggregate(value: Any) -> Any:
+        def aggregate(value: Value) -> Value:
             return federated_trimmed_mean(value, federated_value(True, CLIENTS), self._fraction)
 
         return stateless.process(kind, aggregate)

@@ -6,7 +6,6 @@ import math
 import numbers
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.aggregators.wrapping import Factory
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.ir import nodes
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
@@ -28,6 +28,7 @@ from fedcore.tracing.intrinsics import (
     federated_zip,
 )
 from fedcore.tracing.operands import at_clients, at_server
+from fedcore.tracing.values import Value
 from fedcore.types import SERVER, StructType, TensorType, Type
 
 _ORDERS = (1, 2, math.inf)
@@ -107,7 +108,7 @@ def limits_norms(process: AggregationProcess) -> bool:
     return any(isinstance(x, nodes.Local) and x.name in ("zeroing", "clipping") for x in steps)
 
 
-def _estimator(limit: Any, argument: str) -> EstimationProcess:
+def _estimator(limit: float | EstimationProcess, argument: str) -> EstimationProcess:
     if isinstance(limit, EstimationProcess):
         value_types.estimator(limit, argument)
         return limit
@@ -126,7 +127,7 @@ class _Limiter:
 
     name: str
     count_name: str
-    limit: Callable[[Sequence[Any], Any], tuple[list[Any], Any]]
+    limit: Callable[[Sequence[Tensor], Tensor], tuple[list[Tensor], Tensor]]
     estimator: EstimationProcess
     count_factory: UnweightedAggregationFactory
 
@@ -138,24 +139,24 @@ class _Limiter:
         counter = self.count_factory.create(TensorType(np.int32))
         norm_name, limit_tensors = f"{self.name}_norm", self.limit
 
-        def limit_norm(value: Any, limit: Any) -> Any:
+        def limit_norm(value: Nest, limit: Tensor) -> tuple[Nest, Tensor, Tensor]:
             flat, norm = limit_tensors(nested.flatten(value, kind), limit)
             return nested.pack(kind, flat), norm, xp.astype(norms.exceeds(norm, limit), np.int32)
 
         limit_norm.__name__ = self.name
         at_each_client = formula(limit_norm, kind, value_types.FLOAT32)
 
-        def joint_state(*states: Any) -> Any:
+        def joint_state(*states: Value) -> Value:
             names = (norm_name, "inner_agg", f"{self.count_name}_agg")
             return federated_zip(OrderedDict(zip(names, states, strict=True)))
 
         @federated_computation
-        def initialize() -> Any:
+        def initialize() -> Value:
             return joint_state(
                 self.estimator.initialize(), inner.initialize(), counter.initialize()
             )
 
-        def one_round(state: Any, value: Any, *weight: Any) -> MeasuredProcessOutput:
+        def one_round(state: Value, value: Value, *weight: Value) -> MeasuredProcessOutput:
             limit = self.estimator.report(state[0])
             limited = federated_map(at_each_client, (value, federated_broadcast(limit)))
             estimate = self.estimator.next(state[0], limited[1])

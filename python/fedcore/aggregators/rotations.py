@@ -6,16 +6,17 @@ import itertools
 import math
 import numbers
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fedcore import checks
 from fedcore.aggregators import nested, seeds, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.means import sum_or_default
 from fedcore.arrays import randomness, xp
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
 from fedcore.tracing.federated import federated_computation
@@ -57,15 +58,15 @@ class Rotation(UnweightedAggregationFactory):
         """The length of the vector that stands for a tensor of this size."""
 
     @abc.abstractmethod
-    def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
+    def _draw(self, size: int, seed: Tensor, dtype: DTypeLike) -> Nest:
         """The random part of one rotation."""
 
     @staticmethod
     @abc.abstractmethod
-    def _forward(vector: Any, drawn: Any) -> Any: ...
+    def _forward(vector: Tensor, drawn: Nest) -> Tensor: ...
 
     @abc.abstractmethod
-    def _backward(self, vector: Any, drawn: Any) -> Any: ...
+    def _backward(self, vector: Tensor, drawn: Nest) -> Tensor: ...
 
     def create(self, value_type: Type) -> AggregationProcess:
         kind = value_types.reals_of_known_shape(value_type)
@@ -86,13 +87,13 @@ class Rotation(UnweightedAggregationFactory):
 
         # The server draws once what each client would draw from the seed.
         @formula(first_seed.type_signature.result)
-        def draw_rotations(seed: Any) -> Any:
+        def draw_rotations(seed: Tensor) -> tuple[list[list[Nest]], Tensor]:
             keys = (seed + np.array([0, step], np.int64) for step in itertools.count())
             drawn = [[self._draw(n, next(keys), dtype) for _ in range(repeats)] for n in sizes]
             return drawn, next(keys)
 
         @formula
-        def rotate(value: Any, drawn: Any) -> Any:
+        def rotate(value: Nest, drawn: Sequence[Sequence[Nest]]) -> Nest:
             rows = zip(nested.flatten(value, kind), places, sizes, drawn, strict=True)
             rotated = (
                 functools.reduce(forward, turns, _as_vector(_as_floats(tensor, dtype, place), size))
@@ -101,7 +102,7 @@ class Rotation(UnweightedAggregationFactory):
             return nested.pack(kind, rotated)
 
         @formula
-        def rotate_back(total: Any, drawn: Any) -> Any:
+        def rotate_back(total: Nest, drawn: Sequence[Sequence[Nest]]) -> Nest:
             flat = nested.flatten(total, kind)
             return nested.pack(kind, map(self._restored, flat, leaves, drawn, places))
 
@@ -122,7 +123,9 @@ class Rotation(UnweightedAggregationFactory):
 
         return AggregationProcess(initialize, aggregate_rotated)
 
-    def _restored(self, vector: Any, leaf: TensorType, turns: Any, place: str) -> Any:
+    def _restored(
+        self, vector: Tensor, leaf: TensorType, turns: Sequence[Nest], place: str
+    ) -> Tensor:
         for drawn in reversed(turns):
             vector = self._backward(vector, drawn)
         tensor = xp.reshape(vector[: value_types.size(leaf)], leaf.shape)
@@ -131,30 +134,30 @@ class Rotation(UnweightedAggregationFactory):
         return xp.astype(tensor, leaf.dtype)
 
 
-def _first_seed(draw: Callable[[int], Any]) -> Any:
+def _first_seed(draw: Callable[[int], Tensor]) -> Tensor:
     return xp.stack([draw(2**62), xp.zeros((), np.int64)])
 
 
-def _uniform(size: int, key: Any) -> Any:
+def _uniform(size: int, key: Tensor) -> Tensor:
     return xp.call_numpy(
         lambda x: randomness.uniform(x, [size]), TensorType(np.float32, [size]), key
     )
 
 
-def _as_vector(tensor: Any, size: int) -> Any:
+def _as_vector(tensor: Tensor, size: int) -> Tensor:
     vector = xp.reshape(tensor, [-1])
     missing = size - xp.shape(vector)[0]
     return xp.concat([vector, xp.zeros([missing], xp.dtype(vector))]) if missing else vector
 
 
-def _as_floats(tensor: Any, dtype: Any, place: str) -> Any:
+def _as_floats(tensor: Tensor, dtype: DTypeLike, place: str) -> Tensor:
     floats = xp.astype(tensor, dtype)
     if xp.dtype(tensor) in (np.int64, np.uint64):
         return _within(floats, xp.dtype(tensor), _CLIENT_BITS, place)
     return floats
 
 
-def _within(floats: Any, dtype: tensors.DType, bits: int, place: str) -> Any:
+def _within(floats: Tensor, dtype: tensors.DType, bits: int, place: str) -> Tensor:
     """The floats, or an OverflowError unless they fit both an integer dtype and so many bits."""
     low, high = max(np.iinfo(dtype).min, -(2**bits)), min(np.iinfo(dtype).max, 2**bits)
     message = f"{place}: expected {dtype.name} values from {low} to {high}, found others."
@@ -184,21 +187,21 @@ class HadamardTransformFactory(Rotation):
     def _padded(self, size: int) -> int:
         return 1 << max(size - 1, 0).bit_length()
 
-    def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
+    def _draw(self, size: int, seed: Tensor, dtype: DTypeLike) -> Tensor:
         is_flipped = _uniform(size, seed) < 0.5
         # The signs carry the transform's scale, which saves a pass.
         scale = xp.asarray(size**-0.5, dtype)
         return xp.where(is_flipped, -scale, scale)
 
     @staticmethod
-    def _forward(vector: Any, drawn: Any) -> Any:
+    def _forward(vector: Tensor, drawn: Tensor) -> Tensor:
         return _hadamard(vector * drawn)
 
-    def _backward(self, vector: Any, drawn: Any) -> Any:
+    def _backward(self, vector: Tensor, drawn: Tensor) -> Tensor:
         return _hadamard(vector) * drawn
 
 
-def _hadamard(vector: Any) -> Any:
+def _hadamard(vector: Tensor) -> Tensor:
     """The product with Sylvester's matrix of 1 and -1, which is a Kronecker product of blocks."""
     size = remaining = xp.shape(vector)[0]
     while remaining > 1:
@@ -230,25 +233,25 @@ class DiscreteFourierTransformFactory(Rotation):
     def _padded(self, size: int) -> int:
         return max(size + size % 2, 2)
 
-    def _draw(self, size: int, seed: Any, dtype: Any) -> Any:
+    def _draw(self, size: int, seed: Tensor, dtype: DTypeLike) -> tuple[Tensor, Tensor]:
         angles = xp.astype(_uniform(size // 2, seed) * (2 * math.pi), dtype)
         return xp.cos(angles) * (size // 2) ** -0.5, xp.sin(angles) * (size // 2) ** -0.5
 
     @staticmethod
-    def _forward(vector: Any, drawn: Any) -> Any:
+    def _forward(vector: Tensor, drawn: Sequence[Tensor]) -> Tensor:
         return xp.concat(xp.fft(*_product(_halves(vector), drawn)))
 
-    def _backward(self, vector: Any, drawn: Any) -> Any:
+    def _backward(self, vector: Tensor, drawn: Sequence[Tensor]) -> Tensor:
         # With its parts swapped the transform is its own inverse, but for the scale in `drawn`.
         swapped = xp.fft(*_halves(vector)[::-1])
         return xp.concat(_product(swapped, drawn)[::-1])
 
 
-def _halves(vector: Any) -> Any:
+def _halves(vector: Tensor) -> list[Tensor]:
     return xp.unstack(xp.reshape(vector, [2, -1]))
 
 
-def _product(first: Any, second: Any) -> list[Any]:
+def _product(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
     """Of complex numbers, as their real and imaginary parts."""
     (a, b), (c, d) = first, second
     return [a * c - b * d, a * d + b * c]

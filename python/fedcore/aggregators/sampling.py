@@ -5,7 +5,7 @@ however the clients are grouped, and samples of several rounds can be merged.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from fedcore import checks
 from fedcore.aggregators import nested, seeds, stateless, value_types
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.runtime.formulas import formula, with_result
 from fedcore.runtime.values import layouts
 from fedcore.templates import AggregationProcess, MeasuredProcessOutput
@@ -55,7 +56,7 @@ class UnweightedReservoirSamplingFactory(UnweightedAggregationFactory):
         initialize = federated_computation(stateless.nothing)
 
         @formula(kind)
-        def find_non_finite(value: Any) -> Any:
+        def find_non_finite(value: Nest) -> Nest:
             return nested.map_tensors(_is_non_finite, value, kind)
 
         @federated_computation(initialize.type_signature.result, at_clients(kind))
@@ -89,7 +90,7 @@ def federated_sample(
     reservoir = Reservoir(kind, checks.integer(max_num_samples, "max_num_samples", 0))
 
     @formula(reservoir.type)
-    def by_priority(filled: Any) -> Any:
+    def by_priority(filled: Mapping[str, Nest]) -> Nest:
         order = _order(filled["random_values"])
         return nested.map_tensors(lambda x: xp.take(x, order), filled["samples"], kind)
 
@@ -107,19 +108,19 @@ def _key_of(seed: int | Value | None, call: Operands) -> Value | None:
     return seed
 
 
-def _is_non_finite(tensor: Any) -> Any:
+def _is_non_finite(tensor: Tensor) -> Tensor:
     if not tensors.is_floating(xp.dtype(tensor)):
         return xp.zeros([], np.int64)
     return 1 - xp.astype(xp.all(xp.isfinite(tensor)), np.int64)
 
 
-def _order(numbers: Any) -> Any:
+def _order(numbers: Tensor) -> Tensor:
     """The positions of a vector's numbers, from the least up. Equal ones stay in order."""
     kind = TensorType(np.int64, xp.shape(numbers))
     return xp.call_numpy(lambda x: np.argsort(x, kind="stable"), kind, numbers)
 
 
-def _key(draw: Callable[[int], Any]) -> Any:
+def _key(draw: Callable[[int], Tensor]) -> Tensor:
     return draw(2**63 - 1)
 
 
@@ -143,8 +144,8 @@ class Reservoir:
         """The computation of a reservoir that holds nothing."""
 
         @formula
-        def empty_reservoir() -> Any:
-            stacks = [layouts.pack([], x)[0] for x in self._leaves]
+        def empty_reservoir() -> Nest:
+            stacks: list[Any] = [layouts.pack([], x)[0] for x in self._leaves]
             return self._pack([xp.zeros([0], np.int32), *stacks])
 
         return empty_reservoir
@@ -153,7 +154,7 @@ class Reservoir:
         """The computation from two reservoirs to that of the clients of both."""
 
         @with_result(self.type, self.type, self.type)
-        def merge_reservoirs(first: Any, second: Any) -> Any:
+        def merge_reservoirs(first: Mapping[str, Nest], second: Mapping[str, Nest]) -> Nest:
             return self._pack(self._best(self._columns(first), self._columns(second)))
 
         return merge_reservoirs
@@ -162,7 +163,7 @@ class Reservoir:
         """The reservoir at the server of a value at the clients. `key` decides the priorities."""
 
         @formula((np.int32, [None]), self._stacked)
-        def as_reservoir(priorities: Any, samples: Any) -> Any:
+        def as_reservoir(priorities: Tensor, samples: Nest) -> Nest:
             return self._pack([priorities, *nested.flatten(samples, self._kind)])
 
         key = federated_eval(seeds.drawing(_key, "draw_key"), SERVER) if key is None else key
@@ -170,15 +171,15 @@ class Reservoir:
             as_reservoir, federated_reservoir(value, key, self._size, self._stacked)
         )
 
-    def _best(self, first: list[Any], second: list[Any]) -> list[Any]:
+    def _best(self, first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
         joined = [xp.concat(pair, axis=0) for pair in zip(first, second, strict=True)]
         best = _order(-joined[0])[: self._size]
         chosen = xp.take(best, _order(best))
         return [xp.take(column, chosen) for column in joined]
 
-    def _columns(self, reservoir: Any) -> list[Any]:
+    def _columns(self, reservoir: Mapping[str, Nest]) -> list[Tensor]:
         return [reservoir["random_values"], *nested.flatten(reservoir["samples"], self._kind)]
 
-    def _pack(self, columns: list[Any]) -> Any:
+    def _pack(self, columns: list[Tensor]) -> Nest:
         # The seed is there for TFF's type alone: no client's priority follows from another's.
         return nested.pack(self.type, [xp.asarray([-1, -1], np.int64), *columns])

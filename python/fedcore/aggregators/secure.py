@@ -20,6 +20,7 @@ from fedcore.aggregators.encodings import (
 from fedcore.aggregators.factory import UnweightedAggregationFactory
 from fedcore.aggregators.protocol import Protocol
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 from fedcore.tracing.federated import federated_computation
@@ -30,8 +31,10 @@ from fedcore.tracing.intrinsics import (
     federated_zip,
 )
 from fedcore.tracing.operands import at_clients
-from fedcore.types import SERVER, nests, tensors
+from fedcore.tracing.values import Value
+from fedcore.types import SERVER, Type, nests, tensors
 from fedcore.types.nests import Where
+from fedcore.types.tensors import DType
 
 _UPPER, _LOWER = "upper_bound_threshold", "lower_bound_threshold"
 
@@ -79,7 +82,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
     def create(self, value_type: Any) -> AggregationProcess:
         return self._protocol.create(self._create, value_type)
 
-    def _create(self, value_type: Any) -> AggregationProcess:
+    def _create(self, value_type: Type) -> AggregationProcess:
         bounds, are_integers = self._bounds, self._bounds.are_integers
         kind, dtype = _of_one_dtype(value_type, are_integers)
         leaves = nests.leaf_types(kind)
@@ -87,7 +90,9 @@ class SecureSumFactory(UnweightedAggregationFactory):
         encodings = [self._encoding(dtype), unclipped(dtype)][: max(choices) + 1]
 
         @formula(kind, dtype, dtype)
-        def find_extremes(value: Any, lower: Any, upper: Any) -> Any:
+        def find_extremes(
+            value: Nest, lower: Tensor, upper: Tensor
+        ) -> tuple[Tensor, Tensor, Tensor]:
             lower, upper, *flat = map(ordered, [lower, upper, *nested.flatten(value, kind)])
             peaks = xp.stack([nested.greatest(tensor) for tensor in flat])
             lowest = xp.min(xp.stack([nested.least(tensor) for tensor in flat]))
@@ -99,7 +104,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
         initialize = federated_computation(bounds.initialize)
 
         @federated_computation(initialize.type_signature.result, at_clients(kind))
-        def secure_sum(state: Any, value: Any) -> MeasuredProcessOutput:
+        def secure_sum(state: Value, value: Value) -> MeasuredProcessOutput:
             lower, upper = bounds.report(state, dtype)
             lowest, highest, flags = federated_map(
                 find_extremes, (value, federated_broadcast(lower), federated_broadcast(upper))
@@ -119,26 +124,31 @@ class SecureSumFactory(UnweightedAggregationFactory):
 
         return AggregationProcess(initialize, secure_sum)
 
-    def _encoding(self, dtype: Any) -> Encoding:
+    def _encoding(self, dtype: DType) -> Encoding:
         return self._bounds.encoding(dtype)
 
 
 class ScaledSumFactory(SecureSumFactory):
     """Rounds floats as finely as their bounds allow, but clips none."""
 
-    def _encoding(self, dtype: Any) -> Encoding:
+    def _encoding(self, dtype: DType) -> Encoding:
         return ScaledFloats(spans_zero=True)
 
 
 class UnclippedSumFactory(SecureSumFactory):
     """Leaves the tensors at `positions` whole, at the cost of up to four digits an element."""
 
-    def __init__(self, upper: Any, lower: Any, positions: Collection[int]) -> None:
+    def __init__(
+        self,
+        upper: float | EstimationProcess,
+        lower: float | EstimationProcess | None,
+        positions: Collection[int],
+    ) -> None:
         super().__init__(upper, lower)
         self._unclipped = positions
 
 
-def _sort_of(bound: Any, argument: str) -> str:
+def _sort_of(bound: object, argument: str) -> str:
     if isinstance(bound, EstimationProcess):
         return "an EstimationProcess"
     if isinstance(bound, bool) or not isinstance(bound, numbers.Real):
@@ -146,7 +156,7 @@ def _sort_of(bound: Any, argument: str) -> str:
     return "an integer" if isinstance(bound, numbers.Integral) else "a float"
 
 
-def _of_one_dtype(value_type: Any, are_integers: bool) -> tuple[Any, Any]:
+def _of_one_dtype(value_type: Type, are_integers: bool) -> tuple[Type, DType]:
     if are_integers:
         kind = value_types.tensors_of(value_type, tensors.is_integer, "integer", "value_type")
     else:
@@ -168,7 +178,7 @@ class _FixedBounds:
                 f"{_UPPER}, found {self._upper} and {self._lower}."
             )
 
-    def encoding(self, dtype: Any) -> Encoding:
+    def encoding(self, dtype: DType) -> Encoding:
         limits: Any = np.iinfo(dtype) if self.are_integers else np.finfo(dtype)
         for argument, bound in ((_UPPER, self._upper), (_LOWER, self._lower)):
             if not np.array(limits.min).item() <= bound <= np.array(limits.max).item():
@@ -177,13 +187,13 @@ class _FixedBounds:
             return Integers(self._upper - self._lower)
         return Floats(spans_zero=self._lower <= 0 <= self._upper)
 
-    def initialize(self) -> Any:
+    def initialize(self) -> Value:
         return stateless.nothing()
 
-    def report(self, state: Any, dtype: Any) -> list[Any]:
+    def report(self, state: Value, dtype: DType) -> list[Value]:
         return [federated_value(dtype.type(x), SERVER) for x in (self._lower, self._upper)]
 
-    def next(self, state: Any, lowest: Any, highest: Any) -> Any:
+    def next(self, state: Value, lowest: Value, highest: Value) -> Value:
         return state
 
 
@@ -196,17 +206,17 @@ class _LearnedBounds:
             value_types.estimator(lower, _LOWER)
         self._upper, self._lower = upper, lower
 
-    def encoding(self, dtype: Any) -> Encoding:
+    def encoding(self, dtype: DType) -> Encoding:
         return Floats(spans_zero=self._lower is None)
 
-    def initialize(self) -> Any:
+    def initialize(self) -> Value:
         if self._lower is None:
             return self._upper.initialize()
         return federated_zip((self._upper.initialize(), self._lower.initialize()))
 
-    def report(self, state: Any, dtype: Any) -> list[Any]:
+    def report(self, state: Value, dtype: DType) -> list[Value]:
         @formula
-        def bounds(lower: Any, upper: Any) -> Any:
+        def bounds(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
             return xp.astype(-lower if self._lower is None else lower, dtype), xp.astype(
                 upper, dtype
             )
@@ -218,11 +228,11 @@ class _LearnedBounds:
         both = federated_map(bounds, estimates)
         return [both[0], both[1]]
 
-    def next(self, state: Any, lowest: Any, highest: Any) -> Any:
+    def next(self, state: Value, lowest: Value, highest: Value) -> Value:
         is_symmetric = self._lower is None
 
         @formula
-        def records(lowest: Any, highest: Any) -> Any:
+        def records(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
             if is_symmetric:
                 highest = xp.maximum(highest, -lowest)
             return xp.astype(highest, np.float32), xp.astype(lowest, np.float32)

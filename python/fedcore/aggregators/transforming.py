@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcore import checks
 from fedcore.aggregators import value_types, wrapping
+from fedcore.aggregators.factory import AggregationFactory
 from fedcore.aggregators.means import MeanFactory
 from fedcore.arrays import Tensor
 from fedcore.arrays.stacked import Stacked
@@ -31,12 +32,16 @@ from fedcore.tracing.operands import Operands
 from fedcore.tracing.own_intrinsics import federated_client_ids
 from fedcore.tracing.values import Value
 from fedcore.types import SERVER, FunctionType, TensorType, Type, arrays, nests, tensors
+from fedcore.types.arrays import Array
 from fedcore.types.core import member_of
 from fedcore.types.nests import Where
 
 
 def transforming_factory(
-    client_fn: Callable[..., Any], inner_agg_factory: Any = None, *, seed: int | None = None
+    client_fn: Callable[..., object],
+    inner_agg_factory: AggregationFactory | None = None,
+    *,
+    seed: int | None = None,
 ) -> Any:
     """Aggregates `client_fn(value, client_id)` in place of each client's value.
 
@@ -86,7 +91,7 @@ class _InPython(Formula):
 
 @dataclasses.dataclass(frozen=True)
 class _Transforming:
-    client_fn: Callable[..., Any]
+    client_fn: Callable[..., object]
     takes_generator: bool
     seed: int | None
 
@@ -141,7 +146,7 @@ class _Transforming:
         return [Stacked(spans.space, library.from_host(rows)) for rows in changed]
 
 
-def _fitted(value: Any, kind: TensorType, where: Where) -> Any:
+def _fitted(value: Any, kind: TensorType, where: Where) -> Array:
     """A copy. NumPy's noise is in single or double precision, whatever it is added to."""
     is_wide = isinstance(value, np.ndarray | np.generic) and value.dtype in (np.float32, np.float64)
     if is_wide and tensors.is_floating(kind.dtype):

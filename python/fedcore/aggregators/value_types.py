@@ -16,7 +16,7 @@ _SMALL_BYTES = 16 << 10
 
 
 def tensors_of(
-    spec: Type, accepts: Callable[[tensors.DType], bool], description: str, argument: str
+    spec: object, accepts: Callable[[tensors.DType], bool], description: str, argument: str
 ) -> Type:
     """The type that `spec` stands for, which must hold only tensors of accepted dtypes."""
     kind = to_type(spec)
@@ -26,7 +26,7 @@ def tensors_of(
     return kind
 
 
-def of_known_shape(spec: Type, argument: str = "value_type") -> Type:
+def of_known_shape(spec: object, argument: str = "value_type") -> Type:
     """The type that `spec` stands for, which must hold only tensors of known shape."""
     kind = to_type(spec)
     for path, leaf in nests.leaves(kind):
@@ -35,7 +35,7 @@ def of_known_shape(spec: Type, argument: str = "value_type") -> Type:
     return kind
 
 
-def reals_of_known_shape(value_type: Type) -> Type:
+def reals_of_known_shape(value_type: object) -> Type:
     return of_known_shape(
         tensors_of(value_type, is_real, "integer or floating-point", "value_type")
     )
@@ -62,7 +62,7 @@ def with_leaves(kind: Type, leaves: Iterable[Type]) -> Type:
     return core.struct_type(nests.names_of(kind), children, nests.form_of(kind))
 
 
-def floats(value_type: Type) -> Type:
+def floats(value_type: object) -> Type:
     return tensors_of(value_type, tensors.is_floating, "floating-point", "value_type")
 
 
@@ -70,7 +70,7 @@ def is_real(dtype: tensors.DType) -> bool:
     return tensors.is_integer(dtype) or tensors.is_floating(dtype)
 
 
-def weight(weight_type: Type) -> TensorType:
+def weight(weight_type: object) -> TensorType:
     kind = to_type(weight_type)
     if not isinstance(kind, TensorType) or not is_real(kind.dtype):
         raise Where("weight_type").mismatch("an unplaced integer or floating-point tensor", kind)

@@ -24,6 +24,8 @@ from fedcore.runtime.workers import Stopper
 from fedcore.tensorflow import computation, specs
 from fedcore.tensorflow.chunks.looping import BlockLoop
 from fedcore.tensorflow.local import LocalFunction
+from fedcore.tensorflow.typing import Dataset, Tensor
+from fedcore.tracing.computation import Computation
 from fedcore.tracing.values import Value
 from fedcore.types import FunctionType, SequenceType, StructType, TensorType, Type, nests
 from fedcore.types.arrays import Array
@@ -43,7 +45,7 @@ class Encoder(abc.ABC):
     most: float = math.inf
 
     @abc.abstractmethod
-    def read(self, dataset: Any) -> list[Any]:
+    def read(self, dataset: Dataset) -> list[Tensor]:
         """In TensorFlow: one client's rows. It fails on whatever `encode` would refuse."""
 
     @abc.abstractmethod
@@ -59,10 +61,10 @@ class Encoder(abc.ABC):
         kind = FunctionType(self.kind, StructType.unnamed(*self.results))
         return Value(nodes.Local(kind, self.name, lambda: function))
 
-    def in_tensorflow(self) -> Any:
+    def in_tensorflow(self) -> Computation:
         """As a slower local function, which can share a pass with TensorFlow's maps."""
 
-        def encode(dataset: Any) -> tuple[Any, ...]:
+        def encode(dataset: Dataset) -> tuple[Tensor, ...]:
             dtypes = [kind.dtype for kind in self.results]
             results = tf.numpy_function(self.encode_one, self.read(dataset), dtypes)
             return tuple(map(tf.ensure_shape, results, (kind.shape for kind in self.results)))
@@ -93,7 +95,7 @@ class _ChunkFunction(Function):
     def __init__(self, encoder: Encoder) -> None:
         self.name, self.parameters, self._encoder = encoder.name, (encoder.kind,), encoder
 
-        def read(variant: Any) -> list[Any]:
+        def read(variant: Tensor) -> list[Tensor]:
             return encoder.read(specs.to_dataset(variant, encoder.kind))
 
         self._reader = LocalFunction(self.name, read, self.parameters)

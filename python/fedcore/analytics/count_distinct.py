@@ -8,7 +8,7 @@ unset in a bitmap (linear counting: Whang and others, 1990).
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,12 +17,15 @@ from fedcore import checks
 from fedcore._lazy import explain_missing_names
 from fedcore.analytics import reading
 from fedcore.tensorflow import computation, failures
+from fedcore.tensorflow.typing import Dataset, Tensor
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.intrinsics import federated_map, federated_max, federated_secure_sum
 from fedcore.tracing.operands import at_clients
 from fedcore.tracing.values import Value
 from fedcore.types import SequenceType, TensorType
+
+_State = TypeVar("_State")
 
 __all__ = [
     "HLL_BIT_INDEX_TAIL",
@@ -51,8 +54,8 @@ def build_client_hyperloglog_computation() -> Computation:
     """Returns a local computation from a sequence of int64 hashes below `2**32` to their sketch."""
 
     @computation(SequenceType(np.int64))
-    def sketch_hashes(hashes: Any) -> Any:
-        def update(sketch: Any, batch: Any) -> Any:
+    def sketch_hashes(hashes: Dataset) -> Tensor:
+        def update(sketch: Tensor, batch: Tensor) -> Tensor:
             return _with_hashes(sketch, _below(_HASHES, batch, "hashes"))
 
         return _reduce(hashes, tf.zeros(HLL_SKETCH_SIZE, tf.int64), update)
@@ -67,12 +70,12 @@ def build_federated_secure_max_computation() -> Computation:
     """
 
     @computation(_SKETCH)
-    def mark_ranks(sketch: Any) -> Any:
+    def mark_ranks(sketch: Tensor) -> Tensor:
         ranks = _below(_RANKS, sketch, "sketch")
         return tf.cast(tf.equal(ranks[:, None], np.arange(_RANKS, dtype=np.int64)), tf.int32)
 
     @computation(mark_ranks.type_signature.result)
-    def greatest_ranks(marks: Any) -> Any:
+    def greatest_ranks(marks: Tensor) -> Tensor:
         return tf.reduce_max(tf.cast(marks > 0, tf.int64) * np.arange(_RANKS, dtype=np.int64), 1)
 
     @federated_computation(at_clients(_SKETCH))
@@ -98,8 +101,8 @@ def create_federated_hyperloglog_computation(*, use_secagg: bool = False) -> Com
     is_secure = checks.flag(use_secagg, "use_secagg")
 
     @computation(SequenceType(np.str_))
-    def sketch_strings(strings: Any) -> Any:
-        def update(state: Any, batch: Any) -> Any:
+    def sketch_strings(strings: Dataset) -> tuple[Tensor, Tensor]:
+        def update(state: tuple[Tensor, Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
             hashes = tf.strings.to_hash_bucket_fast(batch, _HASHES)
             bits, ones = (hashes % _BITS)[:, None], tf.ones_like(hashes, tf.int32)
             return _with_hashes(state[0], hashes), tf.tensor_scatter_nd_max(state[1], bits, ones)
@@ -108,7 +111,7 @@ def create_federated_hyperloglog_computation(*, use_secagg: bool = False) -> Com
         return _reduce(strings, empty, update)
 
     @computation(_SKETCH, TensorType(np.int32, [_BITS]))
-    def estimate(sketch: Any, bitmap: Any) -> Any:
+    def estimate(sketch: Tensor, bitmap: Tensor) -> Tensor:
         many = _ALPHA * HLL_SKETCH_SIZE**2 / tf.reduce_sum(2.0 ** -tf.cast(sketch, tf.float64))
         unset = tf.reduce_sum(tf.cast(bitmap <= 0, tf.float64))
         few = tf.math.log(tf.maximum(unset, _LEAST_UNSET_BITS) / _BITS) / np.log1p(-1 / _BITS)
@@ -127,19 +130,19 @@ def create_federated_hyperloglog_computation(*, use_secagg: bool = False) -> Com
     return count_distinct
 
 
-def _reduce(dataset: Any, empty: Any, update: Callable[[Any, Any], Any]) -> Any:
+def _reduce(dataset: Dataset, empty: _State, update: Callable[[_State, Tensor], _State]) -> _State:
     batches = reading.ending(dataset).batch(_BATCH_SIZE)
     return batches.reduce(empty, tf.autograph.experimental.do_not_convert(update))
 
 
-def _with_hashes(sketch: Any, hashes: Any) -> Any:
+def _with_hashes(sketch: Tensor, hashes: Tensor) -> Tensor:
     registers, tails = hashes // 2**HLL_BIT_INDEX_TAIL, hashes % 2**HLL_BIT_INDEX_TAIL
     are_zeros = tails[:, None] < 2 ** np.arange(HLL_BIT_INDEX_TAIL, dtype=np.int64)
     ranks = 1 + tf.reduce_sum(tf.cast(are_zeros, tf.int64), 1)
     return tf.tensor_scatter_nd_max(sketch, registers[:, None], ranks)
 
 
-def _below(end: int, values: Any, argument: str) -> Any:
+def _below(end: int, values: Tensor, argument: str) -> Tensor:
     """The values, or a ValueError unless they are all from 0 to `end - 1`."""
     least, greatest = tf.reduce_min(values), tf.reduce_max(values)
     message = checks.message(argument, f"values from 0 to {end - 1}", failures.SLOT)

@@ -12,7 +12,7 @@ explain_missing_names(__name__)
 
 
 def threshold_histogram(
-    histogram_keys: Any, histogram_values: Any, threshold: Any
+    histogram_keys: object, histogram_values: object, threshold: object
 ) -> tuple[Any, Any]:
     """Returns the keys whose values are at least `threshold`, and those values, as tensors."""
     keys, values = tf.convert_to_tensor(histogram_keys), tf.convert_to_tensor(histogram_values)

@@ -1,17 +1,17 @@
 """In TensorFlow: a whole dataset as tensors."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from fedcore import checks, structure
+from fedcore.arrays.typing import Nest
 from fedcore.tensorflow import failures
 from fedcore.tensorflow.optimise import endless
+from fedcore.tensorflow.typing import Dataset, Tensor
 
 _ALL = 2**62
 
 
-def ending(dataset: Any) -> Any:
+def ending(dataset: Dataset) -> Dataset:
     """The dataset, or a ValueError if it is known to be endless."""
     if not tf.executing_eagerly():
         with tf.control_dependencies([endless.require_end(dataset)]):
@@ -23,17 +23,17 @@ def ending(dataset: Any) -> Any:
     return dataset
 
 
-def stacked(dataset: Any) -> Any:
+def stacked(dataset: Dataset) -> Nest:
     """Elements of known shapes, along a new first axis."""
     return _one_batch(ending(dataset))
 
 
-def concatenated(dataset: Any) -> Any:
+def concatenated(dataset: Dataset) -> Tensor:
     """Vectors, end to end."""
     return _one_batch(ending(dataset).unbatch())
 
 
-def _one_batch(dataset: Any) -> Any:
+def _one_batch(dataset: Dataset) -> Nest:
     # A reduction that appends would copy its state for every element.
     empty = structure.map_structure(
         lambda spec: tf.zeros([0, *spec.shape], spec.dtype), dataset.element_spec

@@ -10,6 +10,7 @@ from typing import Any
 
 from fedcore.arrays.namespace import NUMPY, Namespace
 from fedcore.arrays.stacked import Stacked
+from fedcore.arrays.typing import Nest
 
 # From the package that defines a class to fedcore's package for it, which is loaded on first use.
 _PACKAGES = {
@@ -32,7 +33,7 @@ def using(namespace: Namespace) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _finder(kind: type) -> Callable[[Any], Namespace] | None:
+def _finder(kind: type) -> Callable[[object], Namespace] | None:
     if kind is Stacked:
         return operator.attrgetter("space")
     for base in kind.__mro__:
@@ -41,7 +42,7 @@ def _finder(kind: type) -> Callable[[Any], Namespace] | None:
     return None
 
 
-def namespace_of(*values: Any) -> Namespace:
+def namespace_of(*values: Nest) -> Namespace:
     """That of the first tensor that is not NumPy's, also in a list, or else the running one."""
     for value in values:
         if type(value) is Stacked:
@@ -56,7 +57,7 @@ class _Dispatcher:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         getattr(NUMPY, name)
 
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
+        def dispatch(*args: object, **kwargs: object) -> Any:
             return getattr(namespace_of(*args), name)(*args, **kwargs)
 
         setattr(self, name, dispatch)

@@ -6,20 +6,23 @@ dtype of the tensor beside it, and is otherwise a float32 or an int32.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 import array_api_compat.numpy
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fedcore.arrays import randomness
+from fedcore.arrays.typing import Scalar
+from fedcore.arrays.typing import Tensor as Tensor
 from fedcore.types import TensorType, arrays, tensors
 from fedcore.types.arrays import Array
 from fedcore.types.nests import Where
 
-# An array of whichever library runs the formula.
-Tensor: TypeAlias = Any
 Shape: TypeAlias = Sequence[int]
+Axes: TypeAlias = int | Sequence[int] | None
 _Result = TypeVar("_Result")
 
 SLOT = "\0"
@@ -42,7 +45,7 @@ _REARRANGING = frozenset(
 class Namespace:
     """That of a `module` with the Array API. Functions that are no methods are the module's."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         self.module = module
 
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
@@ -57,7 +60,7 @@ class Namespace:
     def standard(self, name: str) -> Callable[..., Tensor]:
         return getattr(self.module, name)
 
-    def _on_matched(self, function: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
+    def _on_matched(self, function: Callable[..., Tensor], x: object, y: object) -> Tensor:
         return function(*self.matched(x, y))
 
     def matched(self, x: Any, y: Any) -> tuple[Tensor, Tensor]:
@@ -67,7 +70,7 @@ class Namespace:
         x = self.asarray(x)
         return x, self.asarray(y, self.dtype(x) if is_number(y) else None)
 
-    def native(self, dtype: Any) -> Any:
+    def native(self, dtype: DTypeLike) -> Any:
         """The library's own form of a NumPy dtype."""
         return np.dtype(dtype)
 
@@ -88,32 +91,34 @@ class Namespace:
     def to_host(self, x: Tensor) -> Array:
         return np.asarray(x)
 
-    def asarray(self, value: Any, dtype: Any = None) -> Tensor:
+    def asarray(self, value: Any, dtype: DTypeLike | None = None) -> Tensor:
         """A tensor from numbers or any array, converted if a `dtype` is given."""
         if not self.is_tensor(value):
             return self.from_host(_host_array(value, dtype))
         return value if dtype is None else self.astype(value, dtype)
 
-    def astype(self, x: Tensor, dtype: Any) -> Tensor:
+    def astype(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         return self.module.astype(x, self.native(dtype), copy=False)
 
-    def bitcast(self, x: Tensor, dtype: Any) -> Tensor:
+    def bitcast(self, x: Any, dtype: DTypeLike) -> Tensor:
         """The same bits, in a dtype of the same size."""
         return x.view(self.native(dtype))
 
-    def full(self, shape: Shape, value: Any, dtype: Any) -> Tensor:
+    def full(self, shape: Shape, value: object, dtype: DTypeLike) -> Tensor:
         return self.broadcast_to(self.asarray(value, dtype), tuple(shape))
 
-    def zeros(self, shape: Shape, dtype: Any) -> Tensor:
+    def zeros(self, shape: Shape, dtype: DTypeLike) -> Tensor:
         return self.full(shape, 0, dtype)
 
-    def arange(self, stop: int, dtype: Any) -> Tensor:
+    def arange(self, stop: int, dtype: DTypeLike) -> Tensor:
         return self.from_host(np.arange(stop).astype(dtype))
 
-    def where(self, condition: Tensor, x: Any, y: Any) -> Tensor:
+    def where(self, condition: Tensor, x: Scalar, y: Scalar) -> Tensor:
         return self.module.where(self.asarray(condition), *self.matched(x, y))
 
-    def sum(self, x: Tensor, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
+    def sum(
+        self, x: Tensor, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+    ) -> Tensor:
         """In the dtype of `x`, unless another is given."""
         native = self.native(self.dtype(x) if dtype is None else dtype)
         return self.module.sum(x, axis=axis, keepdims=keepdims, dtype=native)
@@ -125,12 +130,12 @@ class Namespace:
         """For a vector of indices."""
         return self.module.take(x, self.asarray(indices), axis=axis)
 
-    def number_from(self, function: Callable[[Any], Any], number: Tensor) -> Tensor:
+    def number_from(self, function: Callable[[Any], Scalar], number: Tensor) -> Tensor:
         """A user's function of a scalar, such as a schedule, which may have Python's `if`."""
         result = function(number)
         return self.asarray(result, np.float32 if is_number(result) else None)
 
-    def clip(self, x: Tensor, lower: Any, upper: Any) -> Tensor:
+    def clip(self, x: Tensor, lower: Scalar, upper: Scalar) -> Tensor:
         return self.minimum(self.maximum(x, lower), upper)
 
     def multiply_no_nan(self, x: Tensor, y: Tensor) -> Tensor:
@@ -153,7 +158,11 @@ class Namespace:
         return [self.astype(part, self.dtype(real)) for part in (found.real, found.imag)]
 
     def call_numpy(
-        self, function: Callable[..., Any], result: TensorType, *given: Tensor, is_pure: bool = True
+        self,
+        function: Callable[..., object],
+        result: TensorType,
+        *given: Tensor,
+        is_pure: bool = True,
     ) -> Tensor:
         """`function` of one client's tensors as NumPy's arrays. TensorFlow's maps have no such."""
         return self.from_host(np.asarray(function(*map(self.to_host, given)), result.dtype))
@@ -191,7 +200,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float | np.float64)
 
 
-def _host_array(value: Any, dtype: Any) -> Array:
+def _host_array(value: object, dtype: DTypeLike | None) -> Array:
     if dtype is not None:
         return (arrays.unwrap(value) if arrays.is_array_like(value) else np.array(value)).astype(
             dtype, copy=False
@@ -208,10 +217,11 @@ class _NumPy(Namespace):
     # Up to so many rows, OpenBLAS keeps a product with a small matrix to the calling thread.
     _ROWS = 256
 
-    def clip(self, x: Tensor, lower: Any, upper: Any) -> Tensor:
-        return np.clip(x, *(self.matched(x, bound)[1] for bound in (lower, upper)))
+    def clip(self, x: Any, lower: Scalar, upper: Scalar) -> Tensor:
+        bounds: Iterator[Any] = (self.matched(x, bound)[1] for bound in (lower, upper))
+        return np.clip(x, *bounds)
 
-    def inner(self, x: Tensor, y: Tensor) -> Tensor:
+    def inner(self, x: Any, y: Any) -> Tensor:
         """In pieces, since threads of its own would wait on those of the other chunks."""
         *outer, rows, size = y.shape
         step = math.gcd(rows, self._ROWS)

@@ -7,9 +7,9 @@ import hashlib
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fedcore import _core, _providers
 from fedcore.types.arrays import Array
@@ -43,7 +43,7 @@ def uniform(key: Array, shape: Sequence[int]) -> Array:
     return _draw("uniform", _stream(key), math.prod(shape)).view(np.float32).reshape(shape)
 
 
-def normal(key: Array, shape: Sequence[int], dtype: Any) -> Array:
+def normal(key: Array, shape: Sequence[int], dtype: DTypeLike) -> Array:
     """Numbers of the standard normal distribution, in float32 or float64."""
     size = math.prod(shape)
     if dtype == np.float32:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from fedcore.arrays.dispatch import namespace_of, xp
+from fedcore.arrays.typing import Tensor
 from fedcore.types import tensors
 
 Group: TypeAlias = list[int]
@@ -17,7 +18,7 @@ _MAX_ELEMENTS = 4096
 _MIN_TENSORS = 8
 
 
-def groups(*columns: Sequence[Any]) -> list[Group]:
+def groups(*columns: Sequence[Tensor]) -> list[Group]:
     """All positions in equally long lists: those worth stacking together, and the others alone."""
     if columns and len(columns[0]) < _MIN_TENSORS:
         return [[index] for index, _ in enumerate(zip(*columns, strict=True))]
@@ -31,7 +32,7 @@ def groups(*columns: Sequence[Any]) -> list[Group]:
     return sorted(grouped)
 
 
-def _small_form(tensor: Any) -> tuple[Any, ...] | None:
+def _small_form(tensor: Tensor) -> tuple[object, ...] | None:
     """The dtype and the sizes of a small floating-point tensor."""
     space = namespace_of(tensor)
     if not (
@@ -44,13 +45,13 @@ def _small_form(tensor: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def join(given: Sequence[Any], grouped: Sequence[Group]) -> list[Any]:
+def join(given: Sequence[Tensor], grouped: Sequence[Group]) -> list[Tensor]:
     """A stack for each group, or its lone tensor."""
     parts = ([given[index] for index in group] for group in grouped)
     return [xp.stack(each) if len(each) > 1 else each[0] for each in parts]
 
 
-def split(stacks: Sequence[Any], grouped: Sequence[Group]) -> list[Any]:
+def split(stacks: Sequence[Tensor], grouped: Sequence[Group]) -> list[Tensor]:
     """The inverse of `join`."""
     found: dict[int, Any] = {}
     for stack, group in zip(stacks, grouped, strict=True):
@@ -59,7 +60,9 @@ def split(stacks: Sequence[Any], grouped: Sequence[Group]) -> list[Any]:
     return [found[index] for index in range(len(found))]
 
 
-def map_rows(function: Callable[..., Sequence[Any]], *columns: Sequence[Any]) -> list[Any]:
+def map_rows(
+    function: Callable[..., Sequence[Tensor]], *columns: Sequence[Tensor]
+) -> list[tuple[Tensor, ...]]:
     """As `map`, for an elementwise function of tensors of one shape that gives a tuple of them."""
     grouped = groups(*columns)
     results = map(function, *(join(column, grouped) for column in columns))
@@ -67,6 +70,6 @@ def map_rows(function: Callable[..., Sequence[Any]], *columns: Sequence[Any]) ->
     return list(zip(*parts, strict=True))
 
 
-def map_tensors(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+def map_tensors(function: Callable[..., Tensor], *columns: Sequence[Tensor]) -> list[Tensor]:
     """The same for a function that gives one tensor."""
     return [result for (result,) in map_rows(lambda *row: (function(*row),), *columns)]

@@ -305,6 +305,7 @@ class JaxModel(Model):
 def _given(
     weights: ModelWeights, hparams: Hparams = (), correction: Sequence[Tensor] = ()
 ) -> Given:
+    space: Any
     space, nested = namespace_of(), (*weights, hparams, list(correction))
     return Given._make(
         [*([space.asarray(x).data for x in structure.flatten(nest)] for nest in nested), []]

@@ -7,10 +7,11 @@ import jax
 import jax.experimental
 import jax.numpy as jnp
 import numpy as np
+from jax import Array as Tensor
 
 from fedcore import structure
 from fedcore.arrays import randomness
-from fedcore.arrays.namespace import Namespace, Tensor
+from fedcore.arrays.namespace import Namespace
 from fedcore.types import TensorType
 from fedcore.types.arrays import Array
 

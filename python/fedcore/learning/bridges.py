@@ -1,7 +1,7 @@
 """Reaches the frameworks' packages, which are layers above this one, only for their own objects."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 # From where a model's class is defined to the package of fedcore that knows it.
 _PACKAGES = {
@@ -20,6 +20,6 @@ def package_for(value: object) -> str | None:
     return None
 
 
-def load(package: str) -> Any:
+def load(package: str) -> ModuleType:
     """Its module `model`, which has `weights_of(model)` and `assign_weights(weights, model)`."""
     return importlib.import_module(f"fedcore.{package}.model")

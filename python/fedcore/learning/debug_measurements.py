@@ -1,8 +1,7 @@
 """Statistics of the clients' updates and of their aggregate, for finding why training diverges."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from fedcore import checks
 from fedcore.aggregators import AggregationFactory, add_measurements, nested, norms, value_types
 from fedcore.aggregators.wrapping import Factory
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Tensor, Weights
 from fedcore.runtime.formulas import formula
 from fedcore.tracing.intrinsics import federated_map, federated_sum, federated_value
 from fedcore.tracing.values import Value
@@ -48,13 +48,13 @@ def _of_clients(value: Value, weight: Value | None = None) -> Value:
     kind = value_types.floats(member_of(value.type_signature))
 
     @formula
-    def norm_moments(value: Any, weight: Any) -> Any:
+    def norm_moments(value: Weights, weight: Tensor) -> Tensor:
         norm = xp.astype(norms.norm(nested.flatten(value, kind), 2), np.float64)
         weight = xp.astype(weight, np.float64)
         return xp.stack([weight, weight * weight, weight * norm, weight * norm * norm])
 
     @formula
-    def describe_norms(sums: Any) -> Any:
+    def describe_norms(sums: Tensor) -> OrderedDict[str, Tensor]:
         weights, squared_weights, first, second = xp.unstack(sums)
         # Bessel's correction, for weights. One client has no spread, and none have no mean.
         excess = xp.maximum(weights * second - first * first, 0)
@@ -76,7 +76,7 @@ def _of_result(result: Value) -> Value:
     kind = member_of(result.type_signature)
 
     @formula(kind)
-    def describe_update(update: Any) -> Any:
+    def describe_update(update: Weights) -> OrderedDict[str, Tensor]:
         flat = nested.flatten(update, kind)
         return OrderedDict(
             server_update_max=_extreme(nested.greatest, flat),
@@ -87,6 +87,6 @@ def _of_result(result: Value) -> Value:
     return federated_map(describe_update, result)
 
 
-def _extreme(reduce: Any, flat: Sequence[Any]) -> Any:
+def _extreme(reduce: Callable[[Tensor], Tensor], flat: Sequence[Tensor]) -> Tensor:
     each = [xp.astype(reduce(tensor), np.float32) for tensor in flat]
     return reduce(xp.stack(each) if each else xp.zeros([0], np.float32))

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from fedcore import structure
 from fedcore.arrays import Tensor, stacks, xp
+from fedcore.arrays.typing import Nest
 from fedcore.types import tensors
 
 
@@ -17,7 +17,7 @@ def all_finite(given: Sequence[Tensor]) -> Tensor:
     return xp.all(xp.stack(checks)) if checks else xp.asarray(True)
 
 
-def unless_finite(update: Sequence[Tensor], kept: Any, instead: Any) -> tuple[list[Tensor], Any]:
+def unless_finite(update: Sequence[Tensor], kept: Nest, instead: Nest) -> tuple[list[Tensor], Nest]:
     """`update` and `kept` if the update is finite, and otherwise zeros and `instead`."""
     groups = stacks.groups(update)
     joined = stacks.join(update, groups)

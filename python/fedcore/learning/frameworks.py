@@ -12,21 +12,23 @@ from fedcore import checks, structure
 from fedcore.arrays import namespace_of, using
 from fedcore.arrays.namespace import NUMPY
 from fedcore.arrays.stacked import Stacked, StackedNamespace
+from fedcore.arrays.typing import Hparams, Nest, Specs, State, Weights
 from fedcore.learning import bridges
+from fedcore.learning.optimizers.base import AnyOptimizer as AnyOptimizer
 from fedcore.learning.optimizers.base import Optimizer
 from fedcore.learning.optimizers.rules import Rule
 from fedcore.runtime.formulas import formula
 from fedcore.tracing.computation import Computation
 from fedcore.types import Type
+from fedcore.types.arrays import Array
 
-AnyOptimizer: TypeAlias = Optimizer[Any, Any, Any]
 Function: TypeAlias = Callable[..., Any]
 
 
 class Framework:
     """This one runs it as plain Python. Keras's traces it as TensorFlow code, with AutoGraph."""
 
-    def server_computation(self, function: Function, *types: Any) -> Computation:
+    def server_computation(self, function: Function, *types: object) -> Computation:
         """A function that is written with `xp`, and may call what the other methods give."""
         return formula(function, *types)
 
@@ -81,7 +83,7 @@ def pure(given: object, argument: str) -> AnyOptimizer:
 def on_arrays(function: Function) -> Function:
     """Eager code on one client's nests of NumPy arrays, so that a formula can call it."""
 
-    def for_each_client(*arguments: Any) -> Any:
+    def for_each_client(*arguments: Nest) -> Nest:
         space = namespace_of()
         if not isinstance(space, StackedNamespace):
             return function(*arguments)
@@ -90,10 +92,10 @@ def on_arrays(function: Function) -> Function:
             rows = _rows(space, leaves)
             results = [function(*structure.pack_sequence_as(arguments, row)) for row in rows]
 
-        def joined(*values: Any) -> Stacked | None:
+        def joined(*values: object) -> Stacked | None:
             if values[0] is None:
                 return None
-            arrays = [NUMPY.asarray(value) for value in values]
+            arrays: list[Any] = [NUMPY.asarray(value) for value in values]
             stack = arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
             return Stacked(space, space.library.from_host(stack))
 
@@ -102,7 +104,7 @@ def on_arrays(function: Function) -> Function:
     return for_each_client
 
 
-def _rows(space: StackedNamespace, leaves: Sequence[Stacked]) -> list[list[Any]]:
+def _rows(space: StackedNamespace, leaves: Sequence[Stacked]) -> list[list[Array]]:
     """Each client's arrays. They are copies, since a user's code may write to them."""
     if space.is_trial or not space.count:
         return [[np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]]
@@ -111,18 +113,18 @@ def _rows(space: StackedNamespace, leaves: Sequence[Stacked]) -> list[list[Any]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Wrapped(Optimizer[Any, Any, Any]):
+class _Wrapped(Optimizer[State, Weights, Hparams]):
     inner: AnyOptimizer
     wrap: Callable[[Function], Function]
 
-    def initialize(self, specs: Any) -> Any:
+    def initialize(self, specs: Specs) -> State:
         return self.wrap(lambda: self.inner.initialize(specs))()
 
-    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def next(self, state: State, weights: Weights, gradients: Weights) -> tuple[State, Weights]:
         return self.wrap(self.inner.next)(state, weights, gradients)
 
-    def get_hparams(self, state: Any) -> Any:
+    def get_hparams(self, state: State) -> Hparams:
         return self.wrap(self.inner.get_hparams)(state)
 
-    def set_hparams(self, state: Any, hparams: Any) -> Any:
+    def set_hparams(self, state: State, hparams: Hparams) -> State:
         return self.wrap(self.inner.set_hparams)(state, hparams)

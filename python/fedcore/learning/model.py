@@ -12,6 +12,8 @@ import numpy as np
 
 from fedcore import structure
 from fedcore.arrays import Tensor as Tensor
+from fedcore.arrays.typing import Hparams as Hparams
+from fedcore.arrays.typing import Metrics, Specs, State
 from fedcore.learning.frameworks import AnyOptimizer as AnyOptimizer
 from fedcore.learning.frameworks import Framework
 from fedcore.learning.frameworks import on_arrays as on_arrays
@@ -23,8 +25,6 @@ from fedcore.types import SequenceType, TensorType, nests
 
 # What a client's function sees of its batches: a traced dataset, or a chunk's `Column`.
 Batches: TypeAlias = Any
-# A nest of tensors that is the same for all of a round's clients. It may be empty.
-Hparams: TypeAlias = Any
 
 
 class Tally(NamedTuple):
@@ -34,7 +34,7 @@ class Tally(NamedTuple):
     examples: Tensor
     batches: Tensor
     # Unfinalized, as `metrics.usual.unfinalized` gives them.
-    metrics: Any
+    metrics: Metrics
     # By place, the last value of each of the model's `statistics`. An evaluation needs none.
     statistics: Mapping[int, Tensor]
 
@@ -47,7 +47,7 @@ class ClientOptimizer:
     argument: str
     # The hyperparameters that a round may set, by name, with their first values. A schedule needs
     # `learning_rate`.
-    hparams: Mapping[str, Any]
+    hparams: Mapping[str, Hparams]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,11 +56,11 @@ class PureOptimizer(ClientOptimizer):
 
     # From a round's `Hparams`, as the framework's own tensors, and a tuple of the flat trainable
     # weights' specs, to the optimizer and its first state. Its `next` takes flat tuples.
-    start: Callable[[Hparams, tuple[Any, ...]], tuple[AnyOptimizer, Any]]
+    start: Callable[[Hparams, tuple[Specs, ...]], tuple[AnyOptimizer, State]]
 
     @classmethod
     def of(cls, optimizer: AnyOptimizer, argument: str) -> "PureOptimizer":
-        def start(hparams: Hparams, specs: tuple[Any, ...]) -> tuple[AnyOptimizer, Any]:
+        def start(hparams: Hparams, specs: tuple[Specs, ...]) -> tuple[AnyOptimizer, State]:
             state = optimizer.initialize(specs)
             return optimizer, optimizer.set_hparams(state, hparams) if hparams else state
 
@@ -96,7 +96,7 @@ class Model(Framework, abc.ABC):
         """The weights of a process's first state, as NumPy arrays."""
 
     @abc.abstractmethod
-    def computation(self, client_fn: Callable[..., Any], *types: Any) -> Computation:
+    def computation(self, client_fn: Callable[..., object], *types: object) -> Computation:
         """An algorithm's function of one client, written with `xp`, in this model's language."""
 
     @abc.abstractmethod

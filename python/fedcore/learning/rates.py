@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fedcore import checks
 from fedcore.arrays import Tensor, xp
@@ -16,7 +17,8 @@ from fedcore.tracing.values import Value
 from fedcore.types import TensorType, tensors
 
 # A user's code on the round's number, which starts at 0. It is a tensor only in TensorFlow.
-RateFn: TypeAlias = Callable[[Tensor], Scalar]
+# A user may annotate the round's number as an int, or as any library's tensor.
+RateFn: TypeAlias = Callable[[Any], Scalar]
 
 
 def by_round(framework: Framework, schedule: RateFn, argument: str) -> Computation:
@@ -40,7 +42,7 @@ def by_round(framework: Framework, schedule: RateFn, argument: str) -> Computati
     return framework.server_computation(learning_rate, np.int32)
 
 
-def dtype_for(rate: Scalar) -> Any:
+def dtype_for(rate: Scalar) -> DTypeLike:
     dtype = xp.dtype(xp.asarray(rate))
     return dtype if tensors.is_floating(dtype) else np.float32
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fedcore import checks
-from fedcore.arrays import Tensor
 from fedcore.torch import made_up
 from fedcore.types import Type, containers, nests
 from fedcore.types.nests import Where

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-
-from fedcore.arrays import Tensor
+from torch import Tensor
 
 # PyTorch registers nothing under this key, and it comes before vmap and autograd.
 _KEY_NAME = "TESTING_ONLY_GenericMode"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from fedcore.arrays import Tensor
 from fedcore.runtime import twins
 from fedcore.runtime.values.columns import Column
 from fedcore.torch import namespace, randomness

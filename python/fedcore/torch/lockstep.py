@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import structure
-from fedcore.arrays import Tensor
 from fedcore.runtime import workers
 from fedcore.runtime.sequences.reading import ClientBatches, Turn
 from fedcore.torch import internals, jobs, randomness, vectorising
@@ -157,7 +157,7 @@ class _Chunk:
         if job.stepper:
             changes = list(map(torch.sub, job.weights, self._trainable.get(None)))
         elif job.training:
-            divisors = self._blueprint.library.from_host(np.maximum(self._examples, 1))
+            divisors: Tensor = self._blueprint.library.from_host(np.maximum(self._examples, 1))
             for total in changes:
                 total.div_(divisors.reshape(-1, *[1] * (total.ndim - 1)))
         statistics = dict(zip(self._moving, self._statistics.get(None), strict=True))

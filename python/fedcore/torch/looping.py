@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fedcore.arrays import Tensor
 from fedcore.runtime import workers
 from fedcore.runtime.sequences.reading import ClientBatches
 from fedcore.torch import internals, jobs, randomness

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import checks, structure
-from fedcore.arrays import Tensor
 from fedcore.torch import internals, namespace
 from fedcore.types.arrays import Array
 

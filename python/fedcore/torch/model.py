@@ -10,9 +10,10 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import checks, structure
-from fedcore.arrays import Tensor, namespace_of, using
+from fedcore.arrays import namespace_of, using
 from fedcore.arrays.stacked import Stacked, StackedNamespace
 from fedcore.learning import model as seam
 from fedcore.learning.metrics import usual

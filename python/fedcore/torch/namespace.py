@@ -7,8 +7,9 @@ import array_api_compat.torch
 import ml_dtypes
 import numpy as np
 import torch
+from torch import Tensor
 
-from fedcore.arrays.namespace import Namespace, Tensor
+from fedcore.arrays.namespace import Namespace
 from fedcore.runtime.values import frozen
 from fedcore.types import tensors
 from fedcore.types.arrays import Array
@@ -57,7 +58,8 @@ class _Torch(Namespace):
         return x.to(native) if axis == () else torch.sum(x, axis, keepdims, dtype=native)
 
     def astype(self, x: Tensor, dtype: Any) -> Tensor:
-        return self.asarray(x).to(self.native(dtype))
+        own: Tensor = self.asarray(x)
+        return own.to(self.native(dtype))
 
 
 def _on_host(array: Array) -> Tensor:

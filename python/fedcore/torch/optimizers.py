@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import checks, structure
-from fedcore.arrays import Tensor
 from fedcore.torch import internals, vectorising
 
 # Sets each parameter's `grad`, and gives the loss.

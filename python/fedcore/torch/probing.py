@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import checks, structure
-from fedcore.arrays import Tensor
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.columns import ListedSequences
 from fedcore.torch import internals, lockstep, looping, made_up, randomness

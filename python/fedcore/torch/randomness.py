@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import _core
-from fedcore.arrays import Tensor
 from fedcore.runtime import global_generators, twins
 from fedcore.torch import internals
 from fedcore.types.arrays import Array

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fedcore import checks
-from fedcore.arrays import Tensor
 from fedcore.torch import closures, internals, namespace, weights
 from fedcore.torch.batches import BatchForm
 from fedcore.torch.metrics import Metrics

@@ -4,9 +4,9 @@ import copy
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fedcore import structure
-from fedcore.arrays import Tensor
 from fedcore.torch.vectorising import has_axis
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import checks, structure
-from fedcore.arrays import Tensor
 from fedcore.learning.optimizers import base
 from fedcore.torch import namespace
 from fedcore.torch.optimizers import Factory

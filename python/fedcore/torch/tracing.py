@@ -6,9 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import checks
-from fedcore.arrays import Tensor, namespace_of, using
+from fedcore.arrays import namespace_of, using
 from fedcore.arrays.namespace import Namespace
 from fedcore.arrays.stacked import Stacked, StackedNamespace
 from fedcore.ir import nodes

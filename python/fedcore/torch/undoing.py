@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fedcore.arrays import Tensor
 from fedcore.torch import internals
 from fedcore.torch.replicas import are_equal
 

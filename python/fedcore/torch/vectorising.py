@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fedcore import structure
-from fedcore.arrays import Tensor
 from fedcore.torch import internals, randomness
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedcore import checks
-from fedcore.arrays import Tensor
 from fedcore.runtime.values import frozen
 from fedcore.torch import internals, namespace
 from fedcore.types import TensorType, arrays, containers, nests

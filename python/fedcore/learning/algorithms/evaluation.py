@@ -2,13 +2,13 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from fedcore import checks
 from fedcore.aggregators import nested
 from fedcore.aggregators.stateless import nothing
+from fedcore.arrays.typing import Metrics
 from fedcore.learning.algorithms import assembly
 from fedcore.learning.metrics import SumThenFinalizeFactory
 from fedcore.learning.metrics.aggregation import finalizer, uncounted
@@ -38,6 +38,7 @@ from fedcore.tracing.intrinsics import (
 from fedcore.tracing.operands import at_clients, at_server
 from fedcore.tracing.values import Value
 from fedcore.types import CLIENTS, SERVER, FederatedType, TensorType, nests
+from fedcore.types.arrays import Array
 
 
 def build_fed_eval(
@@ -64,7 +65,9 @@ def build_fed_eval(
     return evaluation_process(model, model_distributor, metrics_aggregation_process)
 
 
-def build_per_client_eval(model_fn: ModelFn) -> Callable[[ModelWeights, Any], dict[str, Any]]:
+def build_per_client_eval(
+    model_fn: ModelFn,
+) -> Callable[[ModelWeights, object], dict[str, Metrics]]:
     """A function that evaluates weights at each client, in one pass over their data.
 
     Args:
@@ -95,7 +98,7 @@ def build_per_client_eval(model_fn: ModelFn) -> Callable[[ModelWeights, Any], di
         unfinalized = federated_map(evaluate_client, (federated_broadcast(weights), datasets))
         return list(federated_map(flatten, federated_map(finalize, unfinalized)))
 
-    def evaluate(weights: ModelWeights, datasets: Any) -> dict[str, Any]:
+    def evaluate(weights: ModelWeights, datasets: object) -> dict[str, Metrics]:
         columns = evaluate_each_client(weights, datasets)
         return nests.pack(kind, map(_as_array, columns, nests.leaf_types(kind)))
 
@@ -105,13 +108,13 @@ def build_per_client_eval(model_fn: ModelFn) -> Callable[[ModelWeights, Any], di
 def _evaluator(model: Model) -> Computation:
     """From the weights and a client's data to its unfinalized metrics."""
 
-    def evaluate_client(weights: ModelWeights, dataset: Batches) -> Any:
+    def evaluate_client(weights: ModelWeights, dataset: Batches) -> Metrics:
         return model.evaluate(weights, dataset).metrics
 
     return model.computation(evaluate_client, model.weights_type, model.data_type)
 
 
-def _as_array(members: list[Any], kind: TensorType) -> Any:
+def _as_array(members: list[object], kind: TensorType) -> Array:
     if members:
         return np.asarray(members)
     return np.empty((0, *(size or 0 for size in kind.shape or ())), kind.dtype)

@@ -127,7 +127,9 @@ def build_fed_buff(
     return FedBuffProcess(process, devices, bytes_per_client, arrivals, source, staleness_weight)
 
 
-def _weighted(factory: Any, weighting: ClientWeighting) -> WeightedAggregationFactory | None:
+def _weighted(
+    factory: AggregationFactory | None, weighting: ClientWeighting
+) -> WeightedAggregationFactory | None:
     if weighting is not ClientWeighting.UNIFORM or isinstance(factory, WeightedAggregationFactory):
         return cast(WeightedAggregationFactory | None, factory)
     return assembly.ignoring_weights(factory)
@@ -147,7 +149,7 @@ class _StaleClients(Clients):
         self, client_fn: ClientFn, sent: Value, weights: Value, client_data: Value
     ) -> tuple[Value, Value]:
         def scaled(
-            hparams: Hparams, weights: ModelWeights, own: tuple[Batches, Any]
+            hparams: Hparams, weights: ModelWeights, own: tuple[Batches, Tensor]
         ) -> ClientOutput:
             def scale(x: Tensor) -> Tensor:
                 return x * xp.astype(own[1], xp.dtype(x))
@@ -187,7 +189,7 @@ class FedBuffProcess(TimedProcess):
         @federated_computation(
             state_type, at_clients(data_type), starts_type, at_clients(scale_type)
         )
-        def fed_buff(state: Value, cohort: Value, starts: Value, scales: Value) -> Any:
+        def fed_buff(state: Value, cohort: Value, starts: Value, scales: Value) -> Value:
             start = nests.pack(self._trainable, iter(starts))
             return process.next(state, federated_zip((cohort, start, scales)))
 

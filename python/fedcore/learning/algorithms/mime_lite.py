@@ -1,18 +1,18 @@
 """Mime Lite: clients step with an optimizer's state that only the server updates."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 from fedcore import checks, structure
 from fedcore.aggregators import UnweightedAggregationFactory, WeightedAggregationFactory
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Specs, State, Tensor, Weights
 from fedcore.learning import finite, rates
 from fedcore.learning.algorithms import assembly
 from fedcore.learning.model import AnyOptimizer, Batches, Hparams, Model, PureOptimizer
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers import base, build_sgdm
-from fedcore.learning.optimizers.base import Optimizer, Scalar, unconverted
+from fedcore.learning.optimizers.base import Optimizer, unconverted
 from fedcore.learning.options import (
     ClientWeighting,
     LoopImplementation,
@@ -124,7 +124,7 @@ def build_unweighted_mime_lite(
 
 def build_mime_lite_with_optimizer_schedule(
     model_fn: ModelFn,
-    learning_rate_fn: Callable[[Any], Scalar],
+    learning_rate_fn: RateFn,
     base_optimizer: AnyOptimizer,
     server_optimizer: OptimizerLike = _PLAIN_STEP,
     client_weighting: ClientWeighting = ClientWeighting.NUM_EXAMPLES,
@@ -182,27 +182,29 @@ def _aggregations(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Frozen(Optimizer[Any, Any, Any]):
+class _Frozen(Optimizer[State, Weights, Hparams]):
     """Takes every step from the same state. Weights go in and out flat."""
 
     optimizer: AnyOptimizer
-    state: Any
+    state: State
     # A nest in the weights' containers, which the state's slots have too.
-    template: Any
+    template: Specs
 
-    def initialize(self, specs: Any) -> Any:
+    def initialize(self, specs: Specs) -> tuple[()]:
         return ()
 
-    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def next(
+        self, state: State, weights: Sequence[Tensor], gradients: Sequence[Tensor]
+    ) -> tuple[tuple[()], tuple[Tensor, ...]]:
         stepped = self.optimizer.next(self.state, self._packed(weights), self._packed(gradients))
         return (), self._flat(stepped[1])
 
     @unconverted
-    def _packed(self, flat: Any) -> Any:
+    def _packed(self, flat: Sequence[Tensor]) -> Weights:
         return structure.pack_sequence_as(self.template, flat)
 
     @unconverted
-    def _flat(self, weights: Any) -> Any:
+    def _flat(self, weights: Weights) -> tuple[Tensor, ...]:
         return tuple(structure.flatten(weights))
 
 
@@ -219,12 +221,12 @@ def _work(
     specs = specs_of(model.weights_type.trainable)
     first_state = model.server_computation(lambda: at_server.initialize(specs))
 
-    def start(hparams: Hparams, flat_specs: Any) -> tuple[AnyOptimizer, Any]:
+    def start(hparams: Hparams, flat_specs: Specs) -> tuple[AnyOptimizer, State]:
         return _Frozen(optimizer, hparams["state"], specs), ()
 
     frozen = PureOptimizer("base_optimizer", {}, start)
 
-    def train_client(state: Any, weights: ModelWeights, dataset: Batches) -> ClientOutput:
+    def train_client(state: State, weights: ModelWeights, dataset: Batches) -> ClientOutput:
         gradient, _ = model.gradient(weights, dataset, optimizer)
         update, tally = model.train(weights, dataset, frozen, {"state": state})
         (result, gradient), report, is_dropped = clients.output(
@@ -232,7 +234,7 @@ def _work(
         )
         return (result, structure.pack_sequence_as(weights.trainable, gradient)), report, is_dropped
 
-    def moved_state(state: Any, gradient: Any) -> Any:
+    def moved_state(state: State, gradient: Weights) -> State:
         # The mean of no examples is NaN, which would stay in the state for ever.
         is_finite = finite.all_finite(structure.flatten(gradient))
         moved, _ = at_server.next(state, structure.map_structure(xp.zeros_like, gradient), gradient)
@@ -258,7 +260,7 @@ def _work(
     return ClientWorkProcess(initialize, work)
 
 
-def _with_rate(optimizer: AnyOptimizer, state: Any, rate: Any) -> Any:
+def _with_rate(optimizer: AnyOptimizer, state: State, rate: Tensor) -> State:
     """Adafactor keeps its rate deeper in the state, and a user's optimizer may have no hparams."""
     hparams = optimizer.get_hparams(state)
     if base.LEARNING_RATE_KEY not in base.as_mapping(hparams):
@@ -271,7 +273,7 @@ def _scheduled(
 ) -> ClientWorkProcess:
     at_server = clients.model.callable_optimizer(optimizer)
 
-    def with_rate(number: Any, state: Any) -> Any:
+    def with_rate(number: Tensor, state: State) -> tuple[Tensor, State]:
         return number, (_with_rate(at_server, state[0], rate_at(number)), state[1])
 
     at_round = clients.model.server_computation(

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from fedcore import checks, structure
 from fedcore.aggregators import WeightedAggregationFactory, nested, wrapping
 from fedcore.arrays import Tensor, xp
+from fedcore.arrays.typing import Metrics, State, Weights
 from fedcore.learning.algorithms import assembly
 from fedcore.learning.metrics.aggregation import finalizer, sum_then_finalize
 from fedcore.learning.model import AnyOptimizer, Batches, Hparams, Model, Tally
@@ -40,11 +41,11 @@ from fedcore.types.nests import Where
 class PersonalState(NamedTuple):
     """That of FedAvg, and a `ClientStates` with the weights of each client that has trained."""
 
-    global_model_weights: Any
-    distributor: Any
-    client_work: Any
-    aggregator: Any
-    finalizer: Any
+    global_model_weights: Weights
+    distributor: State
+    client_work: State
+    aggregator: State
+    finalizer: State
     client_weights: ClientStates
 
 
@@ -72,7 +73,9 @@ class PersonalClients(Clients):
     def run(
         self, client_fn: ClientFn, sent: Value, weights: Value, client_data: Value
     ) -> tuple[Value, Value]:
-        def train_client(hparams: Hparams, weights: ModelWeights, both: Any) -> ClientOutput:
+        def train_client(
+            hparams: Hparams, weights: ModelWeights, both: tuple[Batches, Own]
+        ) -> ClientOutput:
             return client_fn(hparams, self.split.at_client(weights, both[1]), both[0])
 
         return super().run(train_client, sent, weights, client_data)
@@ -106,7 +109,7 @@ def _of_shared_part(
     kind = model.weights_type.trainable
 
     @formula(shared)
-    def with_zeros(aggregate: Any) -> Any:
+    def with_zeros(aggregate: Weights) -> Weights:
         kinds = enumerate(split.kinds[: split.trainable_count])
         both = (nested.flatten(nest, shared) for nest in (split.shared_places, aggregate))
         found = dict(zip(*both, strict=True))
@@ -150,7 +153,9 @@ class PersonalProcess:
         self._traffic = traffic.Traffic(0, 0).plus(travelling, travelling)
 
         @formula
-        def own_after_training(weights: ModelWeights, own: Own, fallen: Any) -> Own:
+        def own_after_training(
+            weights: ModelWeights, own: Own, fallen: Mapping[str, Tensor]
+        ) -> Own:
             start = split.local_part(split.at_client(weights, own))
             after = collections.OrderedDict((k, x - fallen[k]) for k, x in start.items())
             # A client that was dropped, or had no data, goes on taking the server's.
@@ -165,7 +170,7 @@ class PersonalProcess:
         kinds = server.state_type, at_clients(model.data_type), at_clients(clients.own_type)
 
         @federated_computation(*kinds)
-        def personal_round(state: Value, cohort: Value, own: Value) -> Any:
+        def personal_round(state: Value, cohort: Value, own: Value) -> tuple[Value, Value, Value]:
             before = state.global_model_weights
             (after, metrics), result = server._round(state, federated_zip((cohort, own)))
             weights = federated_map(as_at_first, (before, after.global_model_weights))
@@ -183,7 +188,7 @@ class PersonalProcess:
         )
 
     def next(
-        self, state: PersonalState, cohort: Any, client_ids: Iterable[object] | None = None
+        self, state: PersonalState, cohort: object, client_ids: Iterable[object] | None = None
     ) -> LearningProcessOutput:
         """Runs a round. `state` stays as it is.
 
@@ -214,21 +219,21 @@ class PersonalProcess:
         server = self._server.set_model_weights(_server_part(state), model_weights)
         return PersonalState._make((*server, state.client_weights))
 
-    def get_hparams(self, state: PersonalState) -> Any:
+    def get_hparams(self, state: PersonalState) -> Hparams:
         return self._server.get_hparams(_server_part(state))
 
-    def set_hparams(self, state: PersonalState, hparams: Any) -> PersonalState:
+    def set_hparams(self, state: PersonalState, hparams: Hparams) -> PersonalState:
         server = self._server.set_hparams(_server_part(state), hparams)
         return PersonalState._make((*server, state.client_weights))
 
     def evaluate(
         self,
         state: PersonalState,
-        cohort: Any,
+        cohort: object,
         client_ids: Iterable[object] | None = None,
         *,
         per_client: bool = False,
-    ) -> dict[str, Any]:
+    ) -> dict[str, Metrics]:
         """The model's metrics, with each client's own weights. It serves as an `evaluation_fn`.
 
         Args:
@@ -259,10 +264,10 @@ class PersonalProcess:
             lambda x: federated_map(finalizer(finalizers, x.type_signature.member), x)
         )
 
-    def _evaluating(self, finalize: Any) -> Computation:
+    def _evaluating(self, finalize: Callable[[Any], Value]) -> Computation:
         model, split, own_type = self._clients.model, self._clients.split, self._clients.own_type
 
-        def evaluate_client(weights: ModelWeights, dataset: Batches, own: Own) -> Any:
+        def evaluate_client(weights: ModelWeights, dataset: Batches, own: Own) -> Metrics:
             return model.evaluate(split.at_client(weights, own), dataset).metrics
 
         at_client = model.computation(

@@ -1,14 +1,15 @@
 """SCAFFOLD (Karimireddy et al., 2020): control variates keep the clients from drifting apart."""
 
 import collections
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fedcore import checks, structure
 from fedcore.aggregators import WeightedAggregationFactory
 from fedcore.arrays import Tensor, xp
+from fedcore.arrays.typing import State, Weights
 from fedcore.learning import rates
 from fedcore.learning.algorithms import assembly
 from fedcore.learning.model import Batches, Model, PureOptimizer
@@ -43,15 +44,17 @@ from fedcore.tracing.operands import at_clients
 from fedcore.tracing.values import Value
 from fedcore.types import SERVER, nests
 
+_Item = TypeVar("_Item")
+
 
 class ScaffoldState(NamedTuple):
     """The controls have an array for each of the flat trainable weights, named by its place."""
 
-    global_model_weights: Any
+    global_model_weights: Weights
     round_number: Any
-    server_control: Any
-    aggregator: Any
-    finalizer: Any
+    server_control: Weights
+    aggregator: State
+    finalizer: State
     # A `ClientStates` between rounds. A round's computation has nothing here.
     client_controls: Any = ()
 
@@ -75,7 +78,7 @@ class ScaffoldProcess:
         return state._replace(client_controls=ClientStates(state.server_control))
 
     def next(
-        self, state: ScaffoldState, cohort: Any, client_ids: Iterable[object] | None = None
+        self, state: ScaffoldState, cohort: object, client_ids: Iterable[object] | None = None
     ) -> LearningProcessOutput:
         """Runs a round. `state` stays as it is.
 
@@ -157,17 +160,21 @@ def build_scaffold(
     control_type = state_type.member.server_control
 
     @formula(control_type, control_type)
-    def move_control(control: Any, total: Any) -> Any:
+    def move_control(
+        control: Mapping[str, Tensor], total: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
         return _named(
             c + t / population for c, t in zip(control.values(), total.values(), strict=True)
         )
 
     @formula(control_type, control_type)
-    def add_change(control: Any, change: Any) -> Any:
+    def add_change(
+        control: Mapping[str, Tensor], change: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
         return _named(c + d for c, d in zip(control.values(), change.values(), strict=True))
 
     @federated_computation(state_type, at_clients(model.data_type), at_clients(control_type))
-    def scaffold_round(state: Value, cohort: Value, client_controls: Value) -> Any:
+    def scaffold_round(state: Value, cohort: Value, client_controls: Value) -> tuple[Value, ...]:
         weights, rate = state.global_model_weights, federated_map(rate_at, state.round_number)
         (result, change), reports = clients.run(
             _training(clients),
@@ -204,7 +211,7 @@ def _as_schedule(rate: float | rates.RateFn) -> rates.RateFn:
     return lambda round_number: constant
 
 
-def _named(flat: Iterable[Any]) -> dict[str, Any]:
+def _named(flat: Iterable[_Item]) -> dict[str, _Item]:
     """A list of arrays would be taken for a list of clients."""
     return collections.OrderedDict((f"weight_{i}", item) for i, item in enumerate(flat))
 
@@ -232,7 +239,11 @@ def _training(clients: Clients) -> ClientFn:
     """A client's result and the change of its control."""
     model, sgd = clients.model, PureOptimizer.of(build_sgdm(1.0), "client_learning_rate")
 
-    def train_client(sent: Any, weights: ModelWeights, own: tuple[Batches, Any]) -> ClientOutput:
+    def train_client(
+        sent: tuple[Tensor, Mapping[str, Tensor]],
+        weights: ModelWeights,
+        own: tuple[Batches, Mapping[str, Tensor]],
+    ) -> ClientOutput:
         (rate, server_control), (dataset, control) = sent, own
         shared = list(server_control.values())
         correction = [c - c_i for c, c_i in zip(shared, control.values(), strict=True)]

@@ -5,10 +5,11 @@ from typing import Any
 
 from fedcore import checks
 from fedcore.aggregators import WeightedAggregationFactory
+from fedcore.arrays.typing import Specs, State
 from fedcore.learning import rates
 from fedcore.learning.algorithms import assembly
 from fedcore.learning.model import AnyOptimizer, Hparams, PureOptimizer
-from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer, Scalar
+from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer
 from fedcore.learning.options import (
     ClientWeighting,
     LoopImplementation,
@@ -26,8 +27,8 @@ from fedcore.learning.templates.processes import (
 
 def build_weighted_fed_avg_with_optimizer_schedule(
     model_fn: ModelFn,
-    client_learning_rate_fn: Callable[[Any], Scalar],
-    client_optimizer_fn: Callable[[Any], Optimizer[Any, Any, Any]],
+    client_learning_rate_fn: rates.RateFn,
+    client_optimizer_fn: Callable[[Any], AnyOptimizer],
     server_optimizer_fn: OptimizerLike | None = None,
     model_distributor: DistributionProcess | None = None,
     model_aggregator: WeightedAggregationFactory | None = None,
@@ -61,7 +62,7 @@ def build_weighted_fed_avg_with_optimizer_schedule(
     rate_at = rates.by_round(model, client_learning_rate_fn, "client_learning_rate_fn")
     checks.function(client_optimizer_fn, "client_optimizer_fn")
 
-    def start(hparams: Hparams, specs: Any) -> tuple[AnyOptimizer, Any]:
+    def start(hparams: Hparams, specs: Specs) -> tuple[AnyOptimizer, State]:
         made = model.as_optimizer(client_optimizer_fn(hparams[LEARNING_RATE_KEY]))
         advice = "Use one of learning.optimizers, such as build_sgdm."
         checks.instance(made, Optimizer, "client_optimizer_fn, result", advice)

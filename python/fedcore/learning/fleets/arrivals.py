@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from fedcore import checks
 from fedcore.learning.fleets.devices import Devices
 from fedcore.learning.fleets.timed import Turnout
 from fedcore.types.arrays import Array
+
+_Item = TypeVar("_Item")
 
 # One client's work. `version` counts the server's steps before it started. At `end` it reports,
 # or else drops out.
@@ -154,5 +156,5 @@ def _rows(*columns: Array) -> Iterator[Any]:
     return zip(*(column.tolist() for column in columns), strict=True)
 
 
-def _stream(draw_some: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+def _stream(draw_some: Callable[[], Iterable[_Item]]) -> Iterator[_Item]:
     return itertools.chain.from_iterable(draw_some() for _ in itertools.count())

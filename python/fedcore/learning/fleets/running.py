@@ -34,7 +34,9 @@ class Running(GrowingState):
     def __repr__(self) -> str:
         return f"<{len(self.jobs):,} running clients, from {len(self.weights):,} versions>"
 
-    def _fields(self, jobs: Sequence[object], versions: object, weights: object) -> dict[str, Any]:
+    def _fields(
+        self, jobs: Sequence[object], versions: object, weights: object
+    ) -> dict[str, object]:
         return {
             "format": _FORMAT,
             "population": self.population,

@@ -1,13 +1,16 @@
 """Rounds that wait for their clients, but not for all and not for ever."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fedcore import checks
+from fedcore.arrays.typing import Metrics
 from fedcore.learning.fleets.devices import Devices
 from fedcore.learning.fleets.timed import Clock, TimedProcess, TimedState, Turnout
+from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.templates.processes import LearningProcessOutput
 from fedcore.privacy import observing
 from fedcore.runtime.calls import Call
@@ -78,15 +81,17 @@ class SynchronousRounds(TimedProcess):
         output = self._output(clock, clock.seconds + seconds, trained, turnout)
         return self._telling_nothing(output, clock) if any(heard) else output
 
-    def get_client_weights(self, state: TimedState, client_id: object) -> Any:
+    def get_client_weights(self, state: TimedState, client_id: object) -> ModelWeights:
         """As that of a process with `local_weights`."""
         return self._personal("get_client_weights")(self._inner(state), client_id)
 
-    def evaluate(self, state: TimedState, cohort: Any, *args: Any, **options: Any) -> Any:
+    def evaluate(
+        self, state: TimedState, cohort: object, *args: object, **options: object
+    ) -> dict[str, Metrics]:
         """As that of a process with `local_weights`. All take part, and no time passes."""
         return self._personal("evaluate")(self._inner(state), cohort, *args, **options)
 
-    def _personal(self, name: str) -> Any:
+    def _personal(self, name: str) -> Callable[..., Any]:
         if not hasattr(self._process, name):
             raise checks.mismatch(name, "a process with local_weights", checks.brief(self._process))
         return getattr(self._process, name)
@@ -112,7 +117,9 @@ class SynchronousRounds(TimedProcess):
         late = started - dropped - len(places)
         return places, length, Turnout(started, len(places), dropped, late)
 
-    def _telling_nothing(self, output: Any, before: Clock) -> LearningProcessOutput:
+    def _telling_nothing(
+        self, output: LearningProcessOutput, before: Clock
+    ) -> LearningProcessOutput:
         """Epsilon covers the state, so a private run's clock must not depend on who came."""
         if self._wait_for is not None:
             advice = (

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedcore import checks
+from fedcore.arrays.typing import Hparams, Metrics, State, Weights
 from fedcore.learning.fleets.devices import Devices
 from fedcore.learning.templates.processes import LearningProcessOutput
 from fedcore.learning.templates.traffic import Traffic
@@ -23,12 +24,12 @@ class Clock(NamedTuple):
 class TimedState(NamedTuple):
     """The state of the process that trains, the clock, and the clients that are still at work."""
 
-    process: Any
+    process: State
     clock: Clock
     running: Any = ()
 
     @property
-    def global_model_weights(self) -> Any:
+    def global_model_weights(self) -> Weights:
         return self.process.global_model_weights
 
 
@@ -60,27 +61,27 @@ class TimedProcess:
         """The first state, at 0 seconds."""
         return TimedState(self._process.initialize(), Clock())
 
-    def get_model_weights(self, state: TimedState) -> Any:
+    def get_model_weights(self, state: TimedState) -> Weights:
         return self._process.get_model_weights(self._inner(state))
 
-    def set_model_weights(self, state: TimedState, model_weights: Any) -> TimedState:
+    def set_model_weights(self, state: TimedState, model_weights: Weights) -> TimedState:
         inner = self._process.set_model_weights(self._inner(state), model_weights)
         return state._replace(process=inner)
 
-    def get_hparams(self, state: TimedState) -> Any:
+    def get_hparams(self, state: TimedState) -> Hparams:
         has_any = hasattr(self._process, "get_hparams")
         return self._process.get_hparams(self._inner(state)) if has_any else {}
 
-    def set_hparams(self, state: TimedState, hparams: Any) -> TimedState:
+    def set_hparams(self, state: TimedState, hparams: Hparams) -> TimedState:
         inner = self._process.set_hparams(self._inner(state), hparams)
         return state._replace(process=inner)
 
-    def _inner(self, state: TimedState) -> Any:
+    def _inner(self, state: TimedState) -> State:
         checks.instance(state, TimedState, "state", "Start from this process's `initialize()`.")
         return state.process
 
     def _output(
-        self, before: Clock, seconds: float, trained: Any, turnout: Turnout
+        self, before: Clock, seconds: float, trained: tuple[State, Metrics], turnout: Turnout
     ) -> LearningProcessOutput:
         """Of a round that ends at `seconds`, and in which the inner process gave `trained`."""
         down, up = turnout.started * self._traffic.down, turnout.reported * self._traffic.up

@@ -1,6 +1,7 @@
 """Sums the clients' unfinalized metrics, and finalizes the sums at the server."""
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from fedcore.aggregators import UnweightedAggregationFactory, nested
 from fedcore.aggregators.means import sum_or_default
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Metrics, Tensor
 from fedcore.ir.secure import overflow_message
 from fedcore.learning import frameworks
 from fedcore.learning.metrics.signatures import Finalizers
@@ -29,11 +31,12 @@ from fedcore.types import (
     structure_from_tensor_type_tree,
     tensors,
 )
+from fedcore.types.arrays import Array
 from fedcore.types.core import member_of
 from fedcore.types.nests import Where
 
 
-def by_name(value: Any) -> dict[Any, Any]:
+def by_name(value: object) -> dict[Any, Metrics]:
     """The fields of a container whose fields all have names; none for anything else."""
     names, items = containers.fields(value) or ((), ())
     return {} if None in names else dict(zip(names, items, strict=True))
@@ -51,12 +54,12 @@ def finalizer(finalizers: Finalizers, kind: Type) -> Computation:
     are_formulas = {isinstance(f, FormulaFinalizer) for f in functions.values()} == {True}
     framework = frameworks.EAGER if are_formulas else frameworks.without_model()
 
-    def run(function: Any, totals: Any) -> Any:
+    def run(function: Callable[[Metrics], Metrics], totals: Metrics) -> Metrics:
         # TensorFlow code gets no AutoGraph here, as in TFF.
         is_plain = framework is frameworks.EAGER and not isinstance(function, FormulaFinalizer)
         return (frameworks.on_arrays(function) if is_plain else function)(totals)
 
-    def finalize_metrics(totals: Any) -> Any:
+    def finalize_metrics(totals: Metrics) -> Metrics:
         totals = totals.metrics if is_counted(kind) else totals
         if callable(finalizers):
             return run(finalizers, totals)
@@ -103,7 +106,7 @@ class SumThenFinalizeFactory(UnweightedAggregationFactory):
     def __init__(
         self,
         metric_finalizers: Finalizers,
-        initial_unfinalized_metrics: Any = None,
+        initial_unfinalized_metrics: Metrics = None,
         inner_summation_factory: UnweightedAggregationFactory | None = None,
     ) -> None:
         check_finalizers(metric_finalizers)
@@ -119,13 +122,13 @@ class SumThenFinalizeFactory(UnweightedAggregationFactory):
         finalize = finalizer(self._finalizers, given)
 
         @formula
-        def first_totals() -> Any:
+        def first_totals() -> Metrics:
             if self._first_totals is not None:
                 return self._first_totals
             return structure_from_tensor_type_tree(lambda t: xp.zeros(t.shape, t.dtype), kind)
 
         @formula(kind, kind)
-        def add(totals: Any, current: Any) -> Any:
+        def add(totals: Metrics, current: Metrics) -> Metrics:
             pairs = (nested.flatten(value, kind) for value in (totals, current))
             names = (containers.path_text(path) for path, _ in nests.leaves(kind, ("metrics",)))
             return nested.pack(kind, map(_add, *pairs, names))
@@ -153,10 +156,10 @@ class SumThenFinalizeFactory(UnweightedAggregationFactory):
         return AggregationProcess(initialize, aggregate_metrics)
 
 
-def _add(first: Any, second: Any, name: str) -> Any:
+def _add(first: Tensor, second: Tensor, name: str) -> Tensor:
     """`first + second`, which raises an OverflowError where an integer would wrap."""
 
-    def exactly(a: Any, b: Any) -> Any:
+    def exactly(a: Array, b: Array) -> Array:
         total = a + b
         if np.any((total < a) != (b < 0)):
             raise OverflowError(overflow_message("SumThenFinalizeFactory", name, a.dtype))

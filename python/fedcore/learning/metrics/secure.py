@@ -4,12 +4,13 @@ import math
 import numbers
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 from fedcore import aggregators, checks
 from fedcore.aggregators import nested, value_types
 from fedcore.aggregators.protocol import Protocol
 from fedcore.aggregators.secure import UnclippedSumFactory
+from fedcore.arrays.typing import Metrics, Nest, Tensor
 from fedcore.learning.metrics.aggregation import by_name, check_finalizers, finalizer
 from fedcore.learning.metrics.signatures import Finalizers
 from fedcore.runtime.formulas import formula
@@ -28,6 +29,8 @@ from fedcore.types import CLIENTS, StructType, TensorType, Type, containers, nes
 from fedcore.types.core import member_of
 from fedcore.types.nests import Where
 
+_Item = TypeVar("_Item")
+
 _Range: TypeAlias = tuple[float, float]
 _LOWER, _UPPER = 0, 2**20 - 1
 _RANGES, _TYPE = "metric_value_ranges", "local_unfinalized_metrics_type"
@@ -36,7 +39,7 @@ _RANGES, _TYPE = "metric_value_ranges", "local_unfinalized_metrics_type"
 def secure_sum_then_finalize(
     metric_finalizers: Finalizers,
     local_unfinalized_metrics_type: Type | None = None,
-    metric_value_ranges: Mapping[str, Any] | None = None,
+    metric_value_ranges: Mapping[str, object] | None = None,
 ) -> PolymorphicComputation:
     """As `sum_then_finalize`, with secure sums. fedcore simulates them, and gives no privacy.
 
@@ -69,7 +72,7 @@ def secure_sum_then_finalize(
         finalize = finalizer(metric_finalizers, kind)
 
         @formula
-        def report(finalized: Any, measurements: Any) -> Any:
+        def report(finalized: Metrics, measurements: Metrics) -> OrderedDict[str, Metrics]:
             return OrderedDict(secure_sum_measurements=measurements, **by_name(finalized))
 
         return federated_map(report, (federated_map(finalize, output.result), output.measurements))
@@ -92,7 +95,7 @@ class SecureSumFactory(aggregators.UnweightedAggregationFactory):
 
     def __init__(
         self,
-        metric_value_ranges: Mapping[str, Any] | None = None,
+        metric_value_ranges: Mapping[str, object] | None = None,
         *,
         min_clients: int | None = None,
     ) -> None:
@@ -112,7 +115,7 @@ def create_default_secure_sum_quantization_ranges(
     lower_bound: float = _LOWER,
     upper_bound: float = _UPPER,
     use_auto_tuned_bounds_for_float_values: bool | None = True,
-) -> Any:
+) -> Nest:
     """The metrics' structure, with `(lower, upper)` in each tensor's kind of number.
 
     With auto-tuned bounds, a float tensor gets `(None, process)`, where the process learns a bound.
@@ -139,7 +142,7 @@ def _learned_bound() -> EstimationProcess:
     return quantile(50.0, 0.95, 1.0, multiplier=2.0, secure_estimation=True)
 
 
-def _check_ranges(ranges: Mapping[str, Any] | None) -> None:
+def _check_ranges(ranges: Mapping[str, object] | None) -> None:
     if ranges is not None:
         checks.instance(ranges, Mapping, _RANGES)
 
@@ -155,7 +158,7 @@ def _metrics_type(spec: Type) -> StructType:
     return kind
 
 
-def _given_ranges(given: Any, kind: Type, where: Where) -> list[_Range | None]:
+def _given_ranges(given: object, kind: Type, where: Where) -> list[_Range | None]:
     """The user's range for each tensor of `kind`, or None."""
     if given is None:
         return [None] * len(nests.leaf_types(kind))
@@ -173,7 +176,7 @@ def _given_ranges(given: Any, kind: Type, where: Where) -> list[_Range | None]:
     return [x for item, (key, child) in pairs for x in _given_ranges(item, child, where.field(key))]
 
 
-def _checked_range(given: Any, leaf: TensorType, where: Where) -> _Range:
+def _checked_range(given: object, leaf: TensorType, where: Where) -> _Range:
     is_integer = tensors.is_integer(leaf.dtype)
     if not (
         isinstance(given, tuple)
@@ -189,7 +192,7 @@ def _checked_range(given: Any, leaf: TensorType, where: Where) -> _Range:
 
 
 def _grouped_sum(
-    spec: Type, ranges: Mapping[str, Any] | None, learns_floats: bool
+    spec: Type, ranges: Mapping[str, object] | None, learns_floats: bool
 ) -> AggregationProcess:
     kind = _metrics_type(spec)
     leaves, given = nests.leaf_types(kind), _given_ranges(ranges, kind, Where(_RANGES))
@@ -207,7 +210,7 @@ def _grouped_sum(
     if len(set(names)) < len(names):
         names = [f"{name} ({index})" for index, name in enumerate(names)]
 
-    def grouped(flat: Sequence[Any]) -> OrderedDict[str, Any]:
+    def grouped(flat: Sequence[_Item]) -> OrderedDict[str, OrderedDict[str, _Item]]:
         return OrderedDict(
             (key, OrderedDict((names[i], flat[i]) for i in group)) for key, group in groups.items()
         )
@@ -218,11 +221,11 @@ def _grouped_sum(
     }
 
     @formula(kind)
-    def group_metrics(metrics: Any) -> Any:
+    def group_metrics(metrics: Metrics) -> Mapping[str, Mapping[str, Tensor]]:
         return grouped(nested.flatten(metrics, kind))
 
     @formula
-    def ungroup_metrics(totals: Any) -> Any:
+    def ungroup_metrics(totals: Mapping[str, Mapping[str, Tensor]]) -> Metrics:
         flat = {i: totals[key][names[i]] for key, group in groups.items() for i in group}
         return nested.pack(kind, (flat[index] for index in range(len(flat))))
 

@@ -2,14 +2,17 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
+from fedcore.arrays.typing import Metrics
 from fedcore.tracing.computation import Computation
 from fedcore.types import StructWithPythonType
 
-MetricFinalizersType: TypeAlias = OrderedDict[str, Callable[[Any], Any]]
-FunctionalMetricFinalizersType: TypeAlias = Callable[[OrderedDict[str, Any]], OrderedDict[str, Any]]
-Finalizers: TypeAlias = Mapping[str, Callable[[Any], Any]] | Callable[[Any], Any]
+MetricFinalizersType: TypeAlias = OrderedDict[str, Callable[[Metrics], Metrics]]
+FunctionalMetricFinalizersType: TypeAlias = Callable[
+    [OrderedDict[str, Metrics]], OrderedDict[str, Metrics]
+]
+Finalizers: TypeAlias = Mapping[str, Callable[[Metrics], Metrics]] | Callable[[Metrics], Metrics]
 
 
 class MetricsAggregatorType(Protocol):

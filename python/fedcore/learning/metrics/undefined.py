@@ -6,17 +6,19 @@ import numpy as np
 
 from fedcore.aggregators import nested
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Metrics
 from fedcore.ir import nodes
 from fedcore.learning.frameworks import Framework
 from fedcore.runtime.values.columns import host_array
 from fedcore.tracing.computation import Computation, node_of
 from fedcore.types import TensorType, Type, nests, tensors
+from fedcore.types.arrays import Array
 
 
 class Counted(NamedTuple):
     """Unfinalized metrics that may be all 0 after some examples, as those of `Precision` may."""
 
-    metrics: Any
+    metrics: Metrics
     examples: Any
 
 
@@ -34,7 +36,7 @@ def without_examples_nan(finalize: Computation, framework: Framework) -> Computa
     with framework.outside_traces():
         is_sum = _are_sums(finalize) if any(is_float) else is_float
 
-    def finalize_metrics(totals: Any) -> Any:
+    def finalize_metrics(totals: Metrics) -> Metrics:
         are_zero = [xp.all(xp.equal(x, 0)) for x in nested.flatten(totals, kind)]
         is_empty = xp.all(xp.stack(are_zero))
         rows = zip(nested.flatten(finalize(totals), result), is_float, is_sum, strict=True)
@@ -58,7 +60,7 @@ def _are_sums(finalize: Computation) -> list[bool]:
     node, signature = node_of(finalize), finalize.type_signature
     assert isinstance(node, nodes.Local)
 
-    def results_at(total: int) -> list[Any]:
+    def results_at(total: int) -> list[Array]:
         totals = [
             np.full([size or 1 for size in leaf.shape or ()], total, leaf.dtype)
             for leaf in nests.leaf_types(signature.parameter)
@@ -72,7 +74,7 @@ def _are_sums(finalize: Computation) -> list[bool]:
     return [_doubles(*pair) for pair in pairs]
 
 
-def _doubles(once: Any, twice: Any) -> bool:
+def _doubles(once: Array, twice: Array) -> bool:
     if not tensors.is_floating(once.dtype) or once.shape != twice.shape:
         return False
     once, twice = once.astype(np.float64), twice.astype(np.float64)

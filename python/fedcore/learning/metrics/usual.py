@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-Finalizer: TypeAlias = Callable[[Any], Any]
+from fedcore.arrays.typing import Metrics, Tensor
+
+Finalizer: TypeAlias = Callable[[Metrics], Metrics]
 NAMES = ("loss", "num_examples", "num_batches")
 
 
@@ -15,13 +17,13 @@ class FormulaFinalizer:
 
     function: Finalizer
 
-    def __call__(self, totals: Any) -> Any:
+    def __call__(self, totals: Metrics) -> Metrics:
         return self.function(totals)
 
 
 def unfinalized(
-    own: Mapping[str, Any], loss: Sequence[Any], examples: Any, batches: Any
-) -> collections.OrderedDict[str, Any]:
+    own: Mapping[str, Metrics], loss: Sequence[Tensor], examples: Tensor, batches: Tensor
+) -> collections.OrderedDict[str, Metrics]:
     """A client's metrics. They are summed over the clients, and then finalized.
 
     `loss`, like each mean among `own`, is `[total, count]` in one floating-point dtype.
@@ -47,10 +49,10 @@ def check_names(names: Iterable[str]) -> None:
             raise ValueError(f"metrics: the name {name!r} is taken. Every model reports it.")
 
 
-def mean(totals: Sequence[Any]) -> Any:
+def mean(totals: Sequence[Tensor]) -> Tensor:
     total, count = totals
     return total / count
 
 
-def _count(totals: Sequence[Any]) -> Any:
+def _count(totals: Sequence[Tensor]) -> Tensor:
     return totals[0]

@@ -2,15 +2,18 @@
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fedcore import checks, structure
 from fedcore.arrays import Tensor, xp
+from fedcore.arrays.typing import Nest
 from fedcore.learning.model import Model
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.types import containers, nests
+
+_Item = TypeVar("_Item")
 
 # From a weight's path, such as `dense/kernel`, to whether it stays at the clients.
 LocalWeights = Callable[[str], object]
@@ -21,7 +24,7 @@ class Own(NamedTuple):
 
     has_trained: Any
     # Named by their places among all the flat weights.
-    weights: Mapping[str, Any]
+    weights: Mapping[str, Tensor]
 
 
 class Split:
@@ -44,17 +47,17 @@ class Split:
             expected = f"a function that chooses some of {[paths[place] for place in changing]}"
             raise checks.invalid("local_weights", expected, "none chosen")
 
-    def named(self, flat: Sequence[Any], places: Sequence[int]) -> dict[str, Any]:
+    def named(self, flat: Sequence[_Item], places: Sequence[int]) -> dict[str, _Item]:
         return collections.OrderedDict((f"weight_{place}", flat[place]) for place in places)
 
-    def shared_part(self, flat: Any) -> Any:
+    def shared_part(self, flat: Sequence[object] | Mapping[int, object]) -> Nest:
         return structure.map_structure(flat.__getitem__, self.shared_places)
 
     def untrained(self) -> Own:
         kinds = self.named(self.kinds, self.local)
         return Own(np.False_, structure.map_structure(lambda x: np.zeros(x.shape, x.dtype), kinds))
 
-    def replaced(self, weights: ModelWeights, local: Mapping[str, Any]) -> ModelWeights:
+    def replaced(self, weights: ModelWeights, local: Mapping[str, Tensor]) -> ModelWeights:
         flat = structure.flatten(weights)
         for place in self.local:
             flat[place] = local[f"weight_{place}"]
@@ -70,7 +73,7 @@ class Split:
         return self.replaced(weights, chosen)
 
 
-def _among(nest: Any, places: set[int]) -> Any:
+def _among(nest: Nest, places: set[int]) -> Nest:
     if (fields := containers.fields(nest)) is None:
         return nest if nest in places else ()
     kept = [

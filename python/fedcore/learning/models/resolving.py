@@ -1,13 +1,11 @@
 """From whatever a user gives as a model to a `Model`, or to its weights' type."""
 
-from typing import Any
-
 from fedcore import checks, structure
 from fedcore.arrays import xp
 from fedcore.learning import bridges, frameworks
 from fedcore.learning.model import Model
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.types import TensorType, to_type
+from fedcore.types import StructType, TensorType, to_type
 
 _EXPECTED = "a function that returns a VariableModel, or a FunctionalModel"
 _WRAPPERS = {"torch": "from_torch", "jax": "from_jax"}
@@ -36,7 +34,7 @@ def refuse_other_frameworks(given: object, argument: str, user: str) -> None:
         raise checks.mismatch(argument, "a TensorFlow model", "one of PyTorch or JAX", advice)
 
 
-def weights_type_from_model(model: Any) -> Any:
+def weights_type_from_model(model: object) -> StructType:
     """The type of the `ModelWeights` of a model, or of the one that a function returns."""
     made = _made(model)
     if isinstance(made, Model):

@@ -1,13 +1,14 @@
 """The clients' changes to non-trainable weights, such as BatchNormalization's statistics."""
 
 import collections
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fedcore import checks, structure
 from fedcore.arrays import Tensor, xp
+from fedcore.arrays.typing import Metrics
 from fedcore.learning import finite
 from fedcore.learning.model import Model, Tally
 from fedcore.learning.models.weights import ModelWeights
@@ -19,13 +20,13 @@ class Changes(NamedTuple):
 
     examples: Tensor
     # Each statistic's change times `examples`, named by its place among the non-trainable weights.
-    weighted: Any
+    weighted: Mapping[str, Tensor]
 
 
 class Report(NamedTuple):
     """A client's unfinalized metrics, and its `Changes`."""
 
-    metrics: Any
+    metrics: Metrics
     changes: Changes
 
 

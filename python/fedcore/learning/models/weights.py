@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from fedcore import checks, structure
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Weights
 from fedcore.learning import bridges
 from fedcore.learning.optimizers.base import unconverted
 
@@ -15,12 +17,12 @@ from fedcore.learning.optimizers.base import unconverted
 class ModelWeights(NamedTuple):
     """The weights that training changes, and the rest."""
 
-    trainable: Any
-    non_trainable: Any
+    trainable: Weights
+    non_trainable: Weights
 
     @classmethod
     @unconverted
-    def from_model(cls, model: Any) -> ModelWeights:
+    def from_model(cls, model: object) -> ModelWeights:
         """The weights of a PyTorch module or a Flax NNX model, or a TensorFlow model's variables.
 
         That is a `VariableModel` or a Keras model, whose random seeds are left out. Of what
@@ -39,7 +41,7 @@ class ModelWeights(NamedTuple):
         return cls(list(struct.trainable), list(struct.non_trainable))
 
     @unconverted
-    def assign_weights_to(self, model: Any) -> None:
+    def assign_weights_to(self, model: object) -> None:
         """Copies these weights into a framework's model or a `VariableModel`: all, or none."""
         _bridge_to(model).assign_weights(self, model)
 
@@ -48,7 +50,7 @@ class ModelWeights(NamedTuple):
         return structure.map_structure(lambda x: np.array(xp.to_host(xp.asarray(x))), self)
 
 
-def _bridge_to(model: object) -> Any:
+def _bridge_to(model: object) -> ModuleType:
     if (package := bridges.package_for(model)) is None:
         expected = "a VariableModel or a keras.Model, a torch.nn.Module or a flax.nnx.Module"
         raise checks.mismatch("model", expected, checks.brief(model))

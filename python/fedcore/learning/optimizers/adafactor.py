@@ -8,8 +8,9 @@ import numpy as np
 
 from fedcore import checks, structure
 from fedcore.arrays import namespace_of, xp
+from fedcore.arrays.typing import Hparams, Specs, State, Tensor, Weights
 from fedcore.learning.optimizers import base, rules
-from fedcore.learning.optimizers.base import Optimizer, Scalar, unconverted
+from fedcore.learning.optimizers.base import AnyOptimizer, Optimizer, Scalar, unconverted
 
 
 def build_adafactor(
@@ -20,7 +21,7 @@ def build_adafactor(
     epsilon_2: Scalar = 1e-3,
     clip_threshold: Scalar = 1.0,
     relative_step: bool = True,
-) -> Optimizer[Any, Any, Any]:
+) -> AnyOptimizer:
     """Adafactor: `w -= rate * max(epsilon_2, rms(w)) * u / max(1, rms(u) / clip_threshold)`.
 
     `u` is `g / sqrt(v)`, where `v` is a moving average of `g**2 + epsilon_1`, factored over the
@@ -58,16 +59,16 @@ class Moments(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Adafactor(Optimizer[Any, Any, Any]):
-    hparams: Mapping[str, Any]
+class _Adafactor(Optimizer[State, Weights, Hparams]):
+    hparams: Mapping[str, Scalar]
 
     @unconverted
-    def initialize(self, specs: Any) -> Any:
+    def initialize(self, specs: Specs) -> State:
         moments = tuple(map(_first_moments, structure.flatten(specs)))
         return {"steps": 0.0, "moments": moments, "hparams": dict(self.hparams)}
 
     @unconverted
-    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def next(self, state: State, weights: Weights, gradients: Weights) -> tuple[State, Weights]:
         gradients = base.handle_indexed_slices_gradients(gradients)
         flat = base.flatten_like_weights(weights, gradients, "gradients")
         state = dict(base.as_mapping(state))
@@ -82,27 +83,27 @@ class _Adafactor(Optimizer[Any, Any, Any]):
         state.update(steps=steps, moments=tuple(moments for _, moments in rows))
         return state, structure.pack_sequence_as(weights, [weight for weight, _ in rows])
 
-    def get_hparams(self, state: Any) -> Any:
+    def get_hparams(self, state: State) -> Hparams:
         return dict(base.as_mapping(base.as_mapping(state)["hparams"]))
 
-    def set_hparams(self, state: Any, hparams: Any) -> Any:
+    def set_hparams(self, state: State, hparams: Hparams) -> State:
         changed = base.with_hparams(self.get_hparams(state), self.hparams, hparams)
         return {**base.as_mapping(state), "hparams": dict(changed)}
 
 
-def _first_moments(spec: Any) -> Moments:
+def _first_moments(spec: Specs) -> Moments:
     shape = list(spec.shape)
     factors = (shape[:-1], shape[:-2] + shape[-1:]) if len(shape) > 1 else ([0], [0])
     return Moments(*(rules.filled(spec, 0, size) for size in (*factors, shape)))
 
 
-def _root_mean_square(tensor: Any) -> Any:
+def _root_mean_square(tensor: Tensor) -> Tensor:
     return xp.sqrt(xp.mean(xp.square(tensor)))
 
 
 def _step(
-    hparams: Mapping[str, Any], steps: Any, weight: Any, gradient: Any, old: Moments
-) -> tuple[Any, Moments]:
+    hparams: Mapping[str, Scalar], steps: Tensor, weight: Tensor, gradient: Tensor, old: Moments
+) -> tuple[Tensor, Moments]:
     space, dtype = namespace_of(gradient), xp.dtype(gradient)
     if dtype.itemsize < 4:
         wide = [xp.astype(tensor, np.float32) for tensor in (weight, gradient, *old)]

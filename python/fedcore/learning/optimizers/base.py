@@ -9,13 +9,12 @@ import numpy as np
 
 from fedcore import checks, structure
 from fedcore.arrays import namespace_of, xp
+from fedcore.arrays.typing import Nest
+from fedcore.arrays.typing import Scalar as Scalar
 from fedcore.types import containers, tensors
 from fedcore.types.nests import Where
 
 LEARNING_RATE_KEY = "learning_rate"
-
-# The Any is for a NumPy scalar or a tensor.
-Scalar: TypeAlias = float | Any
 
 State = TypeVar("State")
 Weights = TypeVar("Weights")
@@ -33,14 +32,14 @@ class Optimizer(abc.ABC, Generic[State, Weights, Hparams]):
     """An optimizer that holds no variables: its state goes in and comes out of `next`."""
 
     @abc.abstractmethod
-    def initialize(self, specs: Any) -> State:
+    def initialize(self, specs: Nest) -> State:
         """The first state, for weights given as a nest of things with a `shape` and a `dtype`."""
 
     @abc.abstractmethod
-    def next(self, state: State, weights: Weights, gradients: Any) -> tuple[State, Weights]:
+    def next(self, state: State, weights: Weights, gradients: Nest) -> tuple[State, Weights]:
         """The state and weights after one step. A gradient of None leaves its weight alone."""
 
-    def get_hparams(self, state: State) -> Any:
+    def get_hparams(self, state: State) -> Nest:
         """The hyperparameters in `state`, by name."""
         return collections.OrderedDict()
 
@@ -49,8 +48,11 @@ class Optimizer(abc.ABC, Generic[State, Weights, Hparams]):
         return state
 
 
+AnyOptimizer: TypeAlias = Optimizer[Nest, Nest, Nest]
+
+
 @unconverted
-def with_hparams(state: Any, known: Collection[str], hparams: Any) -> Any:
+def with_hparams(state: Nest, known: Collection[str], hparams: object) -> dict[str, Nest]:
     """`state` with the values of `hparams`, whose names must be among `known`."""
     found = containers.fields(hparams)
     if found is None:
@@ -65,7 +67,7 @@ def with_hparams(state: Any, known: Collection[str], hparams: Any) -> Any:
     return state
 
 
-def with_learning_rate(state: Any, rate: Any, argument: str) -> Any:
+def with_learning_rate(state: Nest, rate: Scalar, argument: str) -> dict[str, Nest]:
     """`state` with this rate, in the dtype of its old one."""
     names, _ = containers.fields(state) or ((), ())
     if LEARNING_RATE_KEY not in names:
@@ -77,14 +79,14 @@ def with_learning_rate(state: Any, rate: Any, argument: str) -> Any:
 
 
 @unconverted
-def as_mapping(state: Any) -> Any:
+def as_mapping(state: Nest) -> collections.OrderedDict[str, Nest]:
     """A copy of an optimizer's state, which a computation may have handed over as a `Struct`."""
     if isinstance(state, structure.Struct):
         return structure.to_odict(state)
     return collections.OrderedDict(state)
 
 
-def _contained_as(template: Any, value: Any) -> Any:
+def _contained_as(template: Nest, value: Nest) -> Nest:
     """`value` in the containers of `template`, where either has a `Struct` with the same fields.
 
     A type without containers gives Structs inside a computation, and dicts and tuples outside.
@@ -102,14 +104,14 @@ def _contained_as(template: Any, value: Any) -> Any:
     return build([_contained_as(item, theirs[key]) for key, item in ours.items()])
 
 
-def _fields(value: Any) -> dict[Any, Any] | None:
+def _fields(value: object) -> dict[Any, Nest] | None:
     if isinstance(value, Mapping):
         return dict(value)
     found = None if xp.is_tensor(value) else containers.fields(value)
     return found and {name or i: item for i, (name, item) in enumerate(zip(*found, strict=True))}
 
 
-def flatten_like_weights(weights: Any, others: Any, name: str) -> list[Any]:
+def flatten_like_weights(weights: Nest, others: Nest, name: str) -> list[Any]:
     """One of `others` for each of the flat `weights`, which it must be like, or None."""
     if structure.diff(weights, others, 1):
         others = _contained_as(weights, others)
@@ -139,13 +141,13 @@ def _may_be_equal(a: tuple[int | None, ...], b: tuple[int | None, ...]) -> bool:
 
 
 @unconverted
-def check_weights_gradients_match(weights: Any, gradients: Any) -> None:
+def check_weights_gradients_match(weights: Nest, gradients: Nest) -> None:
     """Raises a ValueError unless the two agree in structure, shapes and dtypes."""
     flatten_like_weights(weights, gradients, "gradients")
 
 
 @unconverted
-def handle_indexed_slices_gradients(gradients: Any) -> Any:
+def handle_indexed_slices_gradients(gradients: Nest) -> Nest:
     """`gradients` with each `tf.IndexedSlices` made dense."""
     return structure.map_structure(
         lambda g: xp.asarray(g) if tensors.is_tensorflow(g, "IndexedSlices") else g, gradients

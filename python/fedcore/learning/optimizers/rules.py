@@ -12,11 +12,14 @@ import numpy as np
 
 from fedcore import structure
 from fedcore.arrays import Tensor, namespace_of, stacks, xp
+from fedcore.arrays.namespace import Shape
 from fedcore.arrays.stacked import Stacked
+from fedcore.arrays.typing import Hparams, Specs, State, Weights
 from fedcore.learning.optimizers import base
-from fedcore.learning.optimizers.base import Optimizer, Scalar, unconverted
+from fedcore.learning.optimizers.base import AnyOptimizer, Optimizer, Scalar, unconverted
 from fedcore.types import tensors
 from fedcore.types.nests import Where
+from fedcore.types.tensors import DType
 
 _RANGES: Mapping[str, tuple[float, float, str]] = {
     **dict.fromkeys(("momentum", "beta_1", "beta_2", "decay"), (0, 1, "from 0 to 1")),
@@ -27,13 +30,13 @@ _LEAST_FLOAT16 = 2.0**-24
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rule(Optimizer[Any, Any, Any]):
+class Rule(Optimizer[State, Weights, Hparams]):
     """`update(scalars, weight, gradient, *slots)` gives the new weight and slots."""
 
     update: Callable[..., tuple[Tensor, ...]]
-    hparams: Mapping[str, Any]
+    hparams: Mapping[str, Scalar]
     # The value that fills each slot at first.
-    slots: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    slots: Mapping[str, Scalar] = dataclasses.field(default_factory=dict)
     corrects_bias: bool = False
 
     @property
@@ -41,7 +44,7 @@ class Rule(Optimizer[Any, Any, Any]):
         return self.update is _sgd
 
     @unconverted
-    def initialize(self, specs: Any) -> Any:
+    def initialize(self, specs: Specs) -> State:
         state = collections.OrderedDict(self.hparams)
         if self.corrects_bias:
             state["step"] = 0
@@ -52,7 +55,7 @@ class Rule(Optimizer[Any, Any, Any]):
         return state
 
     @unconverted
-    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def next(self, state: State, weights: Weights, gradients: Weights) -> tuple[State, Weights]:
         gradients = base.handle_indexed_slices_gradients(gradients)
         state = base.as_mapping(state)
         columns = [
@@ -71,7 +74,7 @@ class Rule(Optimizer[Any, Any, Any]):
             scalars["correction"] = space.sqrt(1 - beta_2**step) / (1 - beta_1**step)
 
         @functools.cache
-        def scalars_as(dtype: Any) -> dict[str, Any]:
+        def scalars_as(dtype: DType) -> dict[str, Tensor]:
             return {name: space.asarray(value, dtype) for name, value in scalars.items()}
 
         def update(weight: Tensor, gradient: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
@@ -95,15 +98,15 @@ class Rule(Optimizer[Any, Any, Any]):
         state.update(zip(self.slots, new_slots, strict=True))
         return state, new_weights
 
-    def get_hparams(self, state: Any) -> Any:
+    def get_hparams(self, state: State) -> Hparams:
         state = base.as_mapping(state)
         return collections.OrderedDict((name, state[name]) for name in self.hparams)
 
-    def set_hparams(self, state: Any, hparams: Any) -> Any:
+    def set_hparams(self, state: State, hparams: Hparams) -> State:
         return base.with_hparams(state, self.hparams, hparams)
 
 
-def filled(spec: Any, value: Scalar, shape: Any = None) -> Tensor:
+def filled(spec: Specs, value: Scalar, shape: Shape | None = None) -> Tensor:
     """In the library and the dtype of `spec`, and by default in its shape."""
     space = namespace_of(spec)
     return space.full(tuple(spec.shape) if shape is None else shape, value, space.dtype(spec))
@@ -116,7 +119,7 @@ def _is_traced(value: object) -> bool:
     return bool(is_symbolic and is_symbolic(value)) or isinstance(value, Stacked | tracer)
 
 
-def checked(**numbers: Any) -> dict[str, Any]:
+def checked(**numbers: Any) -> dict[str, Scalar]:
     for name, value in numbers.items():
         if _is_traced(value):
             continue
@@ -148,7 +151,7 @@ def _adagrad(
     return weight - h["learning_rate"] * gradient / xp.sqrt(squares + h["epsilon"]), squares
 
 
-def _average(old: Tensor, new: Tensor, decay: Tensor) -> Any:
+def _average(old: Tensor, new: Tensor, decay: Tensor) -> Tensor:
     return old + (new - old) * (1 - decay)
 
 
@@ -189,14 +192,14 @@ def _yogi(
     return _moment_step(h, weight, gradient, mean, squares)
 
 
-def _with_moments(update: Any, first_preconditioner: Any, **hparams: Any) -> Rule:
+def _with_moments(
+    update: Callable[..., tuple[Tensor, ...]], first_preconditioner: Scalar, **hparams: Scalar
+) -> Rule:
     slots = {"accumulator": 0.0, "preconditioner": first_preconditioner}
     return Rule(update, checked(**hparams), slots, corrects_bias=True)
 
 
-def build_sgdm(
-    learning_rate: Scalar = 0.01, momentum: Scalar | None = None
-) -> Optimizer[Any, Any, Any]:
+def build_sgdm(learning_rate: Scalar = 0.01, momentum: Scalar | None = None) -> AnyOptimizer:
     """Gradient descent: `a = momentum * a + g`, then `w -= learning_rate * a`.
 
     Args:
@@ -221,7 +224,7 @@ def build_sgdm(
 
 def build_adagrad(
     learning_rate: Scalar, initial_preconditioner_value: Scalar = 0.1, epsilon: Scalar = 1e-7
-) -> Optimizer[Any, Any, Any]:
+) -> AnyOptimizer:
     """Adagrad: `p += g**2`, then `w -= learning_rate * g / sqrt(p + epsilon)`.
 
     Args:
@@ -239,7 +242,7 @@ def build_adagrad(
 
 def build_rmsprop(
     learning_rate: Scalar, decay: Scalar = 0.9, epsilon: Scalar = 1e-7
-) -> Optimizer[Any, Any, Any]:
+) -> AnyOptimizer:
     """RMSprop: `w -= learning_rate * g / (sqrt(p) + epsilon)`, `p` a moving average of `g**2`.
 
     Args:
@@ -256,7 +259,7 @@ def build_rmsprop(
 
 def build_adam(
     learning_rate: Scalar, beta_1: Scalar = 0.9, beta_2: Scalar = 0.999, epsilon: Scalar = 1e-7
-) -> Optimizer[Any, Any, Any]:
+) -> AnyOptimizer:
     """Adam: `w -= learning_rate * c * a / (sqrt(p) + epsilon)`.
 
     `a` and `p` are moving averages of `g` and `g**2`, and at step `t` the bias correction `c` is
@@ -282,7 +285,7 @@ def build_adamw(
     beta_2: Scalar = 0.999,
     epsilon: Scalar = 1e-7,
     weight_decay: Scalar = 0.004,
-) -> Optimizer[Any, Any, Any]:
+) -> AnyOptimizer:
     """Adam that also subtracts `learning_rate * weight_decay * w` in each step.
 
     Args:
@@ -307,7 +310,7 @@ def build_yogi(
     beta_2: Scalar = 0.999,
     epsilon: Scalar = 1e-3,
     initial_preconditioner_value: Scalar = 1e-6,
-) -> Optimizer[Any, Any, Any]:
+) -> AnyOptimizer:
     """Adam with the additive rule `p += (1 - beta_2) * sign(g**2 - p) * g**2`.
 
     Args:

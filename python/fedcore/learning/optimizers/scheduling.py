@@ -7,12 +7,19 @@ from typing import Any
 from fedcore import checks, structure
 from fedcore.arrays import namespace_of
 from fedcore.arrays.namespace import Namespace
-from fedcore.learning.optimizers.base import LEARNING_RATE_KEY, Optimizer, as_mapping, unconverted
+from fedcore.arrays.typing import Hparams, Scalar, Specs, State, Tensor, Weights
+from fedcore.learning.optimizers.base import (
+    LEARNING_RATE_KEY,
+    AnyOptimizer,
+    Optimizer,
+    as_mapping,
+    unconverted,
+)
 
 
 def schedule_learning_rate(
-    optimizer: Optimizer[Any, Any, Any], schedule_fn: Callable[[Any], Any]
-) -> Optimizer[Any, Any, Any]:
+    optimizer: AnyOptimizer, schedule_fn: Callable[[Any], Scalar]
+) -> AnyOptimizer:
     """`optimizer` with the learning rate `schedule_fn(step)`, where `step` counts from 0.
 
     The server takes one step a round. A client starts again from 0 in every round.
@@ -28,13 +35,13 @@ def schedule_learning_rate(
     return _Scheduled(optimizer, schedule_fn)
 
 
-class _Scheduled(Optimizer[Any, Any, Any]):
-    def __init__(self, inner: Optimizer[Any, Any, Any], schedule: Callable[[Any], Any]) -> None:
+class _Scheduled(Optimizer[State, Weights, Hparams]):
+    def __init__(self, inner: AnyOptimizer, schedule: Callable[[Any], Scalar]) -> None:
         self._inner = inner
         self._schedule = schedule
 
     @unconverted
-    def initialize(self, specs: Any) -> Any:
+    def initialize(self, specs: Specs) -> State:
         state = self._inner.initialize(specs)
         if LEARNING_RATE_KEY not in state:
             raise KeyError(
@@ -43,14 +50,14 @@ class _Scheduled(Optimizer[Any, Any, Any]):
             )
         return self._at(namespace_of(structure.flatten(specs)), 0, state)
 
-    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+    def next(self, state: State, weights: Weights, gradients: Weights) -> tuple[State, Weights]:
         state, space = as_mapping(state), namespace_of(structure.flatten(weights))
         # The rate in a checkpoint's state may be that of another schedule.
         state = self._at(space, state["round_num"], state["optimizer"])
         inner, weights = self._inner.next(state["optimizer"], weights, gradients)
         return self._at(space, state["round_num"] + 1, inner), weights
 
-    def _at(self, space: Namespace, step: Any, inner: Any) -> Any:
+    def _at(self, space: Namespace, step: Tensor | int, inner: State) -> State:
         inner, step = as_mapping(inner), space.asarray(step)
         inner[LEARNING_RATE_KEY] = space.number_from(self._schedule, step)
         return collections.OrderedDict(round_num=step, optimizer=inner)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fedcore import checks
+from fedcore.arrays.typing import Metrics, Weights
 from fedcore.learning.programs import noted_metrics
 from fedcore.learning.programs import state as checkpoints
 from fedcore.learning.programs.rewrapping import extract_and_rewrap_metrics
@@ -117,7 +118,7 @@ class EvaluationManager:
             self._launch(train_round, self._create_states(name), *self._create_process(name))
 
     async def start_evaluation(
-        self, train_round: int, start_timestamp_seconds: int, model_weights: Any
+        self, train_round: int, start_timestamp_seconds: int, model_weights: Weights
     ) -> None:
         """Returns once the evaluation is saved. It replaces an unfinished one of the same round.
 
@@ -198,7 +199,7 @@ class EvaluationManager:
         states: _States,
         process: LearningProcess,
         manager: _Metrics,
-    ) -> Any:
+    ) -> Metrics:
         """The metrics of the last round."""
         state, done = await states.load_latest(await checkpoints.structure_of(process.initialize()))
         if state is None:
@@ -243,7 +244,7 @@ def _name(train_round: int) -> str:
     return f"evaluation_of_train_round_{train_round:05d}"
 
 
-async def _release(manager: _Metrics, metrics: Any, name: str, key: int) -> None:
+async def _release(manager: _Metrics, metrics: Metrics, name: str, key: int) -> None:
     if manager is not None:
         path = ("client_work", "eval", name)
         await manager.release(extract_and_rewrap_metrics(metrics, path=path), key=key)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fedcore.arrays.typing import Metrics
 from fedcore.program import values
 
 
-def noted(metrics: Any) -> values.JsonData:
+def noted(metrics: Metrics) -> values.JsonData:
     items = values.children(metrics, ())
     if items is not None:
         is_named = isinstance(metrics, Mapping) or any(isinstance(key, str) for key, _ in items)
@@ -25,7 +26,7 @@ def noted(metrics: Any) -> values.JsonData:
     return {"shape": array.shape, "dtype": array.dtype.name, "bytes": array.tobytes().hex()}
 
 
-def restored(data: Any) -> Any:
+def restored(data: Any) -> Metrics:
     """The metrics, in `OrderedDict`s and tuples."""
     if data is None:
         return None

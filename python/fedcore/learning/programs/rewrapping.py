@@ -1,16 +1,16 @@
 """Gives the metrics of training and of evaluation one name."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from fedcore import checks
+from fedcore.arrays.typing import Metrics
 from fedcore.program import values
 from fedcore.types.nests import Where
 
 
 def extract_and_rewrap_metrics(
-    metrics_structure: Mapping[str, Any], *, path: Sequence[str]
-) -> Mapping[str, Any]:
+    metrics_structure: Mapping[str, Metrics], *, path: Sequence[str]
+) -> Mapping[str, Metrics]:
     """A copy of nested mappings, with the entry at `path` moved to the top as `model_metrics`.
 
     Raises:
@@ -24,7 +24,9 @@ def extract_and_rewrap_metrics(
     return values.rebuild(rest, [*rest.items(), ("model_metrics", entry)])
 
 
-def _without(metrics: Any, path: list[str], where: Where) -> tuple[Any, Any]:
+def _without(
+    metrics: object, path: list[str], where: Where
+) -> tuple[Mapping[str, Metrics], Metrics]:
     name, *deeper = path
     if not isinstance(metrics, Mapping) or name not in metrics:
         found = list(metrics) if isinstance(metrics, Mapping) else metrics

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fedcore.arrays.typing import State
 from fedcore.program import (
     FederatedDataSourceIterator,
     FileProgramStateManager,
@@ -55,7 +56,7 @@ async def save(
     await manager.save(checkpoint, checkpoint.round_number)
 
 
-async def structure_of(state: Any) -> Any:
+async def structure_of(state: State) -> State:
     """To load a state with. Only references can tell that a size may change between rounds."""
     for _, leaf in values.leaves(state):
         kind = getattr(leaf, "type_signature", None)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fedcore import checks
+from fedcore.arrays.typing import Metrics, State
 from fedcore.learning.programs import state as checkpoints
 from fedcore.learning.programs.evaluation import EvaluationManager, has_skipped, stopped_on_failure
 from fedcore.learning.programs.rewrapping import extract_and_rewrap_metrics
@@ -20,6 +21,7 @@ from fedcore.program import (
 )
 from fedcore.program.checkpoints import settings
 from fedcore.program.release import wrappers
+from fedcore.program.sources.data_source import FederatedDataSourceIterator
 from fedcore.program.sources.sampler import Sampler
 
 _ROUNDS_PER_MODEL = 10
@@ -29,14 +31,14 @@ _IS_RELEASED = "is_released"
 async def train_model(
     *,
     train_process: LearningProcess,
-    initial_train_state: Any = None,
+    initial_train_state: State = None,
     train_data_source: FederatedDataSource,
     train_per_round_clients: int,
     train_total_rounds: int,
     should_discard_round: Callable[[LearningProcessOutput], bool] | None = None,
     program_state_manager: ProgramStateManager[Any],
-    model_output_manager: ReleaseManager[Any, str],
-    train_metrics_manager: ReleaseManager[Any, int] | None = None,
+    model_output_manager: ReleaseManager[State, str],
+    train_metrics_manager: ReleaseManager[Metrics, int] | None = None,
     evaluation_manager: EvaluationManager | None,
     evaluation_periodicity: int | datetime.timedelta,
 ) -> None:
@@ -82,7 +84,7 @@ async def train_model(
         "models": model_output_manager,
     }
 
-    async def first_state() -> Any:
+    async def first_state() -> State:
         return train_process.initialize() if initial_train_state is None else initial_train_state
 
     async def release_model(number: int) -> None:
@@ -131,7 +133,7 @@ async def train_model(
 async def _start(
     manager: ProgramStateManager[Any],
     process: LearningProcess,
-    first_state: Callable[[], Awaitable[Any]],
+    first_state: Callable[[], Awaitable[State]],
     source: FederatedDataSource,
     outputs: dict[str, ReleaseManager[Any, Any] | None],
 ) -> tuple[ProgramState, dict[str, Any]]:
@@ -147,7 +149,7 @@ async def _start(
     done = 0 if saved is None else int(saved.round_number)
     if saved is not None:
 
-        async def built_again() -> Any:
+        async def built_again() -> State:
             return await materialize_value(await first_state())
 
         oldest = await settings.first_saved(manager, like, notes)
@@ -163,7 +165,9 @@ async def _start(
     return saved._replace(data_iterator=_continued(saved.data_iterator, cohorts)), kept
 
 
-def _continued(saved: Any, fresh: Any) -> Any:
+def _continued(
+    saved: FederatedDataSourceIterator | None, fresh: FederatedDataSourceIterator
+) -> FederatedDataSourceIterator:
     """Of a built-in iterator only the position is kept, so that changed data or batches count."""
     before, now = (getattr(iterator, "_sampler", None) for iterator in (saved, fresh))
     if isinstance(before, Sampler) and isinstance(now, Sampler):
@@ -183,7 +187,7 @@ def _schedule(
     return False, due
 
 
-def _rewrapped(metrics: Any) -> Any:
+def _rewrapped(metrics: Metrics) -> Metrics:
     try:
         return extract_and_rewrap_metrics(metrics, path=("client_work", "train"))
     except KeyError:  # An algorithm of the user's own need not have these names.

@@ -6,14 +6,16 @@ its measurements, and whoever composes a process calls `suited_to` and `applied`
 
 import collections
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from fedcore import checks, structure
 from fedcore.aggregators.factory import ranks_clients
 from fedcore.aggregators.robust import limits_norms
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, Tensor, Weights
 from fedcore.ir import nodes
-from fedcore.learning.models.statistics import name_of, place_of, signed
+from fedcore.learning.models.statistics import Changes, name_of, place_of, signed
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.templates import outliers, protection
 from fedcore.runtime.formulas import formula
@@ -33,7 +35,7 @@ _LEAVE_OUT = "pass average_batch_statistics=False to keep the first statistics f
 class MeanChanges(NamedTuple):
     """Named by their places among the flat non-trainable weights."""
 
-    by_place: Any
+    by_place: Nest
 
 
 def mean_of(changes: Value) -> Value:
@@ -53,7 +55,7 @@ def _has_mean(work: Computation) -> bool:
     return any(map(_is_mean, nodes.walk(node_of(work))))
 
 
-def _quotients(changes: Any) -> Any:
+def _quotients(changes: Changes) -> Mapping[str, Tensor]:
     count, weighted = changes
     return structure.map_structure(lambda x: x / xp.maximum(count, 1.0), weighted)
 
@@ -127,7 +129,7 @@ def applied(weights: Value, measured: Value) -> tuple[Value, Value]:
         return weights, measured
 
     @formula
-    def add_mean_changes(non_trainable: Any, changes: Any) -> Any:
+    def add_mean_changes(non_trainable: Weights, changes: Mapping[str, Tensor]) -> Weights:
         flat = structure.flatten(non_trainable)
         for place, weight in enumerate(flat):
             if (change := changes.get(name_of(place))) is not None:

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from numpy.typing import DTypeLike
+
 from fedcore import checks
 from fedcore.arrays import Tensor, xp
 from fedcore.learning import models, rates
@@ -168,7 +170,7 @@ def work_by_round(
 
 
 def scheduled_work(
-    clients: Clients, client_fn: ClientFn, rate_at: Computation, dtype: Any = None
+    clients: Clients, client_fn: ClientFn, rate_at: Computation, dtype: DTypeLike | None = None
 ) -> ClientWorkProcess:
     """Client work whose state is the round's number. `client_fn` is sent that round's rate."""
 

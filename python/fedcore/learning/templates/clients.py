@@ -2,12 +2,13 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from fedcore import structure
 from fedcore.arrays import Tensor, xp
+from fedcore.arrays.typing import Metrics, Nest
 from fedcore.learning import finite
 from fedcore.learning.metrics.aggregation import sum_then_finalize, uncounted
 from fedcore.learning.metrics.sampling import finalize_then_sample
@@ -27,7 +28,7 @@ from fedcore.types.core import member_of
 
 # What a client sends, its report, and an int32 that is 1 if it was dropped. The first two are then
 # zeros.
-ClientOutput: TypeAlias = tuple[Any, Any, Tensor]
+ClientOutput: TypeAlias = tuple[Nest, Metrics, Tensor]
 # Written with `xp`, on what the server sent, the weights and the client's data.
 ClientFn: TypeAlias = Callable[[Hparams, ModelWeights, Batches], ClientOutput]
 

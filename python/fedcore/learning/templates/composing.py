@@ -1,9 +1,10 @@
 """Joins a distributor, client work, an aggregator and a finalizer into a learning process."""
 
 import collections
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedcore import checks
+from fedcore.arrays.typing import Hparams, State, Weights
 from fedcore.learning.templates import batch_statistics, skipping, traffic
 from fedcore.learning.templates.client_work import ModelWork
 from fedcore.learning.templates.processes import (
@@ -28,11 +29,11 @@ from fedcore.types.nests import Where
 class LearningAlgorithmState(NamedTuple):
     """The model's weights, and the state of each part."""
 
-    global_model_weights: Any
-    distributor: Any
-    client_work: Any
-    aggregator: Any
-    finalizer: Any
+    global_model_weights: Weights
+    distributor: State
+    client_work: State
+    aggregator: State
+    finalizer: State
 
 
 def compose_learning_process(
@@ -109,24 +110,24 @@ def compose_learning_process(
     )
 
     @formula(state_type)
-    def get_model_weights(state: LearningAlgorithmState) -> Any:
+    def get_model_weights(state: LearningAlgorithmState) -> Weights:
         return state.global_model_weights
 
     @formula(state_type, state_type.global_model_weights)
     def set_model_weights(
-        state: LearningAlgorithmState, model_weights: Any
+        state: LearningAlgorithmState, model_weights: Weights
     ) -> LearningAlgorithmState:
         return state._replace(global_model_weights=model_weights)
 
     @with_result(hparams_type, state_type)
-    def get_hparams(state: LearningAlgorithmState) -> Any:
+    def get_hparams(state: LearningAlgorithmState) -> Hparams:
         return collections.OrderedDict(
             client_work=client_work.get_hparams(state.client_work),
             finalizer=model_finalizer.get_hparams(state.finalizer),
         )
 
     @with_result(state_type, state_type, hparams_type)
-    def set_hparams(state: LearningAlgorithmState, hparams: Any) -> LearningAlgorithmState:
+    def set_hparams(state: LearningAlgorithmState, hparams: Hparams) -> LearningAlgorithmState:
         return state._replace(
             client_work=client_work.set_hparams(state.client_work, hparams["client_work"]),
             finalizer=model_finalizer.set_hparams(state.finalizer, hparams["finalizer"]),

@@ -5,13 +5,14 @@ sends an ordinary update, since they are normalised. So the bound comes from the
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from fedcore import structure
 from fedcore.aggregators import nested
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Tensor
+from fedcore.learning.models.statistics import Changes
 from fedcore.runtime.formulas import formula
 from fedcore.tracing.intrinsics import federated_broadcast, federated_map
 from fedcore.tracing.own_intrinsics import federated_warn
@@ -36,7 +37,7 @@ def left_out(changes: Value, add: Callable[[Value], Value]) -> Value:
     return kept
 
 
-def _exponent(changes: Any) -> Any:
+def _exponent(changes: Changes) -> Tensor:
     """Of the power of 2, from 1 up, that covers the largest change. It is -1 without examples."""
     count, weighted = changes
     largest = xp.max(xp.stack([nested.greatest(xp.abs(x)) for x in structure.flatten(weighted)]))
@@ -45,18 +46,18 @@ def _exponent(changes: Any) -> Any:
     return xp.where(count > 0, xp.astype(xp.minimum(exponent, _EXPONENTS - 1), np.int32), -1)
 
 
-def _vote(exponent: Any) -> Any:
+def _vote(exponent: Tensor) -> Tensor:
     return xp.astype(xp.equal(xp.arange(_EXPONENTS, np.int32), exponent), np.float32)
 
 
-def _bound(votes: Any) -> Any:
+def _bound(votes: Tensor) -> Tensor:
     # A secure sum of floats is not exact.
     up_to = xp.cumulative_sum(xp.round(votes))
     median = xp.sum(xp.astype(2 * up_to < up_to[-1], np.int32))
     return median + _DOUBLINGS_ALLOWED
 
 
-def _unless_beyond(changes: Any, exponent: Any, bound: Any) -> tuple[Any, Any]:
+def _unless_beyond(changes: Changes, exponent: Tensor, bound: Tensor) -> tuple[Changes, Tensor]:
     is_out = exponent > bound
     kept = structure.map_structure(lambda x: xp.where(is_out, 0, x), changes)
     return kept, xp.astype(is_out, np.int32)

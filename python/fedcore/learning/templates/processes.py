@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fedcore.arrays.typing import Metrics, State, Weights
 from fedcore.learning.templates.traffic import Traffic
 from fedcore.runtime.formulas import with_result
 from fedcore.templates import IterativeProcess, MeasuredProcess
@@ -20,15 +21,15 @@ from fedcore.types.placements import PlacementLiteral
 class ClientResult(NamedTuple):
     """What a client sends to the aggregator."""
 
-    update: Any
+    update: Weights
     update_weight: Any
 
 
 class LearningProcessOutput(NamedTuple):
     """What a round gives."""
 
-    state: Any
-    metrics: Any
+    state: State
+    metrics: Metrics
 
 
 def _check_placements(

@@ -1,6 +1,6 @@
 """How an aggregator protects the clients' updates, for values that travel beside them."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from fedcore.aggregators import nested
 from fedcore.aggregators.factory import uses
 from fedcore.aggregators.secure import UnclippedSumFactory
 from fedcore.arrays import xp
+from fedcore.arrays.typing import Nest, Tensor
 from fedcore.ir import secure
 from fedcore.runtime.formulas import formula
 from fedcore.templates import AggregationProcess
@@ -32,11 +33,11 @@ def secure_sum(value: Value) -> Value:
     leaves = nests.leaf_types(kind)
 
     @formula(kind)
-    def widen(value: Any) -> Any:
+    def widen(value: Nest) -> list[Tensor]:
         return [xp.astype(tensor, np.float64) for tensor in nested.flatten(value, kind)]
 
     @formula(widen.type_signature.result)
-    def narrow(totals: Any) -> Any:
+    def narrow(totals: Sequence[Tensor]) -> Nest:
         pairs = zip(structure.flatten(totals), leaves, strict=True)
         return nested.pack(kind, [xp.astype(total, leaf.dtype) for total, leaf in pairs])
 

@@ -9,6 +9,7 @@ import numpy as np
 from fedcore import checks, structure
 from fedcore.aggregators.stateless import nothing
 from fedcore.arrays import stacks, xp
+from fedcore.arrays.typing import Hparams, Metrics, Specs, State, Tensor, Weights
 from fedcore.learning import finite, frameworks
 from fedcore.learning.frameworks import AnyOptimizer, Framework
 from fedcore.learning.model import Model
@@ -18,12 +19,15 @@ from fedcore.learning.options import OptimizerLike
 from fedcore.learning.templates.processes import DistributionProcess, FinalizerProcess
 from fedcore.templates import MeasuredProcessOutput
 from fedcore.tracing import intrinsics
+from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
 from fedcore.tracing.own_intrinsics import federated_frozen
 from fedcore.tracing.values import Value
 from fedcore.types import (
     SERVER,
     FederatedType,
+    StructType,
+    Type,
     contains,
     is_structure_of_tensors,
     nests,
@@ -33,12 +37,12 @@ from fedcore.types.core import member_of
 from fedcore.types.nests import Where
 
 # From the optimizer's new state and the update to a decision and measurements.
-Rejection: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
+Rejection: TypeAlias = Callable[[State, Weights], tuple[Any, Metrics]]
 
 NO_STATE = FederatedType((), SERVER)
 
 
-def build_broadcast_process(value_type: Any) -> DistributionProcess:
+def build_broadcast_process(value_type: object) -> DistributionProcess:
     """The distributor that sends every client the same value."""
     if contains(kind := to_type(value_type), lambda part: isinstance(part, FederatedType)):
         raise checks.mismatch("value_type", "an unplaced type", kind)
@@ -58,7 +62,7 @@ def holding_frozen(weights: Value) -> Value:
     return intrinsics.federated_zip(ModelWeights(weights.trainable, fixed))
 
 
-def reject_non_finite_update(state: Any, update: Any) -> tuple[Any, Any]:
+def reject_non_finite_update(state: State, update: Weights) -> tuple[Tensor, Metrics]:
     """Whether `update` holds an infinity or a NaN, and the measurement `update_non_finite`."""
     rejected = xp.logical_not(finite.all_finite(list(map(xp.asarray, structure.flatten(update)))))
     return rejected, collections.OrderedDict(update_non_finite=xp.astype(rejected, np.int32))
@@ -66,7 +70,7 @@ def reject_non_finite_update(state: Any, update: Any) -> tuple[Any, Any]:
 
 def build_apply_optimizer_finalizer(
     optimizer_fn: OptimizerLike,
-    model_weights_type: Any,
+    model_weights_type: object,
     should_reject_update: Rejection = reject_non_finite_update,
 ) -> FinalizerProcess:
     """The finalizer that takes the aggregate for a gradient of the trainable weights.
@@ -114,7 +118,7 @@ class OptimizerFinalizer(FinalizerProcess):
 def optimizer_finalizer(
     framework: Framework,
     server_optimizer: AnyOptimizer,
-    kind: Any,
+    kind: StructType,
     reject: Rejection = reject_non_finite_update,
 ) -> OptimizerFinalizer:
     """`server_optimizer` is from `framework`, and `kind` is the type of the weights."""
@@ -122,17 +126,19 @@ def optimizer_finalizer(
     if reject is not reject_non_finite_update:
         reject = framework.user_function(reject)
 
-    def computation(*types: Any) -> Callable[[Any], Any]:
+    def computation(*types: object) -> Callable[[Callable[..., object]], Computation]:
         return lambda function: framework.server_computation(function, *types)
 
     @computation()
-    def first_state() -> Any:
+    def first_state() -> State:
         return optimizer.initialize(specs_of(kind.trainable))
 
     state_type = first_state.type_signature.result
 
     @computation(state_type, kind.trainable, kind.trainable)
-    def apply_update(state: Any, trainable: Any, update: Any) -> Any:
+    def apply_update(
+        state: State, trainable: Weights, update: Weights
+    ) -> tuple[State, Weights, Metrics]:
         stepped = optimizer.next(state, trainable, update)
         rejected, measurements = reject(stepped[0], update)
         old, new = structure.flatten((state, trainable)), structure.flatten(stepped)
@@ -155,11 +161,11 @@ def optimizer_finalizer(
         return MeasuredProcessOutput(state, new_weights, measurements)
 
     @computation(state_type)
-    def get_hparams(state: Any) -> Any:
+    def get_hparams(state: State) -> Hparams:
         return optimizer.get_hparams(state)
 
     @computation(state_type, get_hparams.type_signature.result)
-    def set_hparams(state: Any, hparams: Any) -> Any:
+    def set_hparams(state: State, hparams: Hparams) -> State:
         return optimizer.set_hparams(state, hparams)
 
     return OptimizerFinalizer(
@@ -167,6 +173,6 @@ def optimizer_finalizer(
     )
 
 
-def specs_of(kind: Any) -> Any:
+def specs_of(kind: Type) -> Specs:
     """A nest of `TensorType`s, for an optimizer's `initialize`."""
     return nests.pack(kind, iter(nests.leaf_types(kind)))

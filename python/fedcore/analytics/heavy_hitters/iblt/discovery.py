@@ -14,6 +14,7 @@ from fedcore.analytics import chunked, reading
 from fedcore.analytics.heavy_hitters.iblt.encoders import WORDS, Contribution, WordEncoder
 from fedcore.analytics.heavy_hitters.iblt.tables import MODULUS, Table
 from fedcore.tensorflow import computation
+from fedcore.tensorflow.typing import Tensor
 from fedcore.tracing import intrinsics
 from fedcore.tracing.computation import Computation
 from fedcore.tracing.federated import federated_computation
@@ -154,7 +155,7 @@ def _traced(string_postprocessor: Callable[[Any], Any]) -> Computation:
     checks.function(string_postprocessor, "string_postprocessor")
 
     @computation(_STRINGS)
-    def postprocess(words: Any) -> Any:
+    def postprocess(words: Tensor) -> Tensor:
         found = tf.function(lambda strings: string_postprocessor(strings))(words)
         if not isinstance(found, tf.Tensor) or found.dtype != tf.string:
             subject = "string_postprocessor, result"

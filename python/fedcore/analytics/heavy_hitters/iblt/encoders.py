@@ -3,7 +3,6 @@
 import dataclasses
 import sys
 from collections import OrderedDict
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +13,7 @@ from fedcore.analytics.chunked import Encoder
 from fedcore.analytics.heavy_hitters.iblt.tables import Table
 from fedcore.analytics.rows import Rows
 from fedcore.tensorflow import failures
+from fedcore.tensorflow.typing import Dataset, Tensor
 from fedcore.types import SequenceType, TensorType
 from fedcore.types.arrays import Array
 
@@ -65,7 +65,7 @@ class WordEncoder(Encoder):
         elif limits.max_words:
             self._top = limits.max_words
 
-    def read(self, dataset: Any) -> list[Any]:
+    def read(self, dataset: Dataset) -> list[Tensor]:
         words = reading.concatenated(dataset.take(self.most) if self.most < np.inf else dataset)
         if self._limits.max_bytes <= self.table.max_bytes:
             return [words]
@@ -88,7 +88,7 @@ class PairEncoder(Encoder):
     def __init__(self, table: Table) -> None:
         self.table, self.results, self.kind = table, table.types, pairs_type(table.values)
 
-    def read(self, dataset: Any) -> list[Any]:
+    def read(self, dataset: Dataset) -> list[Tensor]:
         pairs = reading.stacked(dataset)
         return [_fitting(pairs["key"], self.table), pairs["value"]]
 
@@ -97,7 +97,7 @@ class PairEncoder(Encoder):
         return self.table.encode(keys.tolist(), values, found.ends)
 
 
-def _fitting(keys: Any, table: Table) -> Any:
+def _fitting(keys: Tensor, table: Table) -> Tensor:
     """The keys, or a ValueError if one is too long. To cut it could merge it with another."""
     longest = tf.reduce_max(tf.strings.length(keys))
     expected = f"at most the table's {table.max_bytes} bytes"

@@ -78,7 +78,7 @@ class IbltFactory(UnweightedAggregationFactory):
         self._sketch_factory = sum_or_default(sketch_agg_factory, "sketch_agg_factory")
         self._values_factory = sum_or_default(value_tensor_agg_factory, "value_tensor_agg_factory")
 
-    def create(self, value_type: Any) -> AggregationProcess:
+    def create(self, value_type: object) -> AggregationProcess:
         kind: Any = to_type(value_type)
         expected = encoders.pairs_type(None)
         if not expected.is_assignable_from(kind) or not kind.element[1].shape[0]:
@@ -154,7 +154,7 @@ class ClippingIbltFactory(UnweightedAggregationFactory):
         )
         self._values = 2 if checks.flag(unique_counts, "unique_counts") else 1
 
-    def create(self, value_type: Any) -> AggregationProcess:
+    def create(self, value_type: object) -> AggregationProcess:
         if (kind := to_type(value_type)) != encoders.WORDS:
             raise checks.invalid("value_type", encoders.WORDS, kind)
         table = dataclasses.replace(self._inner._table, values=self._values)
