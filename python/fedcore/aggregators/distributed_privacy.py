@@ -100,7 +100,7 @@ class DistributedPrivateSumFactory(UnweightedAggregationFactory):
     def create(self, value_type: Type) -> AggregationProcess:
         kind = value_types.floats(value_type)
         inner = concat_factory(self._rotation).create(kind)
-        size = self._rotation._padded(value_types.size(kind))
+        size = self._rotation._padded_size(value_types.size(kind))
 
         @formula
         def follow_clip(state: State) -> State:

@@ -73,7 +73,7 @@ class Floats(Encoding):
         lower, _, origin, step, rounder = grid
         if _is_large_float32(total, lower):
             total, step = total - count * xp.bitcast(rounder, np.int64), rounder / _ROUNDER
-        result = _signed(total) * step
+        result = _signed_from_residue(total) * step
         if not self.spans_zero:
             result += xp.astype(count, np.float64) * origin
         return xp.astype(result, xp.dtype(lower))
@@ -98,7 +98,7 @@ class ScaledFloats(Floats):
             f"{SLOT}, found more. Scale the values or their weights down."
         )
         xp.require(units < self._MAX_UNITS, OverflowError, message, [upper])
-        return xp.astype(_signed(steps) * step, xp.dtype(upper))
+        return xp.astype(_signed_from_residue(steps) * step, xp.dtype(upper))
 
 
 def _is_large_float32(tensor: Tensor, bound: Tensor) -> bool:
@@ -155,7 +155,9 @@ class UnclippedFloats(Encoding):
     def decode(self, total: Nest, count: Tensor, grid: Sequence[Tensor], place: str) -> Tensor:
         too_large, *digits = total
         message = f"{place}: expected magnitudes below 2**64, found more at {SLOT} clients."
-        parts = (_signed(x) * unit for x, unit in zip(digits, self._UNITS, strict=True))
+        parts = (
+            _signed_from_residue(x) * unit for x, unit in zip(digits, self._UNITS, strict=True)
+        )
         xp.require(xp.equal(too_large, 0), OverflowError, message, [too_large])
         return xp.astype(sum(parts), xp.dtype(grid[0]))
 
@@ -164,7 +166,7 @@ def unclipped(dtype: DType) -> Encoding:
     return UnclippedFloats() if dtype.kind == "f" else UnclippedIntegers(256**dtype.itemsize - 1)
 
 
-def _signed(residue: Tensor) -> Tensor:
+def _signed_from_residue(residue: Tensor) -> Tensor:
     """As a float64, the number nearest to zero that has this residue."""
     return xp.astype(xp.bitwise_right_shift(xp.bitwise_left_shift(residue, 1), 1), np.float64)
 

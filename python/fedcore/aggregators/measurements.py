@@ -76,16 +76,16 @@ class _Measuring:
             measured = output.measurements
             if self.of_clients is not None:
                 added = self.of_clients(value, *weight)
-                measured = _extended(measured, added, "client_measurement_fn")
+                measured = _merge_measurements(measured, added, "client_measurement_fn")
             if self.of_result is not None:
                 added = self.of_result(output.result)
-                measured = _extended(measured, added, "server_measurement_fn")
+                measured = _merge_measurements(measured, added, "server_measurement_fn")
             return MeasuredProcessOutput(output.state, output.result, measured)
 
         return wrapping.process(inner.initialize, one_round, value_type, *weight_type)
 
 
-def _extended(measured: Value, added: object, source: str) -> Value:
+def _merge_measurements(measured: Value, added: object, source: str) -> Value:
     if isinstance(added, dict) and not added:
         return measured
     new = Value(Operands("add_measurements").placed(added, f"{source}, result", SERVER))

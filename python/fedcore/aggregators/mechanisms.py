@@ -81,16 +81,18 @@ def vote(record: Tensor, estimate: Tensor) -> Tensor:
 
 def after_exact_votes(state: QuantileState, votes: Tensor, count: Tensor) -> QuantileState:
     """The next state. A round without clients says nothing, so it changes nothing."""
-    return _moved(state, xp.where(count > 0, votes / count + 0.5, state.target_quantile))
+    return _with_new_estimate(
+        state, xp.where(count > 0, votes / count + 0.5, state.target_quantile)
+    )
 
 
 def after_noisy_votes(state: QuantileState, votes: Tensor, noise: Noise) -> QuantileState:
     """The next state, from the sum of the votes and the state's noise."""
     gaussian, clients = state.below_estimate_state
-    return _moved(state, noisy_average(votes, gaussian.stddev, clients, noise) + 0.5)
+    return _with_new_estimate(state, noisy_average(votes, gaussian.stddev, clients, noise) + 0.5)
 
 
-def _moved(state: QuantileState, fraction_below: Tensor) -> QuantileState:
+def _with_new_estimate(state: QuantileState, fraction_below: Tensor) -> QuantileState:
     excess = xp.clip(fraction_below, 0.0, 1.0) - state.target_quantile
     # NumPy's float32 exponential differs from one processor to another.
     factor = xp.exp(xp.astype(-state.learning_rate * excess, np.float64))

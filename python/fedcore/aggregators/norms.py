@@ -29,7 +29,7 @@ def clip(flat: Sequence[Tensor], limit: Tensor) -> tuple[list[Tensor], Tensor]:
 
     def scaled(norm: Tensor) -> tuple[list[Tensor], Tensor]:
         factor = _factor(norm, limit)
-        return [_scaled(x, factor, operator.mul) for x in flat], xp.astype(norm, np.float32)
+        return [_times_factor(x, factor, operator.mul) for x in flat], xp.astype(norm, np.float32)
 
     return _given_l2_norm(flat, scaled)
 
@@ -42,7 +42,7 @@ def clip_finite(flat: Sequence[Tensor], limit: Tensor) -> tuple[list[Tensor], Te
         factor, norm = (xp.where(is_finite, x, 0) for x in (_factor(norm, limit), norm))
         # A float32 norm is known to be finite.
         multiply = operator.mul if xp.dtype(norm) == np.float32 else xp.multiply_no_nan
-        results = [_scaled(nested.widened(x), factor, multiply) for x in flat]
+        results = [_times_factor(nested.widened(x), factor, multiply) for x in flat]
         return results, xp.astype(norm, np.float32)
 
     return _given_l2_norm(flat, scaled)
@@ -54,7 +54,9 @@ def _factor(norm: Tensor, limit: Tensor) -> Tensor:
     return xp.where(norm <= bound, 1, bound / norm)
 
 
-def _scaled(tensor: Tensor, factor: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def _times_factor(
+    tensor: Tensor, factor: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
     own = xp.dtype(tensor)
     dtype = max(own, xp.dtype(factor), key=lambda dtype: dtype.itemsize)
     return xp.astype(multiply(xp.astype(tensor, dtype), xp.astype(factor, dtype)), own)
@@ -78,8 +80,8 @@ def norm(flat: Sequence[Tensor], order: float) -> Tensor:
     if order == math.inf:
         # Two reductions are quicker than making the absolute values.
         ends = [end for x in flat for end in (nested.greatest(x), -nested.least(x))]
-        return xp.max(_stacked(ends))
-    return xp.sum(_stacked([xp.sum(xp.abs(nested.widened(x))) for x in flat]))
+        return xp.max(_float32_vector(ends))
+    return xp.sum(_float32_vector([xp.sum(xp.abs(nested.widened(x))) for x in flat]))
 
 
 def _given_l2_norm(flat: Sequence[Tensor], then: Callable[[Tensor], _Result]) -> _Result:
@@ -87,7 +89,7 @@ def _given_l2_norm(flat: Sequence[Tensor], then: Callable[[Tensor], _Result]) ->
     if flat and _are_small(flat):
         return then(_careful_l2_norm(flat))
     squares = [xp.sum_of_squares(nested.widened(tensor)) for tensor in flat]
-    norm = xp.sqrt(xp.sum(_stacked(squares)))
+    norm = xp.sqrt(xp.sum(_float32_vector(squares)))
     if not flat:
         return then(norm)
     is_safe = (norm > _LEAST_SAFE_NORM) & (norm < _GREATEST_SAFE_NORM)
@@ -102,7 +104,7 @@ def _careful_l2_norm(flat: Sequence[Tensor]) -> Tensor:
     return unit * xp.sqrt(xp.sum(xp.square(joined / unit)))
 
 
-def _stacked(scalars: Sequence[Tensor]) -> Tensor:
+def _float32_vector(scalars: Sequence[Tensor]) -> Tensor:
     """A float32 vector, with a zero that stands in when there is nothing else."""
     return xp.stack(
         [*(xp.astype(scalar, np.float32) for scalar in scalars), xp.zeros((), np.float32)]

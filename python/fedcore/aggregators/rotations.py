@@ -54,7 +54,7 @@ class Rotation(UnweightedAggregationFactory):
         self._repeats: int = checks.integer(num_repeats, "num_repeats", 1)
 
     @abc.abstractmethod
-    def _padded(self, size: int) -> int:
+    def _padded_size(self, size: int) -> int:
         """The length of the vector that stands for a tensor of this size."""
 
     @abc.abstractmethod
@@ -73,7 +73,7 @@ class Rotation(UnweightedAggregationFactory):
         leaves: list[TensorType] = nests.leaf_types(kind)
         if len({tensors.is_integer(leaf.dtype) for leaf in leaves}) > 1:
             raise checks.mismatch("value_type", "all integers or all floats", kind)
-        sizes = [self._padded(value_types.size(leaf)) for leaf in leaves]
+        sizes = [self._padded_size(value_types.size(leaf)) for leaf in leaves]
         dtype = np.float64 if any(tensors.is_integer(x.dtype) for x in leaves) else np.float32
         vectors = value_types.with_leaves(kind, [TensorType(dtype, [n]) for n in sizes])
         places = [str(nests.Where(type(self).__name__, path)) for path, _ in nests.leaves(kind)]
@@ -104,7 +104,7 @@ class Rotation(UnweightedAggregationFactory):
         @formula
         def rotate_back(total: Nest, drawn: Sequence[Sequence[Nest]]) -> Nest:
             flat = nested.flatten(total, kind)
-            return nested.pack(kind, map(self._restored, flat, leaves, drawn, places))
+            return nested.pack(kind, map(self._undo_rotations, flat, leaves, drawn, places))
 
         @federated_computation
         def initialize() -> Value:
@@ -123,7 +123,7 @@ class Rotation(UnweightedAggregationFactory):
 
         return AggregationProcess(initialize, aggregate_rotated)
 
-    def _restored(
+    def _undo_rotations(
         self, vector: Tensor, leaf: TensorType, turns: Sequence[Nest], place: str
     ) -> Tensor:
         for drawn in reversed(turns):
@@ -184,7 +184,7 @@ class HadamardTransformFactory(Rotation):
 
     _name = "hd"
 
-    def _padded(self, size: int) -> int:
+    def _padded_size(self, size: int) -> int:
         return 1 << max(size - 1, 0).bit_length()
 
     def _draw(self, size: int, seed: Tensor, dtype: DTypeLike) -> Tensor:
@@ -230,7 +230,7 @@ class DiscreteFourierTransformFactory(Rotation):
 
     _name = "dft"
 
-    def _padded(self, size: int) -> int:
+    def _padded_size(self, size: int) -> int:
         return max(size + size % 2, 2)
 
     def _draw(self, size: int, seed: Tensor, dtype: DTypeLike) -> tuple[Tensor, Tensor]:

@@ -140,13 +140,15 @@ class _Transforming:
                     np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
                 )
             where = Where(f"client_fn, result for the client {client_id!r}")
-            results = [_fitted(*x) for x in nests.flatten(self.client_fn(*given), kind, where)]
+            results = [
+                _as_array_of_type(*x) for x in nests.flatten(self.client_fn(*given), kind, where)
+            ]
             for rows, result in zip(changed, results, strict=True):
                 rows[row] = result
         return [Stacked(spans.space, library.from_host(rows)) for rows in changed]
 
 
-def _fitted(value: Any, kind: TensorType, where: Where) -> Array:
+def _as_array_of_type(value: Any, kind: TensorType, where: Where) -> Array:
     """A copy. NumPy's noise is in single or double precision, whatever it is added to."""
     is_wide = isinstance(value, np.ndarray | np.generic) and value.dtype in (np.float32, np.float64)
     if is_wide and tensors.is_floating(kind.dtype):

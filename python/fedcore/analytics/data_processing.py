@@ -66,7 +66,7 @@ def get_capped_elements_with_counts(
 ) -> tuple[Any, Any]:
     """Returns the distinct strings of `get_capped_elements`, and their int64 counts."""
     words = get_capped_elements(dataset, max_user_contribution, batch_size, string_max_bytes)
-    return _counted(words)
+    return _unique_with_counts(words)
 
 
 def get_unique_elements(dataset: Any, string_max_bytes: int | None = None) -> Any:
@@ -78,7 +78,7 @@ def get_unique_elements_with_counts(
     dataset: Any, string_max_bytes: int | None = None
 ) -> tuple[Any, Any]:
     """Returns `get_unique_elements`, and the int64 count of each."""
-    return _counted(get_all_elements(dataset, string_max_bytes))
+    return _unique_with_counts(get_all_elements(dataset, string_max_bytes))
 
 
 def get_top_elements(
@@ -123,6 +123,6 @@ def to_stacked_tensor(ds: Any) -> Any:
     return reading.stacked(ds)
 
 
-def _counted(words: Any) -> tuple[Any, Any]:
+def _unique_with_counts(words: Any) -> tuple[Any, Any]:
     distinct, _, counts = tf.unique_with_counts(words, tf.int64)
     return distinct, counts

@@ -252,9 +252,9 @@ class StackedNamespace(Namespace):
         return Stacked(self, self.library.permute_dims(x.data, (0, *(_axis(x, a) for a in axes))))
 
     def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Stacked:
-        return self._joined(self.library.concat, parts, axis, 0)
+        return self._join_parts(self.library.concat, parts, axis, 0)
 
-    def _joined(
+    def _join_parts(
         self, join: Callable[..., Tensor], parts: Sequence[Tensor], axis: int, new_axes: int
     ) -> Stacked:
         found = list(map(self.asarray, parts))
@@ -265,7 +265,7 @@ class StackedNamespace(Namespace):
         return Stacked(self, join(joined, axis=axis % (joined[0].ndim - 1 + new_axes) + 1))
 
     def stack(self, parts: Sequence[Tensor], axis: int = 0) -> Stacked:
-        return self._joined(self.library.stack, parts, axis, 1)
+        return self._join_parts(self.library.stack, parts, axis, 1)
 
     def unstack(self, x: Stacked, axis: int = 0) -> list[Stacked]:
         parts: Any = self.library.unstack(x.data, axis=_axis(x, axis))

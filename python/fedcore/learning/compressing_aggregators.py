@@ -10,7 +10,7 @@ from fedcore.aggregators.distributed_privacy import (
     ExpectedCountFactory,
 )
 from fedcore.aggregators.protocol import Protocol
-from fedcore.learning.model_aggregators import guarded, measured_mean
+from fedcore.learning.model_aggregators import measured_mean, with_zeroing_and_clipping
 
 
 def compression_aggregator(
@@ -36,7 +36,7 @@ def compression_aggregator(
     """
     quantized = aggregators.EncodedSumFactory.quantize_above_threshold(**kwargs)
     mean = measured_mean(quantized, weighted, debug_measurements_fn)
-    return guarded(mean, zeroing, clipping, is_secure=False)
+    return with_zeroing_and_clipping(mean, zeroing, clipping, is_secure=False)
 
 
 def ddp_secure_aggregator(
@@ -78,5 +78,7 @@ def ddp_secure_aggregator(
     if noise_multiplier:
         count = ExpectedCountFactory(expected_clients_per_round)
     mean = aggregators.UnweightedMeanFactory(private, count)
-    factory = guarded(mean, zeroing, False, is_secure=True, is_private=noise_multiplier > 0)
+    factory = with_zeroing_and_clipping(
+        mean, zeroing, False, is_secure=True, is_private=noise_multiplier > 0
+    )
     return Protocol(min_clients).around(factory)

@@ -45,7 +45,7 @@ def robust_aggregator(
         A factory for a learning algorithm's `model_aggregator`.
     """
     mean = measured_mean(aggregators.SumFactory(), weighted, debug_measurements_fn)
-    return guarded(mean, zeroing, clipping, is_secure=False)
+    return with_zeroing_and_clipping(mean, zeroing, clipping, is_secure=False)
 
 
 def secure_aggregator(
@@ -79,7 +79,7 @@ def secure_aggregator(
         mean = aggregators.MeanFactory(updates, UnclippedSumFactory(2.0**20 - 1, 0.0, [0]))
     else:
         mean = aggregators.UnweightedMeanFactory(updates, SecureSumFactory(1, 0))
-    factory = guarded(mean, zeroing, clipping, is_secure=True)
+    factory = with_zeroing_and_clipping(mean, zeroing, clipping, is_secure=True)
     return Protocol(min_clients, measure_bytes).around(factory)
 
 
@@ -104,7 +104,9 @@ def dp_aggregator(
     """
     private = aggregators.DifferentiallyPrivateFactory
     mean = private.gaussian_adaptive(noise_multiplier, clients_per_round, seed=seed)
-    return guarded(mean, zeroing, False, is_secure=False, is_private=noise_multiplier > 0)
+    return with_zeroing_and_clipping(
+        mean, zeroing, False, is_secure=False, is_private=noise_multiplier > 0
+    )
 
 
 def measured_mean(
@@ -121,7 +123,7 @@ def measured_mean(
     return mean
 
 
-def guarded(
+def with_zeroing_and_clipping(
     factory: Factory, zeroing: bool, clipping: bool, is_secure: bool, is_private: bool = False
 ) -> Factory:
     """`factory` behind zeroing and clipping, at norms that adapt unless it is private."""

@@ -47,5 +47,5 @@ def dtype_for(rate: Scalar) -> DTypeLike:
     return dtype if tensors.is_floating(dtype) else np.float32
 
 
-def following(round_number: Value) -> Value:
+def next_round_number(round_number: Value) -> Value:
     return federated_map(formula(lambda number: number + 1, np.int32), round_number)

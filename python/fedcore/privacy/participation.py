@@ -70,7 +70,9 @@ class Participation:
             self._blocks, self._rows_in_blocks, changed = [], 0, np.arange(len(self._keys))
         if len(changed):
             gaps = np.diff(self._keys[changed], prepend=0)
-            self._blocks.append(_encoded([gaps, self._visits[changed], self._latest[changed]]))
+            self._blocks.append(
+                _encode_columns([gaps, self._visits[changed], self._latest[changed]])
+            )
         self._rounds_in_blocks = self.rounds
         self._rows_in_blocks += len(changed)
         return {**{name: getattr(self, name) for name in _COUNTERS}, "clients": list(self._blocks)}
@@ -82,7 +84,7 @@ class Participation:
             least = _NEVER if name.startswith("last") else int(name in ("rounds", "separation"))
             setattr(made, name, checks.integer(stored[name], name, least))
         made._blocks = list(stored["clients"])
-        newest_first = [_decoded(block) for block in reversed(made._blocks)]
+        newest_first = [_decode_block(block) for block in reversed(made._blocks)]
         keys, visits, latest = np.concatenate([np.empty((3, 0), np.int64), *newest_first], axis=1)
         made._keys, newest = np.unique(keys, return_index=True)
         made._visits, made._latest = (x[newest].astype(np.int32) for x in (visits, latest))
@@ -102,13 +104,13 @@ def _key(name: int | str) -> int:
     return int.from_bytes(digest[:8], "little", signed=True)
 
 
-def _encoded(columns: Sequence[NDArray[Any]]) -> str:
+def _encode_columns(columns: Sequence[NDArray[Any]]) -> str:
     # Bytes of one significance go together, since most of them are zero.
     planes = np.array(columns, "<i8").view(np.uint8).reshape(3, -1, 8).transpose(0, 2, 1)
     return base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
 
 
-def _decoded(block: str) -> NDArray[np.int64]:
+def _decode_block(block: str) -> NDArray[np.int64]:
     try:
         planes = np.frombuffer(zlib.decompress(base64.b64decode(block)), np.uint8)
     except zlib.error as error:

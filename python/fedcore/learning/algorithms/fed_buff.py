@@ -114,7 +114,7 @@ def build_fed_buff(
     work = client_work.training_work(
         clients, optimizer, client_weighting, rate_fn=client_learning_rate_fn
     )
-    factory = _weighted(model_aggregator, client_weighting)
+    factory = _as_weighted_factory(model_aggregator, client_weighting)
     aggregation = assembly.aggregation_of(model, factory, "model_aggregator")
     if protection.is_private(aggregation):
         advice = (
@@ -127,7 +127,7 @@ def build_fed_buff(
     return FedBuffProcess(process, devices, bytes_per_client, arrivals, source, staleness_weight)
 
 
-def _weighted(
+def _as_weighted_factory(
     factory: AggregationFactory | None, weighting: ClientWeighting
 ) -> WeightedAggregationFactory | None:
     if weighting is not ClientWeighting.UNIFORM or isinstance(factory, WeightedAggregationFactory):

@@ -87,7 +87,7 @@ def build_weighted_mime_lite(
     work = _work(clients, base_optimizer, client_weighting, gradients)
     if client_learning_rate_fn is not None:
         rate_at = rates.by_round(model, client_learning_rate_fn, "client_learning_rate_fn")
-        work = _scheduled(clients, work, base_optimizer, rate_at)
+        work = _work_with_schedule(clients, work, base_optimizer, rate_at)
     server = model.server_optimizer(server_optimizer, "server_optimizer")
     process = assembly.compose(model, model_distributor, work, updates, server)
     return _sending_more(process, model, base_optimizer)
@@ -147,7 +147,7 @@ def build_mime_lite_with_optimizer_schedule(
     updates, gradients = _aggregations(model, model_aggregator, full_gradient_aggregator)
     base_optimizer = model.as_optimizer(base_optimizer)
     inner = _work(clients, base_optimizer, client_weighting, gradients)
-    work = _scheduled(clients, inner, base_optimizer, rate_at)
+    work = _work_with_schedule(clients, inner, base_optimizer, rate_at)
     server = model.server_optimizer(server_optimizer, "server_optimizer")
     process = assembly.compose(model, model_distributor, work, updates, server)
     return _sending_more(process, model, base_optimizer)
@@ -196,11 +196,13 @@ class _Frozen(Optimizer[State, Weights, Hparams]):
     def next(
         self, state: State, weights: Sequence[Tensor], gradients: Sequence[Tensor]
     ) -> tuple[tuple[()], tuple[Tensor, ...]]:
-        stepped = self.optimizer.next(self.state, self._packed(weights), self._packed(gradients))
+        stepped = self.optimizer.next(
+            self.state, self._pack_weights(weights), self._pack_weights(gradients)
+        )
         return (), self._flat(stepped[1])
 
     @unconverted
-    def _packed(self, flat: Sequence[Tensor]) -> Weights:
+    def _pack_weights(self, flat: Sequence[Tensor]) -> Weights:
         return structure.pack_sequence_as(self.template, flat)
 
     @unconverted
@@ -268,7 +270,7 @@ def _with_rate(optimizer: AnyOptimizer, state: State, rate: Tensor) -> State:
     return optimizer.set_hparams(state, base.with_learning_rate(hparams, rate, "base_optimizer"))
 
 
-def _scheduled(
+def _work_with_schedule(
     clients: Clients, inner: ClientWorkProcess, optimizer: AnyOptimizer, rate_at: Computation
 ) -> ClientWorkProcess:
     at_server = clients.model.callable_optimizer(optimizer)
@@ -287,7 +289,7 @@ def _scheduled(
     @federated_computation(*clients.parameters(initialize))
     def work(state: Value, weights: Value, client_data: Value) -> MeasuredProcessOutput:
         output = inner.next(state[1], weights, client_data)
-        state = federated_map(at_round, (rates.following(state[0]), output.state))
+        state = federated_map(at_round, (rates.next_round_number(state[0]), output.state))
         return MeasuredProcessOutput(state, output.result, output.measurements)
 
     return ClientWorkProcess(initialize, work)

@@ -255,16 +255,16 @@ class PersonalProcess:
 
     @functools.cached_property
     def _evaluation(self) -> Computation:
-        return self._evaluating(sum_then_finalize(self._clients.model.finalizers))
+        return self._build_evaluation(sum_then_finalize(self._clients.model.finalizers))
 
     @functools.cached_property
     def _each_evaluation(self) -> Computation:
         finalizers = self._clients.model.finalizers
-        return self._evaluating(
+        return self._build_evaluation(
             lambda x: federated_map(finalizer(finalizers, x.type_signature.member), x)
         )
 
-    def _evaluating(self, finalize: Callable[[Any], Value]) -> Computation:
+    def _build_evaluation(self, finalize: Callable[[Any], Value]) -> Computation:
         model, split, own_type = self._clients.model, self._clients.split, self._clients.own_type
 
         def evaluate_client(weights: ModelWeights, dataset: Batches, own: Own) -> Metrics:

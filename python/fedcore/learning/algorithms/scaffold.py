@@ -163,7 +163,7 @@ def build_scaffold(
     def move_control(
         control: Mapping[str, Tensor], total: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        return _named(
+        return _named_by_place(
             c + t / population for c, t in zip(control.values(), total.values(), strict=True)
         )
 
@@ -171,13 +171,15 @@ def build_scaffold(
     def add_change(
         control: Mapping[str, Tensor], change: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        return _named(c + d for c, d in zip(control.values(), change.values(), strict=True))
+        return _named_by_place(
+            c + d for c, d in zip(control.values(), change.values(), strict=True)
+        )
 
     @federated_computation(state_type, at_clients(model.data_type), at_clients(control_type))
     def scaffold_round(state: Value, cohort: Value, client_controls: Value) -> tuple[Value, ...]:
         weights, rate = state.global_model_weights, federated_map(rate_at, state.round_number)
         (result, change), reports = clients.run(
-            _training(clients),
+            _corrected_client_fn(clients),
             federated_zip((rate, state.server_control)),
             federated_broadcast(weights),
             federated_zip((cohort, client_controls)),
@@ -185,11 +187,11 @@ def build_scaffold(
         joined = aggregation.next(state.aggregator, result.update, result.update_weight)
         stepped = finalizer.next(state.finalizer, weights, joined.result)
         worked = clients.measurements(reports, client_learning_rate=rate)
-        weights, worked = batch_statistics.applied(stepped.result, worked)
+        weights, worked = batch_statistics.move_into_weights(stepped.result, worked)
         weights = holding_frozen(weights)
         control = federated_map(move_control, (state.server_control, sum_changes(change)))
         controls = federated_map(add_change, (client_controls, change))
-        number = rates.following(state.round_number)
+        number = rates.next_round_number(state.round_number)
         after = weights, number, control, joined.state, stepped.state, state.client_controls
         measurements = collections.OrderedDict(
             client_work=worked, aggregator=joined.measurements, finalizer=stepped.measurements
@@ -211,7 +213,7 @@ def _as_schedule(rate: float | rates.RateFn) -> rates.RateFn:
     return lambda round_number: constant
 
 
-def _named(flat: Iterable[_Item]) -> dict[str, _Item]:
+def _named_by_place(flat: Iterable[_Item]) -> dict[str, _Item]:
     """A list of arrays would be taken for a list of clients."""
     return collections.OrderedDict((f"weight_{i}", item) for i, item in enumerate(flat))
 
@@ -226,7 +228,8 @@ def _initializer(
     @federated_computation
     def initialize() -> Value:
         number, control, nothing = (
-            federated_value(value, SERVER) for value in (0, _named(structure.flatten(zeros)), ())
+            federated_value(value, SERVER)
+            for value in (0, _named_by_place(structure.flatten(zeros)), ())
         )
         parts = aggregation.initialize(), finalizer.initialize()
         weights = holding_frozen(federated_eval(first_weights, SERVER))
@@ -235,7 +238,7 @@ def _initializer(
     return initialize
 
 
-def _training(clients: Clients) -> ClientFn:
+def _corrected_client_fn(clients: Clients) -> ClientFn:
     """A client's result and the change of its control."""
     model, sgd = clients.model, PureOptimizer.of(build_sgdm(1.0), "client_learning_rate")
 
@@ -259,7 +262,7 @@ def _training(clients: Clients) -> ClientFn:
         (result, change), report, is_dropped = clients.output(
             weights, tally, update, xp.minimum(steps, 1.0), change
         )
-        return (result, _named(change)), report, is_dropped
+        return (result, _named_by_place(change)), report, is_dropped
 
     return train_client
 

@@ -98,7 +98,7 @@ def build_weighted_fed_avg(
         clients, optimizer, client_weighting, None, client_learning_rate_fn
     )
     server = assembly.server_optimizer(model, server_optimizer_fn)
-    return _composed(clients, model_distributor, work, model_aggregator, server)
+    return _compose_process(clients, model_distributor, work, model_aggregator, server)
 
 
 def build_unweighted_fed_avg(
@@ -215,7 +215,7 @@ def build_weighted_fed_prox(
         clients, optimizer, client_weighting, signed_strength, client_learning_rate_fn
     )
     server = assembly.server_optimizer(model, server_optimizer_fn)
-    return _composed(clients, model_distributor, work, model_aggregator, server)
+    return _compose_process(clients, model_distributor, work, model_aggregator, server)
 
 
 def build_unweighted_fed_prox(
@@ -320,7 +320,7 @@ def _clients(
     return PersonalClients(model, metrics_aggregator, average_batch_statistics, local_weights)
 
 
-def _composed(clients: Clients, *parts: Any) -> LearningProcess | PersonalProcess:
+def _compose_process(clients: Clients, *parts: Any) -> LearningProcess | PersonalProcess:
     if isinstance(clients, PersonalClients):
         return PersonalProcess(clients, *parts)
     return assembly.compose(clients.model, *parts)

@@ -12,7 +12,7 @@ _WRAPPERS = {"torch": "from_torch", "jax": "from_jax"}
 
 
 def as_model(model_fn: object) -> Model:
-    made = _made(model_fn)
+    made = _call_if_model_fn(model_fn)
     if isinstance(made, Model):
         return made
     package = bridges.package_for(made)
@@ -36,14 +36,14 @@ def refuse_other_frameworks(given: object, argument: str, user: str) -> None:
 
 def weights_type_from_model(model: object) -> StructType:
     """The type of the `ModelWeights` of a model, or of the one that a function returns."""
-    made = _made(model)
+    made = _call_if_model_fn(model)
     if isinstance(made, Model):
         return made.weights_type
     weights = ModelWeights.from_model(made)
     return to_type(structure.map_structure(lambda x: TensorType(xp.dtype(x), x.shape), weights))
 
 
-def _made(given: object) -> object:
+def _call_if_model_fn(given: object) -> object:
     """A framework's own model is callable too."""
     if not callable(given) or isinstance(given, Model) or bridges.package_for(given):
         return given

@@ -114,7 +114,7 @@ async def train_model(
                     break
             state = output.state
             if train_metrics_manager is not None:
-                await train_metrics_manager.release(_rewrapped(output.metrics), key=number)
+                await train_metrics_manager.release(_with_model_metrics(output.metrics), key=number)
             notes[_IS_RELEASED] = number % _ROUNDS_PER_MODEL == 0 or number == last
             if notes[_IS_RELEASED]:
                 await release_model(number)
@@ -162,10 +162,10 @@ async def _start(
     if saved is None:
         saved = ProgramState(first, 0, None, cohorts)
         await checkpoints.save(manager, saved, outputs, kept)
-    return saved._replace(data_iterator=_continued(saved.data_iterator, cohorts)), kept
+    return saved._replace(data_iterator=_resume_iterator(saved.data_iterator, cohorts)), kept
 
 
-def _continued(
+def _resume_iterator(
     saved: FederatedDataSourceIterator | None, fresh: FederatedDataSourceIterator
 ) -> FederatedDataSourceIterator:
     """Of a built-in iterator only the position is kept, so that changed data or batches count."""
@@ -187,7 +187,7 @@ def _schedule(
     return False, due
 
 
-def _rewrapped(metrics: Metrics) -> Metrics:
+def _with_model_metrics(metrics: Metrics) -> Metrics:
     try:
         return extract_and_rewrap_metrics(metrics, path=("client_work", "train"))
     except KeyError:  # An algorithm of the user's own need not have these names.

@@ -1,7 +1,7 @@
 """Brings the clients' statistics to the server, in a way that suits the updates' aggregator.
 
 Client work is built before its aggregator is known. So it puts the plain mean of the changes among
-its measurements, and whoever composes a process calls `suited_to` and `applied`.
+its measurements, and whoever composes a process calls `suited_to` and `move_into_weights`.
 """
 
 import collections
@@ -42,7 +42,7 @@ def mean_of(changes: Value) -> Value:
     """The measurement under `KEY`, from the clients' `Changes`."""
 
     def mean_of_batch_statistics(changes: Value) -> Value:
-        return _divided(federated_sum(changes))
+        return _mean_from_totals(federated_sum(changes))
 
     return federated_computation(mean_of_batch_statistics, changes.type_signature)(changes)
 
@@ -60,7 +60,7 @@ def _quotients(changes: Changes) -> Mapping[str, Tensor]:
     return structure.map_structure(lambda x: x / xp.maximum(count, 1.0), weighted)
 
 
-def _divided(totals: Value) -> Value:
+def _mean_from_totals(totals: Value) -> Value:
     return federated_zip(MeanChanges(federated_map(formula(_quotients), totals)))
 
 
@@ -90,7 +90,7 @@ def suited_to(aggregation: AggregationProcess, work: Computation) -> Computation
     def join(changes: Value) -> Value:
         if is_ranked:
             return _median(changes)
-        return _divided(add(outliers.left_out(changes, add) if is_limited else changes))
+        return _mean_from_totals(add(outliers.left_out(changes, add) if is_limited else changes))
 
     def replace(node: nodes.Node) -> nodes.Node:
         if not _is_mean(node):
@@ -123,7 +123,7 @@ def places_in(measurements: Any) -> list[int]:
     return [place_of(str(name)) for name in nests.names_of(measurements.member[KEY].by_place)]
 
 
-def applied(weights: Value, measured: Value) -> tuple[Value, Value]:
+def move_into_weights(weights: Value, measured: Value) -> tuple[Value, Value]:
     """Moves the statistics, if there are any, from the clients' measurements into the weights."""
     if not _are_among(measured.type_signature):
         return weights, measured

@@ -186,6 +186,6 @@ def scheduled_work(
         rate = intrinsics.federated_map(rate_at, state)
         result, reports = clients.run(train_client, rate, weights, client_data)
         measurements = clients.measurements(reports, client_learning_rate=rate)
-        return MeasuredProcessOutput(rates.following(state), result, measurements)
+        return MeasuredProcessOutput(rates.next_round_number(state), result, measurements)
 
     return ModelWork(clients.model, initialize, client_work)

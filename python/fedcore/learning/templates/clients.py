@@ -98,7 +98,7 @@ class Clients:
     def measurements(self, reports: Value, **more: Value) -> Value:
         """A client work's: the finalized metrics, and `more`.
 
-        `batch_statistics.applied` takes the statistics out of them again.
+        `batch_statistics.move_into_weights` takes the statistics out of them again.
         """
         metrics = reports
         if self.averaged:

@@ -87,7 +87,7 @@ def compose_learning_process(
         metrics = collections.OrderedDict(
             (name, out.measurements) for name, out in zip(names, outputs, strict=True)
         )
-        weights, metrics["client_work"] = batch_statistics.applied(
+        weights, metrics["client_work"] = batch_statistics.move_into_weights(
             finalized.result, worked.measurements
         )
         new_state = LearningAlgorithmState(holding_frozen(weights), *(out.state for out in outputs))

@@ -116,14 +116,18 @@ def build_iblt_computation(
         raise NotImplementedError(
             checks.message("decode_iblt_fn", "None", checks.brief(decode_iblt_fn), advice)
         )
-    postprocess = None if string_postprocessor is None else _traced(string_postprocessor)
+    postprocess = (
+        None if string_postprocessor is None else _trace_postprocessor(string_postprocessor)
+    )
     encode = WordEncoder(table, limits).in_chunks()
     decode = chunked.on_host("decode_words", select, StructType.unnamed(*table.types), _DECODED)
 
     @federated_computation(at_clients(WORDS))
     def heavy_hitters(examples: Value) -> Value:
         sketch, counts = intrinsics.federated_map(encode, examples)
-        clients, *sums = _summed(intrinsics.federated_value(1, CLIENTS), sketch, counts, bits)
+        clients, *sums = _sum_over_clients(
+            intrinsics.federated_value(1, CLIENTS), sketch, counts, bits
+        )
         words, *numbers = intrinsics.federated_map(decode, sums)
         if postprocess is not None:
             words = intrinsics.federated_map(postprocess, words)
@@ -132,7 +136,7 @@ def build_iblt_computation(
     return heavy_hitters
 
 
-def _summed(one: Value, sketch: Value, counts: Value, bits: int | None) -> list[Value]:
+def _sum_over_clients(one: Value, sketch: Value, counts: Value, bits: int | None) -> list[Value]:
     if bits is None:
         return list(map(intrinsics.federated_sum, (one, sketch, counts)))
     return [
@@ -151,7 +155,7 @@ def _decode(
     return [words[kept], clients[kept], values[kept, 0], lost, np.array(time.time(), np.int64)]
 
 
-def _traced(string_postprocessor: Callable[[Any], Any]) -> Computation:
+def _trace_postprocessor(string_postprocessor: Callable[[Any], Any]) -> Computation:
     checks.function(string_postprocessor, "string_postprocessor")
 
     @computation(_STRINGS)

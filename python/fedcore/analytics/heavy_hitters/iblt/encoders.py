@@ -70,7 +70,7 @@ class WordEncoder(Encoder):
         if self._limits.max_bytes <= self.table.max_bytes:
             return [words]
         cut = tf.strings.substr(words[: self._first], np.int64(0), self._limits.max_bytes)
-        return [_fitting(cut, self.table)]
+        return [_require_keys_fit(cut, self.table)]
 
     def encode(self, found: Rows) -> list[Array]:
         words, counts, ends = _core.tally_words(
@@ -90,14 +90,14 @@ class PairEncoder(Encoder):
 
     def read(self, dataset: Dataset) -> list[Tensor]:
         pairs = reading.stacked(dataset)
-        return [_fitting(pairs["key"], self.table), pairs["value"]]
+        return [_require_keys_fit(pairs["key"], self.table), pairs["value"]]
 
     def encode(self, found: Rows) -> list[Array]:
         keys, values = found.tensors
         return self.table.encode(keys.tolist(), values, found.ends)
 
 
-def _fitting(keys: Tensor, table: Table) -> Tensor:
+def _require_keys_fit(keys: Tensor, table: Table) -> Tensor:
     """The keys, or a ValueError if one is too long. To cut it could merge it with another."""
     longest = tf.reduce_max(tf.strings.length(keys))
     expected = f"at most the table's {table.max_bytes} bytes"
