@@ -56,11 +56,6 @@ class SkellamState(NamedTuple):
     local_stddev: Any
 
 
-class UnsupportedEvent(NamedTuple):
-    module_name: Any
-    class_name: Any
-
-
 class DistributedPrivateSumFactory(UnweightedAggregationFactory):
     """Joins and rotates a client's tensors, clips them to an adaptive norm, and sums with noise."""
 
@@ -194,7 +189,7 @@ class _NoisySum(UnweightedAggregationFactory):
             xp.astype(l2_bound, np.float32),
             xp.astype(scale * wide * self.noise_multiplier / math.sqrt(self.clients), np.float32),
         )
-        event = UnsupportedEvent(privacy.EVENTS_MODULE, "UnsupportedDpEvent")
+        event = privacy.UnsupportedEvent(privacy.EVENTS_MODULE, "UnsupportedDpEvent")
         return OrderedDict(
             scale_factor=xp.astype(scale, np.float32),
             prior_norm_bound=clip,

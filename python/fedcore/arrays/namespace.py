@@ -14,6 +14,7 @@ import array_api_compat.numpy
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fedcore import structure
 from fedcore.arrays import randomness
 from fedcore.arrays.typing import Scalar
 from fedcore.arrays.typing import Tensor as Tensor
@@ -187,6 +188,17 @@ class Namespace:
     ) -> _Result:
         """Both give nests of the same types. Both may run, so neither may fail for the other."""
         return if_true() if condition else if_false()
+
+    def traced_cond(self, choose: Callable[..., Any], *branches: Callable[[], _Result]) -> _Result:
+        """`cond` by a library's own, which traces both branches as functions that give lists."""
+        nests: list[_Result] = []
+
+        def flat(branch: Callable[[], _Result]) -> list[Tensor]:
+            nests.append(branch())
+            return list(map(self.asarray, structure.flatten(nests[-1])))
+
+        chosen = choose(*(lambda branch=branch: flat(branch) for branch in branches))
+        return structure.pack_sequence_as(nests[0], chosen)
 
 
 def _check(error: type[Exception], message: str, holds: Array, *shown: Array) -> bool:

@@ -6,13 +6,14 @@ An op costs far more to trace, compile and start than a small tensor costs to co
 import collections
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from fedcore.arrays.dispatch import namespace_of, xp
 from fedcore.arrays.typing import Tensor
 from fedcore.types import tensors
 
 Group: TypeAlias = list[int]
+_T = TypeVar("_T", bound=Tensor)
 
 _MAX_ELEMENTS = 4096
 _MIN_TENSORS = 8
@@ -45,13 +46,13 @@ def _small_form(tensor: Tensor) -> tuple[object, ...] | None:
     return None
 
 
-def join(given: Sequence[Tensor], grouped: Sequence[Group]) -> list[Tensor]:
+def join(given: Sequence[_T], grouped: Sequence[Group]) -> list[_T]:
     """A stack for each group, or its lone tensor."""
     parts = ([given[index] for index in group] for group in grouped)
     return [xp.stack(each) if len(each) > 1 else each[0] for each in parts]
 
 
-def split(stacks: Sequence[Tensor], grouped: Sequence[Group]) -> list[Tensor]:
+def split(stacks: Sequence[_T], grouped: Sequence[Group]) -> list[_T]:
     """The inverse of `join`."""
     found: dict[int, Any] = {}
     for stack, group in zip(stacks, grouped, strict=True):
@@ -61,8 +62,8 @@ def split(stacks: Sequence[Tensor], grouped: Sequence[Group]) -> list[Tensor]:
 
 
 def map_rows(
-    function: Callable[..., Sequence[Tensor]], *columns: Sequence[Tensor]
-) -> list[tuple[Tensor, ...]]:
+    function: Callable[..., Sequence[_T]], *columns: Sequence[Any]
+) -> list[tuple[_T, ...]]:
     """As `map`, for an elementwise function of tensors of one shape that gives a tuple of them."""
     grouped = groups(*columns)
     results = map(function, *(join(column, grouped) for column in columns))
@@ -70,6 +71,6 @@ def map_rows(
     return list(zip(*parts, strict=True))
 
 
-def map_tensors(function: Callable[..., Tensor], *columns: Sequence[Tensor]) -> list[Tensor]:
+def map_tensors(function: Callable[..., _T], *columns: Sequence[Any]) -> list[_T]:
     """The same for a function that gives one tensor."""
     return [result for (result,) in map_rows(lambda *row: (function(*row),), *columns)]

@@ -1,5 +1,6 @@
 """JAX under the names that formulas use."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array as Tensor
 
-from fedcore import structure
 from fedcore.arrays import randomness
 from fedcore.arrays.namespace import Namespace
 from fedcore.types import TensorType
@@ -66,14 +66,7 @@ class _Jax(Namespace):
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
     ) -> _Result:
-        nests: list[_Result] = []
-
-        def flat(branch: Callable[[], _Result]) -> list[Tensor]:
-            nests.append(branch())
-            return list(map(self.asarray, structure.flatten(nests[-1])))
-
-        chosen = jax.lax.cond(condition, lambda: flat(if_true), lambda: flat(if_false))
-        return structure.pack_sequence_as(nests[0], chosen)
+        return self.traced_cond(functools.partial(jax.lax.cond, condition), if_true, if_false)
 
 
 JAX = _Jax(jnp)

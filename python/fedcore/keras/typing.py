@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from fedcore.arrays.typing import Nest as Nest
+from fedcore.arrays.typing import Specs as Specs
 from fedcore.tensorflow.typing import Spec, Tensor, Variable
 from fedcore.types.arrays import Array
-
-# A tensor, variable or array, or any containers of them: a batch, predictions, a state.
-Nest: TypeAlias = Any
-# The same of TensorFlow's specs, or a type that stands for those.
-Specs: TypeAlias = Any
 
 Config: TypeAlias = dict[str, Any]
 # None where the loss does not depend on a weight. A `tf.IndexedSlices` passes for a tensor.
@@ -25,16 +22,6 @@ LossFunction: TypeAlias = Callable[..., Tensor]
 MetricsFns: TypeAlias = tuple[Callable[[], Nest], Callable[..., Nest], Finalizer]
 # What `seeds.key_of` gives. It is empty or None for a model that draws no random numbers.
 Key: TypeAlias = Tensor | tuple[()] | None
-
-
-class Scalar(Tensor, Protocol):
-    """A tensor that Python and NumPy can read, if it is eager."""
-
-    def __eq__(self, other: object) -> bool: ...
-
-    def __float__(self) -> float: ...
-
-    def __array__(self) -> Array: ...
 
 
 class Graph(Protocol):
@@ -148,7 +135,7 @@ class Loss(Protocol):
     name: str
     get_config: Callable[[], Config]
 
-    def __call__(self, labels: Nest, predictions: Nest, sample_weight: Nest = None) -> Scalar: ...
+    def __call__(self, labels: Nest, predictions: Nest, sample_weight: Nest = None) -> Tensor: ...
 
     @classmethod
     def from_config(cls, config: Config) -> Loss: ...
@@ -179,7 +166,7 @@ class StatefulOptimizer(Protocol):
     ema_overwrite_frequency: int | None
     loss_scale_factor: float | None
     build: Callable[[Sequence[Weight]], None]
-    scale_loss: Callable[[Tensor], Scalar]
+    scale_loss: Callable[[Tensor], Tensor]
     apply: Callable[[Sequence[Gradient], Sequence[Weight]], None]
     apply_gradients: Callable[[Iterable[tuple[Gradient, Weight]]], None]
     finalize_variable_values: Callable[[Sequence[Weight]], None]

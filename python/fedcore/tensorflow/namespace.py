@@ -1,12 +1,12 @@
 """TensorFlow under the names that formulas use."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from fedcore import structure
 from fedcore.arrays.namespace import REDUCTIONS, Namespace, Shape, Tensor
 from fedcore.tensorflow import failures, specs
 from fedcore.types import tensors
@@ -81,7 +81,7 @@ class _TensorFlow(Namespace):
     def expand_dims(self, x: Tensor, axis: int = 0) -> Tensor:
         return tf.expand_dims(x, axis)
 
-    def stack(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    def stack(self, parts: Sequence[Any], axis: int = 0) -> Tensor:
         """Parts that have just been unstacked cost no op."""
         if tf.is_symbolic_tensor(parts[0]) and (op := parts[0].op).type == "Unpack":
             is_whole = list(map(id, op.outputs)) == list(map(id, parts))
@@ -131,21 +131,16 @@ class _TensorFlow(Namespace):
         )
 
     def require(
-        self, condition: Tensor, error: type[Exception], message: str, shown: Sequence[Tensor] = ()
+        self, condition: Any, error: type[Exception], message: str, shown: Sequence[Any] = ()
     ) -> None:
         failures.require(condition, error, message, shown)
 
     def cond(
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
     ) -> _Result:
-        nests: list[_Result] = []
-
-        def flat(branch: Callable[[], _Result]) -> list[Tensor]:
-            nests.append(branch())
-            return list(map(self.asarray, structure.flatten(nests[-1])))
-
-        chosen = tf.cond(condition, lambda: flat(if_true), lambda: flat(if_false))
-        return structure.pack_sequence_as(nests[0], tf.nest.flatten(chosen))
+        return self.traced_cond(
+            functools.partial(tf.cond, condition, strict=True), if_true, if_false
+        )
 
 
 TENSORFLOW = _TensorFlow(tf)

@@ -6,9 +6,9 @@ TensorFlow ships no types, and typeshed's refuse valid calls such as `tf.Variabl
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, MutableMapping, MutableSequence, Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol
 
-_Operator: TypeAlias = Callable[[Any, object], "Tensor"]
+from fedcore.arrays import typing as arrays
 
 
 class Spec(Protocol):
@@ -18,7 +18,7 @@ class Spec(Protocol):
     dtype: Any
 
 
-class Tensor(Spec, Protocol):
+class Tensor(Spec, arrays.Tensor, Protocol):
     """Traced or eager."""
 
     name: str
@@ -26,31 +26,13 @@ class Tensor(Spec, Protocol):
     graph: Any
     device: str
     numpy: Callable[[], Any]
+    set_shape: Callable[[object], None]
     ref: Callable[[], Hashable]
     __float__: ClassVar[Callable[[Any], float]]
     __int__: ClassVar[Callable[[Any], int]]
     __len__: ClassVar[Callable[[Any], int]]
-    set_shape: Callable[[object], None]
-    __neg__: ClassVar[Callable[[Any], Tensor]]
-    __invert__: ClassVar[Callable[[Any], Tensor]]
-    __getitem__: ClassVar[_Operator]
-    __add__: ClassVar[_Operator]
-    __radd__: ClassVar[_Operator]
-    __sub__: ClassVar[_Operator]
-    __rsub__: ClassVar[_Operator]
-    __mul__: ClassVar[_Operator]
-    __rmul__: ClassVar[_Operator]
-    __truediv__: ClassVar[_Operator]
-    __rtruediv__: ClassVar[_Operator]
-    __floordiv__: ClassVar[_Operator]
-    __mod__: ClassVar[_Operator]
-    __matmul__: ClassVar[_Operator]
-    __and__: ClassVar[_Operator]
-    __or__: ClassVar[_Operator]
-    __lt__: ClassVar[_Operator]
-    __le__: ClassVar[_Operator]
-    __gt__: ClassVar[_Operator]
-    __ge__: ClassVar[_Operator]
+    __array__: ClassVar[Callable[[Any], Any]]
+    __matmul__: ClassVar[Callable[[Any, object], Tensor]]
 
 
 class Variable(Tensor, Protocol):

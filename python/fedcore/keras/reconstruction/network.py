@@ -9,7 +9,6 @@ import tensorflow as tf
 from fedcore import checks, structure
 from fedcore.keras import versions
 from fedcore.keras.functions import unconverted
-from fedcore.keras.internals.keras_models import is_compiled
 from fedcore.keras.metrics.keras_metrics import rows_of
 from fedcore.keras.models.variable import split_batch
 from fedcore.keras.networks import overrides, seeds
@@ -27,7 +26,7 @@ def _traced_network(model: Model, input_spec: Specs) -> Network:
     if split_batch(network.input_spec).sample_weight is not None:
         raise checks.invalid("input_spec", "(x, y), as FedRecon takes", "sample weights too")
     network.trace_trial_batch(lambda *_: None)
-    if is_compiled(model):
+    if versions.of(model).is_compiled(model):
         warnings.warn(
             "keras_model is compiled. The optimizer, loss and metrics of compile() are ignored.",
             stacklevel=4,
