@@ -107,9 +107,13 @@ class Looped(NamedTuple):
     overwritten: Collection[int] = ()
 
 
+def may_keep_sparse(graph: Graph) -> bool:
+    return is_on("sparse_rows") and sparse_rows.may_apply(graph)
+
+
 def for_client_loop(graph: Graph, carried: int, first_shared: int) -> Looped:
     """Its first inputs are `carried` from client to client, and its last are the same for all."""
-    if is_on("sparse_rows") and sparse_rows.may_apply(graph):
+    if may_keep_sparse(graph):
         with contextlib.suppress(editing.UnknownShapesError):
             # It must see the loops, and then leaves work on the whole table that can be split off.
             sparse, changed = sparse_rows.kept_sparse(with_plain_loops(graph), carried)

@@ -1,6 +1,5 @@
 """TensorFlow under the names that formulas use."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -122,7 +121,7 @@ class _TensorFlow(Namespace):
         found = tf.signal.fft(tf.complex(real, imaginary))
         return [tf.math.real(found), tf.math.imag(found)]
 
-    def chances(self, x: Tensor, key: Tensor | None = None) -> Tensor:
+    def chances(self, x: Tensor, key: Any = None) -> Tensor:
         if key is None:
             return tf.random.uniform(x.shape, dtype=x.dtype)
         own = self.bitcast(tf.fingerprint(x[None])[0], np.int64)
@@ -139,7 +138,7 @@ class _TensorFlow(Namespace):
         self, condition: Tensor, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
     ) -> _Result:
         return self.traced_cond(
-            functools.partial(tf.cond, condition, strict=True), if_true, if_false
+            lambda *both: tf.nest.flatten(tf.cond(condition, *both)), if_true, if_false
         )
 
 

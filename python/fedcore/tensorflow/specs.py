@@ -11,7 +11,7 @@ from fedcore import _providers
 from fedcore.runtime.language import Buffer
 from fedcore.runtime.values import frozen
 from fedcore.runtime.values.columns import Column
-from fedcore.tensorflow.internals.tensors import array_view, eager_tensor, tensor_view
+from fedcore.tensorflow.internals.tensors import array_view, tensor_view
 from fedcore.tensorflow.typing import Dataset, Spec, Tensor
 from fedcore.types import SequenceType, TensorType, Type, tensors, type_to_tf_tensor_specs
 from fedcore.types.arrays import Array
@@ -36,8 +36,7 @@ def leaf_specs(leaves: Iterable[Type]) -> list[Spec]:
 
 
 def to_tensor(array: Array) -> Tensor:
-    dtype = tf.string if array.dtype == object else tf_dtype(array.dtype)
-    return eager_tensor(array, dtype)
+    return lent(array.copy())
 
 
 def lent(array: Array) -> Tensor:

@@ -89,3 +89,12 @@ fn cores() -> usize {
     }
     CORES.load(Relaxed)
 }
+
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    // SAFETY: a prefetch is only a hint, valid for any address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}

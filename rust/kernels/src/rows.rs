@@ -1,5 +1,6 @@
 //! Finds, groups and copies the rows of array-backed clients.
 
+use crate::machine::prefetch;
 use crate::shuffling::shuffle_by_keys;
 
 /// An index that lies outside what it indexes, or an output of the wrong length.
@@ -56,7 +57,10 @@ impl Population<'_> {
 /// A row's number holds the number of its table above so many bits.
 pub const ROW_BITS: u32 = 40;
 
-const READ_AHEAD: usize = 128;
+/// How many runs are asked for ahead of the copy, and how much of each.
+const READ_AHEAD: usize = 16;
+const AHEAD_BYTES: usize = 1024;
+const CACHE_LINE: usize = 64;
 
 /// Tables whose rows all take `width` bytes.
 pub struct Tables<'a> {
@@ -89,10 +93,10 @@ impl Tables<'_> {
         order: Option<&[i64]>,
         mut out: &mut [u8],
     ) -> Result<(), OutOfBounds> {
-        let mut ahead = runs.clone();
-        for (index, (start, stop)) in runs.enumerate() {
-            if index % READ_AHEAD == 0 {
-                self.touch(ahead.by_ref().take(READ_AHEAD), order);
+        let mut ahead = runs.clone().skip(READ_AHEAD);
+        for (start, stop) in runs {
+            if let Some(run) = ahead.next() {
+                self.prefetch(width, run, order);
             }
             let count = usize::try_from(stop.wrapping_sub(start)).or(Err(OutOfBounds))?;
             let size = count.checked_mul(width).ok_or(OutOfBounds)?;
@@ -111,14 +115,20 @@ impl Tables<'_> {
         out.is_empty().then_some(()).ok_or(OutOfBounds)
     }
 
-    /// Reads a byte of each run. These cache misses overlap, where those of the copies would not.
-    fn touch(&self, runs: impl Iterator<Item = (i64, i64)>, order: Option<&[i64]>) {
-        let first_byte = |(start, _)| {
-            let row = order.map_or(Ok(start), |order| at(order, start));
-            row.and_then(|row| self.bytes(row, self.width, 1))
-                .map_or(0, |bytes| bytes[0])
+    /// Asks for the start of a run. These cache misses overlap, where those of the copies would not.
+    #[inline(always)]
+    fn prefetch(&self, width: usize, (start, stop): (i64, i64), order: Option<&[i64]>) {
+        let lines = |row, size: usize| {
+            let bytes = self.bytes(row, width, size.min(AHEAD_BYTES)).unwrap_or(&[]);
+            let firsts = bytes.iter().step_by(CACHE_LINE);
+            firsts.chain(bytes.last()).for_each(|byte| prefetch(byte));
         };
-        std::hint::black_box(runs.map(first_byte).fold(0, u8::wrapping_add));
+        match order {
+            None => lines(start, width.wrapping_mul(stop.wrapping_sub(start) as usize)),
+            Some(order) => (start..stop)
+                .take(AHEAD_BYTES / width.max(CACHE_LINE) + 1)
+                .for_each(|place| lines(at(order, place).unwrap_or(-1), width)),
+        }
     }
 
     #[inline(always)]
@@ -131,20 +141,35 @@ impl Tables<'_> {
     }
 }
 
+/// A small client has at most so many batches.
+pub(crate) const USUAL_PIECES: usize = 3;
+
 /// Cuts each run of `counts[i]` places from `firsts[i]` into pieces of at most `sizes[i]`.
 ///
 /// Gives where the pieces start and stop, and how many each run has.
-pub fn cut(firsts: &[i64], counts: &[i64], sizes: impl Iterator<Item = i64>) -> [Vec<i64>; 3] {
-    let [mut starts, mut stops, mut made] = [(); 3].map(|()| Vec::with_capacity(2 * firsts.len()));
-    for ((&first, &count), size) in firsts.iter().zip(counts).zip(sizes) {
-        let (before, end) = (starts.len(), first.saturating_add(count));
-        let mut start = first;
-        while start < end {
-            starts.push(start);
-            start = start.saturating_add(size.max(1)).min(end);
-            stops.push(start);
+pub fn cut(
+    firsts: &[i64],
+    counts: &[i64],
+    sizes: impl Iterator<Item = i64> + Clone,
+) -> [Vec<i64>; 3] {
+    let runs = firsts.iter().zip(counts).zip(sizes.map(|size| size.max(1)));
+    let pieces =
+        |((_, &count), size): ((_, &i64), i64)| (count.max(0) as u64).div_ceil(size as u64);
+    let made: Vec<i64> = runs.clone().map(|run| pieces(run) as i64).collect();
+    let total = made.iter().sum::<i64>() as usize;
+    let [mut starts, mut stops] = [(); 2].map(|()| vec![0; total + USUAL_PIECES]);
+    let mut done = 0;
+    for (((&first, &count), size), &own) in runs.zip(&made) {
+        let (mut start, end) = (first, first.saturating_add(count));
+        // Writing some too many, which the next run overwrites, spares a mispredicted branch.
+        for piece in done..done + USUAL_PIECES.max(own as usize) {
+            starts[piece] = start;
+            start = start.saturating_add(size).min(end);
+            stops[piece] = start;
         }
-        made.push((starts.len() - before) as i64);
+        done += own as usize;
     }
+    starts.truncate(total);
+    stops.truncate(total);
     [starts, stops, made]
 }

@@ -7,10 +7,14 @@ use std::collections::TryReserveError;
 
 use rustc_hash::FxHashMap;
 
+use crate::machine::prefetch;
 use crate::shuffling::splitmix;
 
 /// Up to this population one word gives two draws, and at most 1 word in 16 is rejected.
 const PAIRED_POPULATION: u64 = 1 << 30;
+
+/// So many swaps' cache misses overlap.
+const DRAWN_AHEAD: usize = 64;
 
 /// Blackman and Vigna's xoshiro256++ 1.0.
 pub struct Generator([u64; 4]);
@@ -154,12 +158,19 @@ impl Generator {
         out.iter_mut()
             .zip(0..)
             .for_each(|(slot, place)| *slot = place);
-        for place in 0..out.len() {
-            let other = place as u64 + self.below(population - place as u64);
-            if other < out.len() as u64 {
-                out.swap(place, other as usize);
-            } else {
-                out[place] = exchange(other, out[place]);
+        for start in (0..out.len()).step_by(DRAWN_AHEAD) {
+            let places = start..out.len().min(start + DRAWN_AHEAD);
+            let mut others = [0; DRAWN_AHEAD];
+            for (other, place) in others.iter_mut().zip(places.clone()) {
+                *other = place as u64 + self.below(population - place as u64);
+                prefetch(out.as_ptr().wrapping_add(*other as usize));
+            }
+            for (other, place) in others.into_iter().zip(places) {
+                if other < out.len() as u64 {
+                    out.swap(place, other as usize);
+                } else {
+                    out[place] = exchange(other, out[place]);
+                }
             }
         }
     }

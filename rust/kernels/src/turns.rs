@@ -1,11 +1,12 @@
 //! Plans which clients take a step together: those whose next elements have one shape.
 
 use std::collections::BTreeMap;
-use std::hash::Hasher;
 
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::FxHashMap;
 
-use crate::rows::{OutOfBounds, Population, at};
+use crate::rows::{OutOfBounds, Population, USUAL_PIECES, at};
+
+const MIXER: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// Clients' sequences. Two elements have equal `shapes` if they can be stacked.
 pub struct Sequences<'a> {
@@ -22,9 +23,23 @@ pub struct Turns {
 }
 
 impl Sequences<'_> {
+    #[inline(always)]
     fn element(&self, client: i64, step: i64) -> Result<i64, OutOfBounds> {
         let place = at(self.elements.starts, client)?.wrapping_add(step);
         self.elements.order.map_or(Ok(place), |all| at(all, place))
+    }
+
+    #[inline(always)]
+    fn hash(&self, client: i64, count: i64) -> Result<u64, OutOfBounds> {
+        let mut hash = count as u64;
+        if count > 0 {
+            // Short sequences repeat their last element, which spares a mispredicted branch.
+            for step in 0..count.max(USUAL_PIECES as i64) {
+                let shape = at(self.shapes, self.element(client, step.min(count - 1))?)?;
+                hash = (hash.rotate_left(26) ^ shape as u64).wrapping_mul(MIXER);
+            }
+        }
+        Ok(hash)
     }
 
     /// The clients, in groups whose elements have the same shapes, and where each group ends.
@@ -35,17 +50,20 @@ impl Sequences<'_> {
         // For each group: the length of its sequences, and its size.
         let mut groups: Vec<(i64, usize)> = Vec::new();
         let mut of_client = Vec::with_capacity(self.elements.counts.len());
+        // The last group to have each first byte of a hash, which is mostly the one that is wanted.
+        let mut recent = [((-1, 0), 0); 256];
         for (client, &count) in (0..).zip(self.elements.counts) {
-            let mut hasher = FxHasher::default();
-            for step in 0..count {
-                hasher.write_i64(at(self.shapes, self.element(client, step)?)?);
+            let key = (count, self.hash(client, count)?);
+            let known = &mut recent[key.1.to_be_bytes()[0] as usize];
+            if known.0 != key {
+                let group = numbers.entry(key).or_insert_with(|| {
+                    groups.push((count, 0));
+                    groups.len() - 1
+                });
+                *known = (key, *group);
             }
-            let group = *numbers.entry((count, hasher.finish())).or_insert_with(|| {
-                groups.push((count, 0));
-                groups.len() - 1
-            });
-            groups[group].1 += 1;
-            of_client.push(group);
+            groups[known.1].1 += 1;
+            of_client.push(known.1);
         }
         let mut ranked: Vec<usize> = (0..groups.len()).collect();
         ranked.sort_by_key(|&group| std::cmp::Reverse(groups[group].0));
@@ -75,9 +93,12 @@ impl Sequences<'_> {
             }
         }
         let mut turns = Turns::default();
+        turns
+            .elements
+            .reserve(clients.len() * steps.max(0) as usize);
+        turns.members.reserve(clients.len() * steps.max(0) as usize);
         for step in 0..steps {
             turns.edges.push(turns.elements.len() as i64);
-            turns.elements.reserve(clients.len());
             let shape = at(self.shapes, self.element(first, step)?)?;
             for &client in clients {
                 let element = self.element(client, step)?;

@@ -87,7 +87,7 @@ def first_loss_scale(optimizer: AnyOptimizer, scales_loss: bool) -> float | None
     if isinstance(optimizer, KerasOptimizer) and optimizer.scales_loss:
         with tf.init_scope():
             scale = optimizer.make().scale_loss(tf.constant(1.0))
-            if scale != 1:
+            if float(scale) != 1:
                 return float(scale)
     return _FIRST_LOSS_SCALE if scales_loss else None
 

@@ -21,6 +21,7 @@ from fedcore.runtime.sequences.following import Table
 from fedcore.runtime.sequences.forms import Form
 from fedcore.runtime.sequences.loading import Load, Loader
 from fedcore.runtime.sequences.recipes import Recipe, Recipes
+from fedcore.runtime.sequences.steps import WithFunction
 from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.columns import Column, PackedColumn
@@ -138,6 +139,13 @@ class DatasetColumn(Column):
         for positions, group in self.groups[0]:
             found[positions] = group.then(links).sequences.size(most)[1]
         return found
+
+    def only_chooses_rows(self, reading: Reading) -> bool:
+        """Whether all have one chain, in which no function or loader makes rows."""
+        if (alike := self.alike) is None:
+            return False
+        steps = alike.chain.then(reading.links).steps
+        return not any(isinstance(step, WithFunction | Load) for step in steps)
 
     def largest_element(self, reading: Reading) -> float:
         """About how many bytes that takes."""

@@ -151,7 +151,7 @@ class Tensors:
 
     # The methods below are for what `at` gives, or any other that has all its tensors listed.
 
-    @property
+    @functools.cached_property
     def lengths(self) -> Array:
         """How many rows each has."""
         if self.starts is None or self.stops is None:

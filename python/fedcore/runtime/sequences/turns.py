@@ -20,7 +20,7 @@ from fedcore.types.arrays import Array
 # The tensors of one call, of which few live at once, so that they stay in the cache.
 CALL_BYTES = 32 << 20
 # Alike clients that fill this share of a call have it to themselves, and then all take each turn.
-_OWN_CALL = 1 / 16
+_OWN_CALL = 1 / 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Turns:
             group, start = self._clients[start:stop], stop
             size = len(group) * (work_bytes + data_bytes)
             if not mixes_groups or size >= _OWN_CALL * CALL_BYTES:
-                yield from np.array_split(group, min(size // CALL_BYTES + 1, len(group)))
+                most = -(-len(group) // (size // CALL_BYTES + 1))
+                yield from (group[first : first + most] for first in range(0, len(group), most))
                 continue
             if mixed_bytes + size > CALL_BYTES:
                 yield np.concatenate(mixed)

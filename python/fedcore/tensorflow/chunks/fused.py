@@ -14,12 +14,12 @@ from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, unique
 from fedcore.runtime.reducers.elementwise import Elementwise
 from fedcore.runtime.sequences.column import DatasetColumn
-from fedcore.runtime.sequences.tensors import CannotPackError
+from fedcore.runtime.sequences.tensors import CannotPackError, TooLargeError
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import TensorColumn
 from fedcore.tensorflow import compile, specs, stopping
 from fedcore.tensorflow.chunks import looping
-from fedcore.tensorflow.chunks.lockstep import LockstepPass
+from fedcore.tensorflow.chunks.lockstep import MIN_CLIENTS, LockstepPass
 from fedcore.tensorflow.data import records
 from fedcore.tensorflow.data.trailing_maps import Maps
 from fedcore.tensorflow.graph import effects
@@ -112,6 +112,12 @@ class FusedPass(CompiledPass):
             return "it calls Python, which may not be safe on several"
         return None
 
+    @functools.cached_property
+    def _chunks_per_thread(self) -> int:
+        """With a table that clients change by rows, each chunk's passes over it cost the most."""
+        has_table = any(map(compile.may_keep_sparse, looping.graphs_of(self.step.block)))
+        return 1 if has_table else _CHUNKS_PER_THREAD
+
     def why_one_thread(self, values: Values) -> str | None:
         given = (values.get(slot) for slot in self.step.block.parameters)
         if any(isinstance(column, DatasetColumn) and column.writes_variables for column in given):
@@ -165,7 +171,9 @@ class FusedPass(CompiledPass):
             chunk = clients[rows.start : rows.stop]
             try:
                 digests = self.lockstep.digests(values, rows, chunk.start, stopper)
-            except (tf.errors.OpError, ValueError, CannotPackError, NeedsLoopError):
+            except (tf.errors.OpError, ValueError, CannotPackError, NeedsLoopError) as error:
+                if isinstance(error, TooLargeError) and (half := len(rows) // 2) >= MIN_CLIENTS:
+                    return in_lockstep(rows[:half], stopper) + in_lockstep(rows[half:], stopper)
                 # The loop takes clients that go different ways, and finds the one at fault.
                 parts = self._chunks(values, rows, threads=1)
                 return [found for part in parts for found in digest(part, stopper)]
@@ -184,7 +192,7 @@ class FusedPass(CompiledPass):
         return passes.run_chunks(self.step, values, work, chunks, threads)
 
     def _chunks(self, values: Values, rows: range, threads: int) -> Iterator[range]:
-        least = threads * _CHUNKS_PER_THREAD if threads > 1 else 0
+        least = threads * self._chunks_per_thread if threads > 1 else 0
         share = -(-len(rows) // (least or 1))
         if isinstance(self.vectorised, Vectorised):
             most = min(max(share, _MIN_VECTORISED_CLIENTS), _MAX_VECTORISED_CLIENTS)

@@ -34,9 +34,13 @@ MIN_CLIENTS = 16
 """Fewer gain too little to pay for the longer compilation."""
 _MIN_CLIENTS_PER_TURN = 3
 # A chunk is grouped by itself, so a larger one has larger groups.
-_MOST_CLIENTS = 1 << 16
+_MOST_CLIENTS = 1 << 17
 _LEAST_BYTES, _MOST_BYTES = 1 << 20, 32 << 20
+# Where no function makes rows, a chunk holds only their numbers, and each call copies its own.
+_MOST_UNCOPIED_BYTES = 128 << 20
 _KEPT_BYTES = 8 << 20
+# A function of fewer counts as having so many, or each would outgrow the cache.
+_LEAST_TENSORS = 16
 _SAMPLE = 2048
 
 
@@ -114,8 +118,9 @@ class LockstepPass:
         sample = self._column(values).chunk(0, _SAMPLE)
         given = [_or_raise(self._packed)[1]] if isinstance(sample, DatasetColumn) else []
         each = int(np.mean(sample.sizes(*given))) + 1
+        budget = _MOST_UNCOPIED_BYTES if given and sample.only_chooses_rows(*given) else _MOST_BYTES
         kept = max(sum(map(scheduling.bytes_of, self._kept)), 1)
-        most = max(min(_KEPT_BYTES // kept, _MOST_BYTES // each, _MOST_CLIENTS), 1)
+        most = max(min(_KEPT_BYTES // kept, budget // each, _MOST_CLIENTS), 1)
         # Equal chunks, and equally many for each thread, since each is about as much work.
         pieces = -(-count // (most * threads)) * threads
         size = max(-(-count // pieces), min(most, max(_LEAST_BYTES // each, MIN_CLIENTS)))
@@ -127,7 +132,8 @@ class LockstepPass:
         turns = Turns(passes_of(column, _or_raise(self._packed)[1])[0])
         sizes = function.sizes(turns.most_rows)
         together.check_size(max(sizes, default=0))
-        calls = turns.calls(sum(sizes), mixes_groups=not function.why_unmixed)
+        work = max(sum(sizes), _LEAST_TENSORS * max(sizes, default=0))
+        calls = turns.calls(work, mixes_groups=not function.why_unmixed)
         steps, count = sum(len(call.members) for call in calls), sum(call.turns for call in calls)
         if steps < count * min(_MIN_CLIENTS_PER_TURN, len(column)):
             if function.why_unmixed:

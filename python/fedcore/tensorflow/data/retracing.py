@@ -7,6 +7,7 @@ holds. Otherwise the ops that it asked for are copied into a new one.
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import inspect
@@ -110,7 +111,7 @@ class _Run:
 
     def of(self, function: Callable[..., Any], arguments: Sequence[Tensor], status: Any) -> Any:
         with hooks.watching(self._graph, self):
-            return _autograph.tf_convert(function, status)(*arguments)
+            return hooks.call_converted(function, arguments, status)
 
     def op(self, essence: Hashable, make: Callable[[], Operation]) -> Operation:
         if self._is_inside_call:
@@ -166,6 +167,17 @@ def _as_they_are(items: Sequence[Any]) -> list[tuple[Tensor, Any]]:
     return [(hooks.watched(item), item.shape) for item in items if tf.is_symbolic_tensor(item)]
 
 
+def _copied(nest: Any) -> Any:
+    """With new containers. For the usual ones, `tf.nest` would take as long as a small function."""
+    if isinstance(nest, tf.Tensor):
+        return nest
+    if type(nest) is tuple:
+        return tuple(map(_copied, nest))
+    if type(nest) in (dict, collections.OrderedDict):
+        return type(nest)(zip(nest, map(_copied, nest.values()), strict=True))
+    return tf.nest.map_structure(lambda leaf: leaf, nest)
+
+
 class _Trace:
     """The graph of a function, with each way that its runs have taken."""
 
@@ -173,7 +185,7 @@ class _Trace:
         self._graph = tf.compat.v1.get_default_graph()
         self._tensors = tf.nest.flatten(arguments)
         # A copy, since the function may change the containers that it is given.
-        self._arguments = tf.nest.pack_sequence_as(arguments, self._tensors)
+        self._arguments = _copied(arguments)
         self._start = _Event(tensors=_as_they_are(self._tensors))
         self._seeding = hooks.seeding_of(self._graph)
         self.lock = threading.Lock()
@@ -185,8 +197,7 @@ class _Trace:
         run = _Run(self._graph, self._start)
         hooks.set_seeding(self._graph, self._seeding)
         with self._graph.as_default():
-            arguments = tf.nest.pack_sequence_as(self._arguments, self._tensors)
-            return run, run.of(function, arguments, status)
+            return run, run.of(function, _copied(self._arguments), status)
 
     def copier(self, run: _Run, result: Any) -> Callable[..., Any]:
         """A function that does what the run did."""

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -107,6 +107,40 @@ def _watch(converted_call: Callable[..., Any]) -> Callable[..., Any]:
         return watcher.call(function, (args, kwargs, _scopes(graph), seeding_of(graph)), make)
 
     return call
+
+
+def call_converted(function: Any, arguments: Sequence[object], status: Any) -> Any:
+    """As tf.data calls it. AutoGraph takes long to decide on code, so it decides only once."""
+    is_plain = type(function) is types.FunctionType and not vars(function)
+    may_be_known = is_plain and status.status.name != "DISABLED" and _conversions.holds()
+    if not (converted := may_be_known and _known_conversion(function)):
+        return tf.__internal__.autograph.tf_convert(function, status)(*arguments)
+    try:
+        with status:
+            return converted(*arguments)
+    except Exception as error:
+        _autograph._attach_error_metadata(error, converted)
+        notes = getattr(error, "ag_error_metadata", None)
+        raise (notes.to_exception(error) if notes else error)  # noqa: B904
+
+
+def _known_conversion(function: Any) -> Any:
+    options = _autograph.converter.ConversionOptions(True, False, optional_features=None)
+    is_known = _autograph._TRANSPILER._cache.has(function, options)
+    program = _autograph.converter.ProgramContext(options)
+    return _autograph._convert_actual(function, program) if is_known else None
+
+
+@assumption("how AutoGraph keeps what it has converted")
+def _conversions() -> bool:
+    def add(x: int) -> int:
+        return x + 1
+
+    autograph, error = tf.__internal__.autograph, ValueError()
+    autograph.tf_convert(add, autograph.control_status_ctx())(1)
+    _autograph._attach_error_metadata(error, _known_conversion(add))
+    is_right = _known_conversion(add)(2) == 3 and _known_conversion(_is_plain) is None
+    return is_right and hasattr(error, "ag_error_metadata")
 
 
 def watched(tensor: Tensor) -> Any:

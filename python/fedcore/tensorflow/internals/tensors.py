@@ -1,10 +1,12 @@
 """Eager tensors, made and read for less than the public routes cost."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from fedcore.tensorflow import placement
 from fedcore.tensorflow.internals.assumptions import PrivateModule, assumption
 from fedcore.tensorflow.typing import Tensor
 from fedcore.types.arrays import Array
@@ -42,9 +44,15 @@ def tensor_view(array: Array, dtype: Any) -> Tensor:
     """A tensor on the array's own memory, if that is aligned. TensorFlow never writes to it."""
     if not shared_memory.holds():
         return eager_tensor(array, dtype)
-    state = _context.context()
-    state.ensure_initialized()
-    return _ops.EagerTensor(array, state.device_name, dtype.as_datatype_enum)
+    device = _context.context().device_name or _only_device()
+    return _ops.EagerTensor(array, device, dtype.as_datatype_enum)
+
+
+@functools.cache
+def _only_device() -> str:
+    """Unless it is told the device, TensorFlow runs an op to place each new tensor."""
+    with tf.init_scope():
+        return "" if placement.has_accelerator() else tf.constant(0).device
 
 
 @assumption("how TensorFlow shares an array's memory")

@@ -4,6 +4,7 @@ A rule gives each client what it would get alone, or fails when the graph runs. 
 client's bad index reaches another's data. Rules keep the op's attributes by making it `again`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -33,7 +34,7 @@ UNARY = """
 BROADCASTING = """
     Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Div DivNoNan FloorDiv FloorMod Greater
     GreaterEqual LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Mod Mul MulNoNan Pow
-    RealDiv RightShift SelectV2 SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
+    RealDiv RightShift SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
 """
 SAME_SHAPE = """
     EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
@@ -147,9 +148,27 @@ def _top(op: Op) -> list[Tensor]:
 def _select(op: Op) -> list[Tensor]:
     # Its condition covers the first axes, where that of SelectV2 covers the last.
     condition = op.stacked(0)
+    if op.rank(0) in (0, op.rank(1)):
+        return op.again(*op.all_stacked())
     for _ in range(op.rank(1) - op.rank(0)):
         condition = tf.expand_dims(condition, -1)
     return [tf.where(condition, op.stacked(1), op.stacked(2))]
+
+
+@_rule("SelectV2")
+def _select_broadcasting(op: Op) -> list[Tensor]:
+    """Its kernel goes element by element, so the operands are spread out for that of Select."""
+    shapes = (value.dynamic_shape() for i, value in enumerate(op.inputs) if op.rank(i))
+    shape = functools.reduce(tf.broadcast_dynamic_shape, shapes, tf.zeros([0], tf.int32))
+    whole = with_first(op.count, shape)
+    given = op.aligned()
+    (chosen,) = op.again(*given)
+    condition, x, y = (
+        tf.broadcast_to(x, whole) if x.shape.rank else tf.fill(whole, x) for x in given
+    )
+    result = tf.raw_ops.Select(condition=condition if op.rank(0) else op.stacked(0), x=x, y=y)
+    result.set_shape(chosen.shape)
+    return [result]
 
 
 @_rule("Reshape")

@@ -70,7 +70,9 @@ class Value:
             return self.tensor
         if self.tensor.dtype in (tf.variant, tf.resource):
             raise NeedsLoopError("clients choose between lists, datasets or variables")
-        spread = tf.broadcast_to(self.tensor, with_first(count, self.dynamic_shape()))
+        shape, same = with_first(count, self.dynamic_shape()), _only_value(self.tensor)
+        # Broadcasting takes several times as long as filling.
+        spread = tf.broadcast_to(self.tensor, shape) if same is None else tf.fill(shape, same)
         spread.set_shape(of_many(self.shape))
         return spread
 
@@ -82,6 +84,15 @@ class Value:
         is_same = tf.reduce_all(tf.equal(self.tensor, first))
         with tf.control_dependencies([tf.raw_ops.Assert(condition=is_same, data=["they differ"])]):
             return tf.identity(first)
+
+
+def _only_value(tensor: Tensor) -> Tensor | None:
+    """The scalar that all its elements are known to be."""
+    if tensor.shape.rank == 0 or tensor.op.type == "Fill":
+        return tensor.op.inputs[1] if tensor.shape.rank != 0 else tensor
+    known = tf.get_static_value(tensor) if tensor.dtype != tf.string else None
+    is_zeros = tensor.op.type == "ZerosLike" or (known is not None and not any(known.tobytes()))
+    return tf.zeros([], tensor.dtype) if is_zeros else None
 
 
 def of_many(shape: Any) -> Any:

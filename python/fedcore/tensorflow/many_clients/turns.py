@@ -1,6 +1,7 @@
 """Lifts a function whose sequence is packed in the turns of a `runtime.sequences.turns.Call`."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 from fedcore.tensorflow.graph import calls, inlining
 from fedcore.tensorflow.graph.graphs import Graph
 from fedcore.tensorflow.many_clients import lifting
-from fedcore.tensorflow.many_clients.stacked import NeedsLoopError, Op, Value, of_many, with_first
+from fedcore.tensorflow.many_clients.stacked import NeedsLoopError, Op, Value, of_many
 from fedcore.tensorflow.optimise.dataset_loops import OVER_PACKED
 from fedcore.tensorflow.typing import Tensor
 
@@ -44,15 +45,20 @@ class InTurns(lifting.Lifting):
             raise NeedsLoopError("it reads its dataset through an iterator")
         (count, going), rows = self._turn, op.inputs[0].tensor
         if op.node.op == "GatherV2":
-            found = rows[self._edges[op.shared(1)] : self._edges[op.shared(1) + 1]]
+            found = self._of_turn(rows, op.shared(1))
         else:
-            (joined,) = op.again(rows, *map(op.shared, (1, 2, 3)))
-            shape = with_first(
-                tf.shape(joined)[0] // count, tf.constant(list(rows.shape[1:]), tf.int32)
-            )
-            found = tf.reshape(joined, with_first(count, shape))
+            # TensorFlow would copy a matrix's rows one by one.
+            row, first, last = list(rows.shape[1:]), op.shared(1), op.shared(2)
+            width = math.prod(row)
+            flat = tf.strided_slice(tf.reshape(rows, [-1]), first * width, last * width)
+            each = tf.cast(last - first, tf.int32) // count
+            found = tf.reshape(flat, tf.concat([[count], each, tf.constant(row, tf.int32)], 0))
             found.set_shape(of_many(rows.shape))
         return found if going is None else tf.gather(found, going)
+
+    def _of_turn(self, items: Tensor, turn: Tensor) -> Tensor:
+        first, last = tf.split(tf.gather(self._edges, turn + tf.constant([0, 1], tf.int64)), 2)
+        return tf.strided_slice(items, first, last)
 
     def _over_turns(self, op: Op) -> list[Value]:
         """In each turn, the loop's body takes the state of that turn's clients."""
@@ -92,7 +98,7 @@ class InTurns(lifting.Lifting):
             return after[: len(state)]
 
         def turn(cursor: Tensor, *state: Tensor) -> list[Tensor]:
-            members = self._members[self._edges[cursor] : self._edges[cursor + 1]]
+            members = self._of_turn(self._members, cursor)
             given = values(cursor, state)
             (goes_on,) = self.call(condition, given)
             # A client may have left the loop, by a `break` or a `take`.

@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+pub use fedcore_kernels::machine::prefetch;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
@@ -92,15 +93,6 @@ pub fn first_field(value: &Object<'_>) -> *const *const u8 {
 pub fn prefetch_text(text: *const ffi::PyObject) {
     prefetch(text);
     prefetch(text.wrapping_byte_add(size_of::<ffi::PyASCIIObject>()));
-}
-
-#[inline(always)]
-pub fn prefetch<T>(_address: *const T) {
-    // SAFETY: a prefetch is only a hint, valid for any address.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
-    }
 }
 
 /// Compares the text of two strings. Short Latin-1 ones, as most names are, cost no call.
