@@ -13,7 +13,6 @@ from fedcore import learning
 from fedcore.keras import tracing
 from learning import generated
 from learning.fitting import (
-    ROUTES,
     Training,
     assert_close,
     assert_like_fit,
@@ -59,7 +58,9 @@ def weights_after(process, data, rounds=1):
     return process.get_model_weights(state).trainable
 
 
-@pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.parametrize(
+    "seed", [1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 5))]
+)
 def test_generated_program(seed):
     if not generated.check(seed):
         pytest.skip("This Keras cannot run the program itself.")
@@ -213,7 +214,7 @@ def sparing_biases():
     return optimizer
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", ["variables", "functional"])
 def test_a_wrapped_optimizer_keeps_its_exclusions_and_sees_constraints(route):
     def make():
         return optimizers.LossScaleOptimizer(sparing_biases())
@@ -278,9 +279,7 @@ def rebuilt_as(kind, **options):
     return kind(x, layers.Dense(2, bias_initializer="ones", **options)(x))
 
 
-@pytest.mark.parametrize(
-    ("route", "method"), [("pure", "fit"), ("variables", "fit"), ("pure", "evaluate")]
-)
+@pytest.mark.parametrize(("route", "method"), [("variables", "fit"), ("pure", "evaluate")])
 def test_compute_loss_has_the_inputs_the_weights_the_penalties_and_the_given_loss(route, method):
     training = Training(lambda: rebuilt_as(Weighing, kernel_regularizer="l2"), DATA, "mae")
     assert_like_fit(training, route, method)

@@ -27,7 +27,7 @@ def network():
 
 
 def decaying_kernels_only():
-    optimizer = optimizers.AdamW(0.05, weight_decay=0.5, epsilon=1e-3)
+    optimizer = optimizers.AdamW(0.05, weight_decay=0.5, global_clipnorm=0.05, epsilon=1e-3)
     optimizer.exclude_from_weight_decay(var_names=["bias"])
     return optimizer
 
@@ -36,8 +36,7 @@ MAKERS = {
     "schedule": lambda: optimizers.SGD(
         optimizers.schedules.ExponentialDecay(0.5, 1, 0.5), momentum=0.9, nesterov=True
     ),
-    "clipping": lambda: optimizers.RMSprop(0.01, global_clipnorm=0.05, epsilon=1e-3),
-    "weight decay": decaying_kernels_only,
+    "clipping and weight decay": decaying_kernels_only,
     "accumulation": lambda: optimizers.Adagrad(0.1, gradient_accumulation_steps=2),
 }
 

@@ -78,7 +78,9 @@ def with_gradients(layer, call):
     return function
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 12))]
+)
 def test_combinations_of_options(seed):
     kind = list(KINDS)[seed % 3]
     # Each kind meets each option both ways.
@@ -88,7 +90,7 @@ def test_combinations_of_options(seed):
     options = {name: next(flags) for name in names}
     has_mask, has_states, sized, is_double = flags
     dtype = "float64" if is_double else "float32"
-    activation = ("tanh", "relu", "linear", "sigmoid")[seed // 3]
+    activation = ("tanh", "relu", "linear", "sigmoid")[seed % 4]
     layer = built(KINDS[kind](activation=activation, dtype=dtype, **options), seed)
     count = len(layer.state_size) if has_states else 0
     states = [normal(BATCH, UNITS, seed=index, dtype=dtype) for index in range(count)]

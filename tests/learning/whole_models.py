@@ -1,5 +1,7 @@
 """Tests of what `fit` trains, written for `tf.keras`, so that they run with either Keras."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -38,7 +40,7 @@ def network(*before, kind=keras.Model, **options):
 def fitted(make, loss, data=DATA, metrics=None):
     """The trainable weights after an epoch, and its history."""
     model = make()
-    model.compile(keras.optimizers.SGD(0.1), loss, metrics=metrics)
+    model.compile(keras.optimizers.SGD(0.1), loss, metrics=metrics, run_eagerly=not IS_KERAS_2)
     history = model.fit(data, shuffle=False, verbose=0).history
     return [weight.numpy() for weight in model.trainable_weights], history
 
@@ -85,17 +87,17 @@ def assert_close(found, expected, tolerance=2e-5):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance)
 
 
-def assert_like_fit(route, make, loss, data=DATA, metrics=None, given=None):
+def assert_like_fit(route, make, loss, data=DATA, metrics=None):
     weights, history = fitted(make, loss, data, metrics)
-    given = data if given is None else given
-    found, measured = trained(process_of(route, make, loss, given, metrics), given)
+    found, measured = trained(process_of(route, make, loss, data, metrics), data)
     assert_close(found, weights)
     for name in metrics or ():
         assert_close(measured[name], history[name])
     return measured, history
 
 
-ROUTES = ["keras", "functional", "variables", "FedRecon"]
+# The route "variables" wraps the model of "functional", so few tests need both.
+ROUTES = ["keras", "functional", "FedRecon"]
 MSE = losses.MeanSquaredError()
 
 
@@ -111,18 +113,22 @@ class Doubling(keras.Model):
         return 2 * super().compute_loss(x, y, y_pred, sample_weight) + own
 
 
-@pytest.mark.parametrize("route", [*ROUTES, "Mime Lite"])
+@functools.cache
+def fitted_weights(make):
+    return fitted(make, MSE)[0]
+
+
+@pytest.mark.parametrize("route", ["keras", "variables", "FedRecon", "Mime Lite"])
 def test_constraints_and_regularisers(route):
-    assert_like_fit(route, restrained, MSE)
+    assert_close(trained(process_of(route, restrained, MSE))[0], fitted_weights(restrained))
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_compute_loss(route):
-    assert_like_fit(route, lambda: network(kind=Doubling, kernel_regularizer="l2"), MSE)
+def test_compute_loss():
+    assert_like_fit("variables", lambda: network(kind=Doubling, kernel_regularizer="l2"), MSE)
 
 
 def test_saved_models_keep_constraints_and_regularisers(tmp_path):
-    expected, spec = fitted(restrained, MSE)[0], DATA.element_spec
+    expected, spec = fitted_weights(restrained), DATA.element_spec
     models.save(models.from_keras_model(restrained(), MSE, spec), tmp_path / "a")
     model = models.functional_model_from_keras(restrained, MSE, spec)
     models.save_functional_model(model, tmp_path / "b")
@@ -196,7 +202,7 @@ class OfBoth(losses.Loss):
 
 
 @pytest.mark.parametrize(
-    ("route", "loss"), [("keras", MSE), ("functional", MSE), ("FedRecon", MSE), ("keras", Cubic())]
+    ("route", "loss"), [("functional", MSE), ("FedRecon", MSE), ("keras", Cubic())]
 )
 def test_a_lone_loss_goes_to_each_output(route, loss):
     assert_like_fit(route, forked, loss, batched(X, (Y, -Y)))
@@ -208,18 +214,17 @@ def test_a_loss_that_takes_the_outputs_apart_gets_them_all():
     assert_close(found, fitted(forked, MSE, data)[0])
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", ["keras", "variables", "FedRecon"])
 def test_a_loss_for_each_example(route):
     measured, history = assert_like_fit(route, network, losses.MeanSquaredError(reduction="none"))
     # Keras 2 weighs such a batch by the square of its size.
-    if route in ("keras", "variables") and not IS_KERAS_2:
+    if route != "FedRecon" and not IS_KERAS_2:
         assert_close(measured["loss"], history["loss"])
 
 
 @pytest.mark.parametrize(
     ("route", "units", "loss", "labels"),
     [
-        ("keras", 2, losses.SparseCategoricalCrossentropy(), CLASSES),
         ("functional", 2, losses.CategoricalCrossentropy(), np.eye(2, dtype=np.float32)[CLASSES]),
         ("keras", 2, losses.SparseCategoricalCrossentropy(), np.float32(CLASSES)),
         ("keras", 2, MSE, np.eye(2, dtype=np.int32)[CLASSES]),
@@ -236,10 +241,14 @@ def test_metrics_by_name_and_batches_of_unknown_rank(route, units, loss, labels)
     data = batched(X, labels)
     are_classes = labels.ndim < units
     names = ["accuracy"] if are_classes else ["accuracy", "mae"]
-    assert_like_fit(route, make, loss, data, names)
     if are_classes and not IS_KERAS_2:
         names.append("sparse_categorical_accuracy")
-    assert_like_fit(route, make, loss, data, names, given=data.map(forget_shapes))
+    weights, history = fitted(make, loss, data, names)
+    for given in (data, data.map(forget_shapes)):
+        found, measured = trained(process_of(route, make, loss, given, names), given)
+        assert_close(found, weights)
+        for name in names:
+            assert_close(measured[name], history[name])
 
 
 def test_a_function_is_a_metric_and_an_unknown_name_is_refused():
@@ -265,11 +274,11 @@ class Shifting(keras.Model):
 def test_an_input_of_none(route):
     data = DATA.map(lambda x, y: ({"x": x, "shift": None}, y, None))
     found = trained(process_of(route, Shifting, MSE, data), data)[0]
-    assert_close(found, fitted(network, MSE)[0])
+    assert_close(found, fitted_weights(network))
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_float64(route):
+def test_compute_loss_in_float64(route):
     def make():
         return network(kind=Doubling, dtype="float64", kernel_regularizer="l2")
 
@@ -287,8 +296,10 @@ def test_a_saturated_sigmoid_with_flat_labels(route):
         return network(units=1, start=200.0, activation="sigmoid")
 
     data = batched(X, np.float32(CLASSES))
-    assert_like_fit(route, make, losses.BinaryCrossentropy(), data)
-    assert not np.allclose(fitted(make, "bce", data)[0][0], make().get_weights()[0], 0, 1e-3)
+    loss = losses.BinaryCrossentropy()
+    expected = fitted(make, loss, data)[0]
+    assert_close(trained(process_of(route, make, loss, data), data)[0], expected)
+    assert not np.allclose(expected[0], make().get_weights()[0], 0, 1e-3)
 
 
 @pytest.mark.parametrize("route", ["keras", "functional"])
@@ -307,7 +318,7 @@ def test_padding_counts_in_no_loss_and_no_metric(route):
 @pytest.mark.parametrize("method", ["train_step", "test_step", "compute_metrics"])
 def test_methods_that_are_not_called_are_refused(method):
     kind = type("Custom", (keras.Model,), {method: lambda self, *data: {}})
-    for route in ("keras", "functional", "FedRecon"):
+    for route in ROUTES:
         with pytest.raises(ValueError, match=f"a Custom with its own {method}"):
             process_of(route, lambda: network(kind=kind), MSE)
 
@@ -324,4 +335,4 @@ def test_an_optional_input(absent):
         return keras.Model(inputs, dense()(Shift(name="sum")(inputs["x"], inputs["shift"])))
 
     data = DATA.map(lambda x, y: ({"x": x, **absent}, y))
-    assert_close(trained(process_of("keras", make, MSE, data), data)[0], fitted(network, MSE)[0])
+    assert_close(trained(process_of("keras", make, MSE, data), data)[0], fitted_weights(network))

@@ -95,7 +95,9 @@ def random_program(rng):
     return tff.federated_computation(program, server(VECTOR), *map(clients, kinds))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 24))]
+)
 def test_random_programs(seed, monkeypatch):
     monkeypatch.setattr(fused, "_MIN_VECTORISED_CLIENTS", 4)
     program = random_program(random.Random(seed))

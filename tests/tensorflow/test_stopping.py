@@ -88,6 +88,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_a_fork_is_refused_once_tensorflow_has_started():
     done = subprocess.run(
         [sys.executable, "-c", FORKS], capture_output=True, text=True, timeout=200, check=True

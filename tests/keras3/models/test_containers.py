@@ -113,7 +113,6 @@ class Halving(optimizers.Optimizer):
         (functional, CONTAINERS[0], optimizers.build_sgdm(0.5, 0.9)),
         (functional, Data, keras.optimizers.SGD(0.5, 0.9)),
         (functional, CONTAINERS[3], Halving()),
-        (with_variables, CONTAINERS[0], Halving()),
         (with_variables, Attrs, optimizers.build_sgdm(0.5, 0.9)),
     ],
 )

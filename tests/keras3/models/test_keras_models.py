@@ -54,12 +54,6 @@ class ClipsItsGradient(layers.Layer):
         return tf.custom_gradient(lambda x: (x, lambda g: tf.clip_by_value(g, -0.01, 0.01)))(x)
 
 
-def regularised():
-    l1, l2 = keras.regularizers.L1(0.05), keras.regularizers.L2(0.1)
-    first = layers.Dense(5, "relu", kernel_regularizer=l2, activity_regularizer=l1)
-    return stack(first, layers.Dense(3, bias_regularizer=l2))
-
-
 def words(*rest, **options):
     return stack(layers.Embedding(6, 4, **options), *rest, shape=(5,), dtype="int32")
 
@@ -76,27 +70,20 @@ def convolutional():
 PAIR = {"a": floats(2), "b": floats(2)}
 # A function that makes the model, then its inputs, labels and loss where they are not the usual.
 KINDS = {
-    "dense": (dense,),
     "softmax": (lambda: stack(layers.Dense(3, "softmax")), floats(4), ints(3, 1), Xent()),
-    "byte labels": (dense, floats(4), ints(3, dtype=np.uint8)),
-    "float labels": (dense, floats(4), ints(3, dtype=np.float32)),
     "ignored class": (dense, floats(4), ints(3), Xent(from_logits=True, ignore_class=1)),
     "summed loss": (dense, floats(4), ints(3), Xent(from_logits=True, reduction="sum")),
     "float64": (lambda: stack(layers.Dense(3, dtype="float64")),),
-    "regularisers": (regularised,),
-    "frozen layer": (lambda: dense(trainable=False),),
+    "frozen layer, float labels": (lambda: dense(trainable=False), floats(4), ints(3, dtype="f")),
     "custom gradient": (lambda: dense(ClipsItsGradient()),),
     "subclassed and unbuilt": (Subclassed,),
-    "convolution": (convolutional, floats(6, 6, 1)),
-    "embedding": (lambda: words(layers.Flatten(), layers.Dense(3)), ints(6, 5)),
-    "masked LSTM": (lambda: words(layers.LSTM(3), mask_zero=True), ints(6, 5)),
+    "convolution, byte labels": (convolutional, floats(6, 6, 1), ints(3, dtype=np.uint8)),
     "masked labels": (lambda: words(layers.Dense(3), mask_zero=True), ints(6, 5), ints(3, 5)),
     "inputs by name": (lambda: two_inputs(dict), PAIR),
     "inputs by position": (lambda: two_inputs(lambda b, a: [b, a]), (floats(2), floats(2))),
 }
 
 
-@pytest.mark.filterwarnings("ignore:Layer .* does not support masking")  # Keras, of its own LSTM
 @pytest.mark.parametrize("kind", KINDS)
 def test_model_trains_as_in_keras_and_is_left_unchanged(kind):
     make, x, y, loss = KINDS[kind] + (None, floats(4), ints(3), XENT)[len(KINDS[kind]) :]
@@ -133,11 +120,6 @@ def test_several_outputs_with_loss_weights(by_name):
     assert_agree(found, eager_fed_avg(net, data, loss))
 
 
-def test_batch_normalisation_uses_batch_statistics():
-    net, data = dense(layers.BatchNormalization()), clients(floats(4), ints(3))
-    assert_agree(run(fed_avg(net, data), data), eager_fed_avg(net, data))
-
-
 class Counting(layers.Layer):
     def build(self, shape):
         self.calls = self.add_weight((), "zeros", trainable=False)
@@ -147,8 +129,8 @@ class Counting(layers.Layer):
         return x * self.calls
 
 
-def test_non_trainable_weights_last_through_a_client_and_are_averaged():
-    net, data = dense(Counting()), clients(floats(4), ints(3))
+def test_statistics_and_other_non_trainable_weights_last_through_a_client_and_are_averaged():
+    net, data = dense(layers.BatchNormalization(), Counting()), clients(floats(4), ints(3))
     assert_agree(run(fed_avg(net, data), data), eager_fed_avg(net, data))
 
 

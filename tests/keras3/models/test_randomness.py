@@ -114,6 +114,7 @@ def train(state, rounds):
     return states
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_another_process_is_the_same_bit_for_bit():
     states = train(None, 4)
     script = (

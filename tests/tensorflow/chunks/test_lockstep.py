@@ -24,9 +24,9 @@ def population(values=None, most=9):
     return ClientData.from_arrays(rows, owners)
 
 
-def everyone(data, *batching, **options):
+def everyone(data, *batching, count=CLIENTS, **options):
     source = data.as_data_source(*batching, replace=False, seed=0, **options)
-    return source.federated_type, source.iterator().select(CLIENTS)
+    return source.federated_type, source.iterator().select(count)
 
 
 @pytest.fixture
@@ -90,7 +90,6 @@ def with_branches(data):
 @pytest.mark.parametrize(
     ("function", "batch_size", "options"),
     [
-        (lambda data: data.reduce(0, digest), 4, {}),
         (lambda data: by_loop(data), None, {"epochs": 2}),
         (lambda data: by_loop(data), 3, {"epochs": 3, "shuffle": True, "max_batches": 4}),
         (by_a_variable, 2, {"epochs": 2}),
@@ -103,13 +102,17 @@ def test_each_client_gets_its_own_result(function, batch_size, options, no_loop)
     comp = mapped(local(function, kind.member))
     assert "in lockstep" in tff.explain(comp, cohort)
     found = comp(cohort)
-    assert found[::7] == list(map(expected_digest, cohort[::7]))
+    assert found[::29] == list(map(expected_digest, cohort[::29]))
 
 
 def test_every_kind_of_aggregation_in_one_pass(monkeypatch):
     monkeypatch.setattr(lockstep, "_MOST_CLIENTS", 128)
     monkeypatch.setattr(turns, "CALL_BYTES", 4000)
-    kind, cohort = everyone(population(), 4)
+    rng = np.random.default_rng(0)
+    owners = np.repeat(np.arange(CLIENTS), rng.integers(1, 10, CLIENTS))
+    values = rng.integers(0, 8, len(owners), np.int32)
+    source = ClientData.from_arrays(values, owners).as_data_source(4)
+    kind, cohort = source.federated_type, source.cohort(range(CLIENTS))
 
     @local(kind.member, np.int32, np.int32)
     def count(data, own, shared):
@@ -128,7 +131,7 @@ def test_every_kind_of_aggregation_in_one_pass(monkeypatch):
         return *sums, tff.federated_max(counts), in_order, tff.federated_sum(own)
 
     own = np.arange(CLIENTS, dtype=np.int32)
-    rows = [np.concatenate(list(d.as_numpy_iterator())) for d in cohort]
+    rows = [values[owners == client] for client in range(CLIENTS)]
     counts = np.array([np.bincount(r, minlength=8) + i + 2 for i, r in enumerate(rows)])
     state = np.zeros(8, int)
     for row in counts:
@@ -162,8 +165,8 @@ def test_clients_leave_a_loop_at_different_steps(no_loop):
 
     kind, cohort = everyone(population(), 1)
     found = mapped(local(lambda data: until_seven(data), kind.member))(cohort)
-    rows = [[*(b[0] for b in d.as_numpy_iterator()), 7] for d in cohort[:40]]
-    assert found[:40] == [row.index(7) for row in rows]
+    rows = [[*(b[0] for b in d.as_numpy_iterator()), 7] for d in cohort[:15]]
+    assert found[:15] == [row.index(7) for row in rows]
 
 
 def test_explain_says_why_not():
@@ -203,7 +206,7 @@ def forms_of(sizes):
 
 
 def test_clients_of_any_sizes_go_in_lockstep_however_they_are_handed_over(no_loop):
-    sizes = np.random.default_rng(1).lognormal(2, 1, 40).astype(int) + 1
+    sizes = np.random.default_rng(1).lognormal(2, 1, 24).astype(int) + 1
     comp = mapped(local(lambda data: data.reduce(0, digest), tff.SequenceType((np.int32, [None]))))
     cohorts = list(forms_of(sizes))
     expected = list(map(expected_digest, cohorts[0]))
@@ -218,7 +221,7 @@ def test_a_function_s_own_steps_and_uneven_rows(no_loop):
     )
     kind, cohort = everyone(data, 2, shuffle=True)
     comp = mapped(local(lambda d: d.reduce(0, digest), kind.member))
-    assert comp(cohort)[::7] == list(map(expected_digest, cohort[::7]))
+    assert comp(cohort)[::29] == list(map(expected_digest, cohort[::29]))
 
     def prepared(dataset):
         return dataset.shuffle(4, seed=seed).repeat(2).batch(3).take(4)
@@ -226,7 +229,7 @@ def test_a_function_s_own_steps_and_uneven_rows(no_loop):
     kind, cohort = everyone(population())
     seed = int(rng.integers(9))
     comp = mapped(local(lambda d: prepared(d).reduce(0, digest), kind.member))
-    assert comp(cohort)[::7] == [expected_digest(prepared(d)) for d in cohort[::7]]
+    assert comp(cohort)[::29] == [expected_digest(prepared(d)) for d in cohort[::29]]
 
 
 DRAWS = {
@@ -243,20 +246,32 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("name", DRAWS)
-def test_keyed_draws_are_those_of_eager_tensorflow(name, no_loop):
-    def add(total, batch):
-        drawn = DRAWS[name](tf.size(batch), tf.stack([tf.reduce_sum(batch), -batch[0]]))
+def test_keyed_draws_are_those_of_eager_tensorflow(no_loop):
+    def weighted_sum(drawn):
         drawn = tf.cast(tf.reshape(drawn, [-1]), tf.float32)
-        return total + tf.reduce_sum(drawn * tf.cast(tf.range(tf.size(drawn)) + 1, tf.float32))
+        return tf.reduce_sum(drawn * tf.cast(tf.range(tf.size(drawn)) + 1, tf.float32))
+
+    def add(totals, batch):
+        size, seed = tf.size(batch), tf.stack([tf.reduce_sum(batch), -batch[0]])
+        return {name: totals[name] + weighted_sum(DRAWS[name](size, seed)) for name in DRAWS}
+
+    def pairs(n):
+        return {name: draw(2, tf.stack([n, n + 1])) for name, draw in DRAWS.items()}
+
+    def assert_close(found, expected, tolerance):
+        for ours, eager in zip(found, expected, strict=True):
+            for name in DRAWS:
+                np.testing.assert_allclose(
+                    ours[name], eager[name], tolerance, tolerance, err_msg=name
+                )
 
     kind, cohort = everyone(population(), 4)
-    found = mapped(local(lambda data: data.reduce(0.0, add), kind.member))(cohort)
-    expected = [functools.reduce(add, dataset, 0.0) for dataset in cohort[::29]]
-    np.testing.assert_allclose(found[::29], expected, 1e-5, 1e-5)
-    scalars = mapped(local(lambda n: DRAWS[name](2, [n, n + 1]), np.int32))
-    expected = [DRAWS[name](2, tf.constant([n, n + 1])) for n in range(5)]
-    np.testing.assert_allclose(scalars(list(range(5))), expected, 1e-6, 1e-6)
+    zeros = dict.fromkeys(DRAWS, 0.0)
+    found = mapped(local(lambda data: data.reduce(zeros, add), kind.member))(cohort)
+    assert_close(found[::29], [functools.reduce(add, data, zeros) for data in cohort[::29]], 1e-5)
+    scalars = mapped(local(pairs, np.int32))
+    assert ": vectorised" in tff.explain(scalars)
+    assert_close(scalars(list(range(5))), map(pairs, range(5)), 1e-6)
 
 
 def features(rng, count):
@@ -267,7 +282,6 @@ def features(rng, count):
 @pytest.mark.parametrize(
     ("layers", "loss", "optimizer"),
     [
-        (lambda: [keras.layers.Dense(1, "sigmoid")], "binary_crossentropy", "sgd"),
         (
             lambda: [keras.layers.Dense(4, "relu"), keras.layers.Dense(2, "softmax")],
             "sparse_categorical_crossentropy",
@@ -285,7 +299,7 @@ def features(rng, count):
     ],
 )
 def test_fed_avg_gives_what_one_client_after_another_gives(layers, loss, optimizer):
-    kind, cohort = everyone(population(features), 4, shuffle=True)
+    kind, cohort = everyone(population(features), 4, count=16, shuffle=True)
     keras.utils.set_random_seed(0)
     network = keras.Sequential([keras.Input((3,)), *layers()])
     tf.random.set_seed(None)

@@ -1,5 +1,6 @@
 """Each op with a rule for many clients, against eager TensorFlow called client by client."""
 
+import functools
 import inspect
 import itertools
 
@@ -138,12 +139,17 @@ FUNCTIONS = [each_element, attributes, shapes, indices]
 KINDS = (np.float32, [2, 3]), (np.float32, [3])
 
 
+@functools.cache
+def computation_of(function):
+    return local(function, *KINDS)
+
+
 @pytest.mark.parametrize("shared", [None, 0, 1])
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 def test_every_client_gets_what_it_would_get_alone(function, shared, monkeypatch):
     def program(*pair):
         placed = [tff.federated_broadcast(v) if i == shared else v for i, v in enumerate(pair)]
-        return tff.federated_map(local(function, *KINDS), placed)
+        return tff.federated_map(computation_of(function), placed)
 
     types = [(server if i == shared else clients)(kind) for i, kind in enumerate(KINDS)]
     comp = tff.federated_computation(program, *types)
@@ -163,7 +169,7 @@ def test_every_client_gets_what_it_would_get_alone(function, shared, monkeypatch
 
 
 def test_the_cases_above_cover_every_rule():
-    traced = [local(function, *KINDS)._node.traced().graph for function in FUNCTIONS]
+    traced = [computation_of(function)._node.traced().graph for function in FUNCTIONS]
     seen = {node.op for graph in traced for node in graph.nodes()}
     assert set(rules.RULES) - seen == rules.RANDOM
 

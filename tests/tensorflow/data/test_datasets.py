@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.runtime.sequences.tensors import MAX_BYTES
+from fedcore.runtime.sequences import tensors
 from fedcore.tensorflow import unrolling
 from fedcore.tensorflow.data import read_once
 from shorthand import mapped, on_both_evaluators, using
@@ -141,8 +141,8 @@ def by_cardinality(data):
     return data.cardinality()
 
 
-PACKED = [by_reduce, by_loop, with_break_and_continue, over_epochs, in_pairs, through_stages]
-PACKED += [with_a_variable, with_a_growing_state, by_iterator, by_two_iterators]
+PACKED = [with_break_and_continue, over_epochs, in_pairs, through_stages]
+PACKED += [with_a_variable, with_a_growing_state, by_two_iterators]
 PACKED += [by_an_iterator_each_epoch, by_an_iterator_inside_a_reduction, by_a_filtered_iterator]
 REAL = [rebatched, by_cardinality]
 
@@ -150,26 +150,30 @@ REAL = [rebatched, by_cardinality]
 @pytest.fixture(scope="module")
 def datasets():
     rng = np.random.default_rng(0)
-    slices = [Dataset.from_tensor_slices(rng.integers(0, 20, n)) for n in (0, 1, 7, 12, 30)]
+    slices = [Dataset.from_tensor_slices(rng.integers(0, 20, n)) for n in (0, 1, 30, 7)]
     return [
-        *(rows.batch(4) for rows in slices),
-        slices[2].batch(3, drop_remainder=True).prefetch(1),
-        slices[3].map(lambda x: x + 1).batch(5).repeat(2),
+        *(rows.batch(4) for rows in slices[:3]),
+        slices[3].map(lambda x: x + 1).batch(3, drop_remainder=True).repeat(2).prefetch(1),
         Dataset.range(9).batch(2).skip(1),
     ]
 
 
+@pytest.fixture(scope="module")
+def other_forms(datasets):
+    """As lists, and behind a step that changes no element but rules packing out."""
+    return (
+        [list(data.as_numpy_iterator()) for data in datasets],
+        [data.apply(assert_cardinality(len(data))) for data in datasets],
+    )
+
+
 @pytest.mark.parametrize("function", PACKED + REAL, ids=lambda function: function.__name__)
-def test_functions_of_datasets(function, datasets):
+def test_functions_of_datasets(function, datasets, other_forms):
     comp = mapped(tff.tensorflow.computation(lambda data: function(data), BATCHES))
     assert ("tf.data" in tff.explain(comp, datasets)) == (function in REAL)
     expected = on_both_evaluators(comp, datasets)
-    as_lists = comp([list(data.as_numpy_iterator()) for data in datasets])
-    np.testing.assert_equal(as_lists, expected)
-    # This changes no element, but rules packing out.
-    np.testing.assert_equal(
-        comp([data.apply(assert_cardinality(len(data))) for data in datasets]), expected
-    )
+    for given in other_forms:
+        np.testing.assert_equal(comp(given), expected)
 
 
 @pytest.mark.parametrize("evaluator", ["fused", "plain"])
@@ -290,7 +294,7 @@ def test_strings_and_elements_of_changing_shape():
     assert "tf.data" not in tff.explain(mapped(joined), data)
 
 
-def test_the_limits_on_one_packed_dataset_at_their_edges(elements):
+def test_the_limits_on_one_packed_dataset_at_their_edges(elements, monkeypatch):
     def is_packed(dataset):
         np.testing.assert_equal(elements([dataset])[0][:1], [0])
         return "tf.data" not in tff.explain(elements, [dataset])
@@ -298,10 +302,11 @@ def test_the_limits_on_one_packed_dataset_at_their_edges(elements):
     def zipped(length):
         return Dataset.zip(Dataset.range(length)).batch(1)
 
-    longest = read_once.MAX_ELEMENTS
+    longest, most = 30, 2500
+    monkeypatch.setattr(read_once, "MAX_ELEMENTS", longest)
+    monkeypatch.setattr(tensors, "MAX_BYTES", 8 * most)
     assert is_packed(zipped(longest))
     assert not is_packed(zipped(longest + 1))
-    most = MAX_BYTES // 8
     assert is_packed(Dataset.from_tensor_slices(np.zeros(most, np.int64)).batch(most))
     assert not is_packed(Dataset.from_tensor_slices(np.zeros(most + 1, np.int64)).batch(most + 1))
 

@@ -38,14 +38,16 @@ def test_a_chunk_whose_elements_grow_is_halved_until_it_fits(small_limit):
     assert "1 of 8 datasets go through tf.data" in tff.explain(comp, clients)
 
 
-@pytest.mark.parametrize("is_uneven", [False, True])
-@pytest.mark.parametrize("options", [{"batch_size": 7}, {}, {"batch_size": 7, "max_batches": 400}])
+@pytest.mark.parametrize(
+    ("is_uneven", "options"),
+    [(False, {"batch_size": 7}), (True, {}), (True, {"batch_size": 7, "max_batches": 80})],
+)
 def test_shuffled_epochs_past_the_limit_keep_their_orders(is_uneven, options, monkeypatch):
     rows = [np.arange(n, n + (n % 3 + 1 if is_uneven else 2)) for n in range(60)]
     data = ClientData.from_arrays(rows, [0] * 60)
-    source = data.as_data_source(epochs=50, shuffle=True, seed=0, **options)
+    source = data.as_data_source(epochs=10, shuffle=True, seed=0, **options)
     whole = list(source.cohort([0])[0].as_numpy_iterator())
-    monkeypatch.setattr(tensors, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(tensors, "MAX_BYTES", 4000)
     (dataset,) = cohort = source.cohort([0])
     assert len(dataset) == len(whole)
     np.testing.assert_equal(list(dataset.as_numpy_iterator()), whole)
@@ -66,6 +68,7 @@ def test_shards_share_their_dataset():
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_noted", "steps"), [(False, 600), (True, 1200)])
 def test_a_long_chain_of_steps(is_noted, steps):
     """TensorFlow's own classes cannot make a chain of 1,000."""

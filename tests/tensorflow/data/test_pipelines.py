@@ -106,7 +106,10 @@ def followed(datasets):
     return [elements[i : i + count] for i, count in zip(settled.firsts, found.counts, strict=True)]
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 25) for start in (0, 25, 50, 75)])
+@pytest.mark.parametrize(
+    "seeds",
+    [range(10), *(pytest.param(range(n, n + 30), marks=pytest.mark.slow) for n in (10, 40, 70))],
+)
 def test_chains_of_steps_in_any_order(seeds):
     refused = 0
     for seed in seeds:
@@ -139,7 +142,9 @@ def joined(data):
     return data.reduce("", plain(add))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))]
+)
 @pytest.mark.parametrize("place", ["outside", "inside"])
 def test_chains_in_computations_need_no_iterator(place, seed):
     chain = random_chain(random.Random(seed))

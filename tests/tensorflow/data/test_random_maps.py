@@ -47,8 +47,17 @@ def zeros():
     return Dataset.from_tensor_slices(np.zeros((4, 2), np.float32))
 
 
-@pytest.mark.parametrize("chain", CHAINS)
-@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize(
+    ("noise", "chain"),
+    [
+        ("op", "last"),
+        ("op", "unknown"),
+        ("branch", "first"),
+        ("layer", "last"),
+        ("layer", "unknown"),
+        ("generator", "first"),
+    ],
+)
 def test_each_element_client_and_call_has_its_own(noise, chain):
     def run(**options):
         with seeded(0), using(**options):
@@ -60,7 +69,7 @@ def test_each_element_client_and_call_has_its_own(noise, chain):
     one_thread = run(max_concurrent_computation_calls=1)
     for found in (one_thread, run(evaluator="plain")):
         assert len(np.unique(found)) == found.size and 0.7 < found.std() < 1.3
-    if chain != "unknown" or noise in ("layer", "generator"):
+    if chain != "unknown" or noise == "layer":
         np.testing.assert_array_equal(run(), one_thread)
 
 

@@ -183,7 +183,9 @@ OPERATIONS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 12))]
+)
 def test_functions_that_read_and_change_python_state(seed):
     def experiment(make):
         rng, state = random.Random(seed), argparse.Namespace(calls=0)

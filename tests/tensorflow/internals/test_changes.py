@@ -84,6 +84,7 @@ print(json.dumps([float(total([[2.0], [3.0]])), before == [dict(vars(kind)) for 
 """
 
 
+@pytest.mark.slow
 def test_plain_tensorflow_needs_few_private_modules_and_leaves_keras_alone():
     done = subprocess.run([sys.executable, "-c", PLAIN_PROGRAM], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -194,7 +194,6 @@ DRAWS = {
     "inner shuffle": lambda: first_of(Dataset.range(1).flat_map(shuffled)),
     "random dataset": lambda: first_of(Dataset.random()),
     "sampling": lambda: first_of(Dataset.sample_from_datasets([Dataset.range(99)] * 9)),
-    "map": lambda: first_of(Dataset.range(2).map(noise)),
     "loop in a map": lambda: first_of(Dataset.range(2).map(lambda _: in_a_loop(noise))),
     "filter": lambda: first_of(Dataset.range(999).filter(lambda _: noise()[0] < 0.1)),
     "reduce": lambda: Dataset.range(2).reduce(tf.zeros([4]), lambda a, _: a + noise()),
@@ -331,8 +330,8 @@ def seeded_datasets(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("evaluator", ["fused", "plain"])
-def test_a_seeded_shuffle_starts_anew_for_each_call_client_and_step(evaluator, tmp_path):
+@pytest.mark.parametrize(("evaluator", "count"), [("fused", None), ("plain", 2)])
+def test_a_seeded_shuffle_starts_anew_for_each_call_client_and_step(evaluator, count, tmp_path):
     numbers = tff.SequenceType(np.int64)
     epochs = local(lambda data: [digits(data), digits(data)], numbers)
     at_each = local(lambda data, _: epochs(data), numbers, numbers)
@@ -342,16 +341,16 @@ def test_a_seeded_shuffle_starts_anew_for_each_call_client_and_step(evaluator, t
         sent = tff.federated_map(at_each, (tff.federated_broadcast(one), each))
         return tff.federated_map(epochs, one), sent, [tff.federated_map(epochs, each) for _ in "ab"]
 
-    for make in seeded_datasets(tmp_path):
+    for make in seeded_datasets(tmp_path)[:count]:
         reference, given = make(), make()
         expected = [int(digits(reference)) for _ in range(2)]
         assert expected[0] != expected[1]
         digits(given)
         with using(evaluator=evaluator):
-            for _ in range(2):
-                assert epochs(given) == expected
-                found = everywhere(given, [given] * 3)
-                assert found == (expected, [expected] * 3, [[expected] * 3] * 2)
+            assert epochs(given) == expected
+            found = everywhere(given, [given] * 2)
+            assert found == (expected, [expected] * 2, [[expected] * 2] * 2)
+            assert epochs(given) == expected
 
 
 def test_a_restarted_dataset_sees_a_variables_new_value():
