@@ -94,6 +94,7 @@ def test_rotations_and_rounding_repeat_after_tensorflows_seed(language):
         tf.random.set_seed(None)
 
 
+@pytest.mark.slow
 def test_no_aggregator_loads_tensorflow():
     subprocess.run([sys.executable, behind_maps.__file__], check=True, timeout=300)
 

@@ -1,7 +1,8 @@
-"""Computations in JAX, against NumPy and against eager JAX called client by client."""
+"""Computations in JAX, against NumPy and against plain JAX called client by client."""
 
 import collections
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -56,18 +57,17 @@ def test_the_function_is_traced_once():
     assert [double(1.0), total([1.0] * 5), total([1.0] * 70), len(calls)] == [2, 10, 140, 1]
 
 
-@each_path
-@pytest.mark.parametrize("count", [1, 2, 5, 37])
-@pytest.mark.parametrize("given_as", [list, np.asarray, jnp.asarray])
-def test_maps_and_aggregations(count, given_as):
-    def work(shared, x):
-        # Clients take different numbers of steps, and different branches.
-        grown = jax.lax.while_loop(lambda v: v.sum() < 9, lambda v: v * 2 + shared, jnp.abs(x))
-        return jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, grown), (x[1] > 0).astype(np.int32) + 1
+def branching(shared, x):
+    """Clients take different numbers of steps, and different branches."""
+    grown = jax.lax.while_loop(lambda v: v.sum() < 9, lambda v: v * 2 + shared, jnp.abs(x))
+    return jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, grown), (x[1] > 0).astype(np.int32) + 1
 
+
+@each_path
+def test_maps_and_aggregations():
     @tff.federated_computation(tff.FederatedType(np.float32, tff.SERVER), clients(VECTOR))
     def program(shared, x):
-        y, n = tff.federated_map(local(work), (tff.federated_broadcast(shared), x))
+        y, n = tff.federated_map(local(branching), (tff.federated_broadcast(shared), x))
         return [
             tff.federated_sum(y),
             tff.federated_min(y),
@@ -79,12 +79,14 @@ def test_maps_and_aggregations(count, given_as):
             y,
         ]
 
-    x = np.random.default_rng(count).standard_normal((count, 3), np.float32)
-    y, n = map(np.array, zip(*(work(np.float32(0.5), row) for row in x), strict=True))
-    mean = np.average(y, 0, n)
-    expected = [y.sum(0), y.min(0), n.max(), mean, n.sum(), n.sum() % 7, x.sum(0), y]
-    for found, wanted in zip(program(0.5, given_as(x)), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    alone = jax.jit(branching)
+    for count, given_as in itertools.product([1, 2, 5, 37], [list, np.asarray, jnp.asarray]):
+        x = np.random.default_rng(count).standard_normal((count, 3), np.float32)
+        y, n = map(np.array, zip(*(alone(np.float32(0.5), row) for row in x), strict=True))
+        mean = np.average(y, 0, n)
+        expected = [y.sum(0), y.min(0), n.max(), mean, n.sum(), n.sum() % 7, x.sum(0), y]
+        for found, wanted in zip(program(0.5, given_as(x)), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-5, err_msg=f"{count}, {given_as}")
 
 
 @each_path

@@ -11,8 +11,10 @@ import pytest
 import fedcore as tff
 from fedcore.runtime.values import frozen
 from jax_language.test_training import (
+    ADAM,
     CLIENTS,
     COHORT,
+    SGD,
     SOURCE,
     X,
     Y,
@@ -97,7 +99,7 @@ def test_linen_in_other_forms():
 
     layer = nn.Dense(2)
     variables = layer.init(jax.random.key(0), X)
-    wanted = by_hand(variables, optax.sgd(0.1), layer.apply)
+    wanted = by_hand(variables, SGD, layer.apply)
     for params, result in (
         (FrozenDict(variables), FrozenDict(wanted)),
         (variables["params"], wanted["params"]),
@@ -231,10 +233,11 @@ def test_draws_differ_by_client_step_and_round_and_not_by_company(params, apply_
 
 
 def test_a_run_with_dropout_resumes_bit_for_bit(tmp_path):
-    def run(folder, rounds):
-        process = algorithms.build_weighted_fed_avg(
-            model(Nnx(0.3), None), optax.adam(0.1), optax.adam(0.1)
-        )
+    first, rebuilt = (
+        algorithms.build_weighted_fed_avg(model(Nnx(0.3), None), SGD, ADAM) for _ in range(2)
+    )
+
+    def run(process, folder, rounds):
         manager = tff.program.FileProgramStateManager(tmp_path / folder)
         state = tff.simulation.run_training_process(
             process,
@@ -244,4 +247,4 @@ def test_a_run_with_dropout_resumes_bit_for_bit(tmp_path):
         )
         return [x.tobytes() for x in jax.tree.leaves(process.get_model_weights(state))]
 
-    assert run("stopped", 1) != run("stopped", 3) == run("whole", 3)
+    assert run(first, "stopped", 1) != run(rebuilt, "stopped", 3) == run(first, "whole", 3)

@@ -30,6 +30,8 @@ CLIENTS = [
     for own in np.split(np.arange(len(X)), np.cumsum(SIZES)[:-1])
 ]
 PARAMS = {"w": rng.standard_normal((3, 2), np.float32), "b": np.float32([0.1, -0.1])}
+# Shared, so that the plain loops compile their steps once.
+ADAM, SGD = optax.adam(0.1), optax.sgd(0.1)
 entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
@@ -50,14 +52,22 @@ def slope_of(apply_fn):
     return jax.jit(jax.grad(lambda params, x, y: entropy(apply_fn(params, x), y).mean()))
 
 
+@functools.cache
+def step_of(optimizer):
+    def step(params, state, slopes):
+        updates, state = optimizer.update(slopes, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jax.jit(step)
+
+
 def trained(params, optimizer, batches, apply_fn=linear, extra=lambda params: None):
-    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    state = optimizer.init(params)
     for batch in batches:
         slopes = slope_of(apply_fn)(params, *batch)
         if (term := extra(params)) is not None:
             slopes = jax.tree.map(jnp.add, slopes, term)
-        updates, state = update(slopes, state, params)
-        params = optax.apply_updates(params, updates)
+        params, state = step_of(optimizer)(params, state, slopes)
     return params
 
 
@@ -81,10 +91,11 @@ def assert_close(found, wanted, atol=1e-5):
 
 
 OPTAX = {
-    "adam with a schedule": optax.adam(optax.linear_schedule(0.1, 0.01, 3)),
-    "clipped and masked": optax.chain(
+    "clipped, masked and scheduled": optax.chain(
         optax.clip_by_global_norm(0.3),
-        optax.adamw(0.1, weight_decay=0.5, mask={"w": True, "b": False}),
+        optax.adamw(
+            optax.linear_schedule(0.1, 0.01, 3), weight_decay=0.5, mask={"w": True, "b": False}
+        ),
     ),
     "accumulating": optax.MultiSteps(optax.sgd(0.1, momentum=0.9), 2),
     "with a key and the first weights": optax.chain(
@@ -99,8 +110,7 @@ def test_optax_at_the_clients_and_at_the_server(name):
     state = optimizer.init(params)
     for _ in range(2):
         change = jax.tree.map(np.subtract, params, by_hand(params, optimizer))
-        updates, state = optimizer.update(change, state, params)
-        params = optax.apply_updates(params, updates)
+        params, state = step_of(optimizer)(params, state, change)
     process = algorithms.build_weighted_fed_avg(model(), optimizer, optimizer)
     assert_close(after(process, [COHORT, CLIENTS]).trainable, params, 1e-4)
 
@@ -116,7 +126,7 @@ def test_fedcores_optimizers_with_a_schedule_in_python():
 
 
 def test_rates_by_round():
-    wanted = by_hand(by_hand(PARAMS, optax.sgd(0.2)), optax.sgd(0.1))
+    wanted = by_hand(by_hand(PARAMS, optax.sgd(0.2)), SGD)
     rate, injected = lambda n: 0.2 / (n + 1), optax.inject_hyperparams(optax.sgd)(1.0)
     for process in (
         algorithms.build_weighted_fed_avg(model(), injected, client_learning_rate_fn=rate),
@@ -142,7 +152,7 @@ def test_fed_sgd():
 @pytest.mark.parametrize("base", [optimizers.build_sgdm(0.1, 0.5), optax.sgd(0.1, 0.5)])
 def test_mime_lite(base):
     momentum = jax.tree.map(lambda x: 0.5 * x, slope_of(linear)(PARAMS, X, Y))
-    wanted = by_hand(by_hand(PARAMS, optax.sgd(0.1)), optax.sgd(0.1), extra=lambda _: momentum)
+    wanted = by_hand(by_hand(PARAMS, SGD), SGD, extra=lambda _: momentum)
     assert_close(
         after(algorithms.build_weighted_mime_lite(model(), base), [COHORT] * 2).trainable, wanted
     )
@@ -155,7 +165,7 @@ def test_scaffold():
         ends = []
         for client, batches in enumerate(CLIENTS):
             term = jax.tree.map(np.subtract, server, controls[client])
-            ends.append(trained(params, optax.sgd(0.1), batches, extra=lambda _, term=term: term))
+            ends.append(trained(params, SGD, batches, extra=lambda _, term=term: term))
             span = 0.1 * len(batches)
             controls[client] = jax.tree.map(
                 lambda x, y, t, span=span: (x - y) / span - t, params, ends[-1], term
@@ -169,8 +179,8 @@ def test_large_clients_and_a_devices_path(is_on_host, monkeypatch):
     monkeypatch.setattr("fedcore.jax.vectorising._HOST_STEP_BYTES", 1)
     monkeypatch.setattr("fedcore.jax.training.steps._HOST_CALL_BYTES", 128)
     monkeypatch.setattr("fedcore.jax.windows.is_on_host", lambda: is_on_host)
-    process = algorithms.build_weighted_fed_avg(model(), optax.adam(0.1))
-    assert_close(after(process).trainable, by_hand(PARAMS, optax.adam(0.1)))
+    process = algorithms.build_weighted_fed_avg(model(), ADAM)
+    assert_close(after(process).trainable, by_hand(PARAMS, ADAM))
     assert ("clients are large" in tff.explain(process.next)) == is_on_host
 
 
@@ -192,13 +202,13 @@ def test_a_finalizer_in_jax_that_sorts_the_weights_keys():
         tff.jax.computation(made.first_weights),
         templates.build_broadcast_process(made.weights_type),
         templates.build_model_delta_client_work(
-            made, optax.sgd(0.1), tff.learning.ClientWeighting.NUM_EXAMPLES
+            made, SGD, tff.learning.ClientWeighting.NUM_EXAMPLES
         ),
         tff.aggregators.MeanFactory().create(kinds[2], tff.TensorType(np.float32)),
         templates.FinalizerProcess(nothing, finalize),
     )
     found = after(process, [COHORT] * 2).trainable
-    assert_close(found, by_hand(by_hand(PARAMS, optax.sgd(0.1)), optax.sgd(0.1)))
+    assert_close(found, by_hand(by_hand(PARAMS, SGD), SGD))
     assert list(found) == ["w", "b"]
 
 
@@ -219,12 +229,10 @@ def test_metrics_in_training_and_evaluation():
     assert_close(each["loss"], np.bincount(OWNERS, entropy(linear(PARAMS, X), Y)) / SIZES)
 
 
-def unit(params, x):
-    return linear(params, x / jnp.linalg.norm(x, axis=1, keepdims=True))
-
-
 def centred(params, x):
-    return jnp.tanh((y := linear(params, x)) - y.mean(0) / 2)
+    """Rows of zeros would make it NaN, and any other padding would move its mean."""
+    y = linear(params, x / jnp.linalg.norm(x, axis=1, keepdims=True))
+    return jnp.tanh(y - y.mean(0) / 2)
 
 
 def running(params, x):
@@ -238,15 +246,14 @@ def calling_back(params, x):
 @pytest.mark.parametrize(
     ("apply_fn", "words"),
     [
-        (unit, "vectorised, in JAX on the cpu\n"),
         (centred, "vectorised, in JAX on the cpu\n"),
         (running, "each size of batch"),
         (calling_back, "looped, because it has calls of code outside JAX"),
     ],
 )
 def test_short_batches_change_nothing(apply_fn, words):
-    process = algorithms.build_weighted_fed_avg(model(apply_fn=apply_fn), optax.adam(0.1))
-    assert_close(after(process).trainable, by_hand(PARAMS, optax.adam(0.1), apply_fn))
+    process = algorithms.build_weighted_fed_avg(model(apply_fn=apply_fn), ADAM)
+    assert_close(after(process).trainable, by_hand(PARAMS, ADAM, apply_fn))
     assert words in tff.explain(process.next)
 
 
@@ -260,33 +267,33 @@ def test_batches_of_other_lengths_and_clients_without_any():
 
     clients = [[batch(3, 2), batch(0, 2), batch(3, 5), batch(3, 2)], [], [batch(2, 5)]]
     spec = {"tokens": (np.float32, [None, None, 3]), "scale": np.float32}, (np.int32, [None])
-    process = algorithms.build_weighted_fed_avg(model(apply_fn=pooled, spec=spec), optax.adam(0.1))
-    own = [trained(PARAMS, optax.adam(0.1), [b for b in c if len(b[1])], pooled) for c in clients]
+    process = algorithms.build_weighted_fed_avg(model(apply_fn=pooled, spec=spec), ADAM)
+    own = [trained(PARAMS, ADAM, [b for b in c if len(b[1])], pooled) for c in clients]
     assert_close(after(process, [clients]).trainable, mean(own, [9, 0, 2]))
 
 
 def test_other_forms_of_batches():
-    wanted = by_hand(PARAMS, optax.sgd(0.1))
+    wanted = by_hand(PARAMS, SGD)
     spec = {
         "label": jax.ShapeDtypeStruct((4,), "int32"),
         "image": jax.ShapeDtypeStruct((4, 3), "float32"),
     }
     clients = [[{"image": x, "label": y} for x, y in own] for own in CLIENTS]
-    process = algorithms.build_weighted_fed_avg(model(spec=spec), optax.sgd(0.1))
+    process = algorithms.build_weighted_fed_avg(model(spec=spec), SGD)
     assert_close(after(process, [clients]).trainable, wanted)
 
     def loss(outputs, batch):
         return entropy(outputs, (batch.sum(1) > 0).astype(int))
 
-    process = algorithms.build_weighted_fed_avg(model(loss=loss, spec=SPEC[0]), optax.sgd(0.1))
+    process = algorithms.build_weighted_fed_avg(model(loss=loss, spec=SPEC[0]), SGD)
     assert_close(after(process, [[[x for x, _ in own] for own in CLIENTS]]).trainable, wanted)
 
 
 def test_a_client_too_large_to_pack(monkeypatch):
     monkeypatch.setattr("fedcore.runtime.sequences.tensors.MAX_BYTES", 100)
     monkeypatch.setattr("fedcore.jax.training.batches._BLOCK_BATCHES", 2)
-    process = algorithms.build_weighted_fed_avg(model(), optax.adam(0.1))
-    assert_close(after(process).trainable, by_hand(PARAMS, optax.adam(0.1)))
+    process = algorithms.build_weighted_fed_avg(model(), ADAM)
+    assert_close(after(process).trainable, by_hand(PARAMS, ADAM))
 
 
 def test_unequal_clients_and_cohorts_compile_a_few_programs():
@@ -297,7 +304,7 @@ def test_unequal_clients_and_cohorts_compile_a_few_programs():
         (X[rows], Y[rows]), owners
     ).as_data_source(32)
     process, compiled = (
-        algorithms.build_weighted_fed_avg(model(apply_fn=centred), optax.adam(0.1)),
+        algorithms.build_weighted_fed_avg(model(apply_fn=centred), ADAM),
         [],
     )
     jax.monitoring.register_event_duration_secs_listener(
@@ -324,37 +331,35 @@ class Layer:
 
 
 def test_any_pytree():
-    wanted = by_hand(PARAMS, optax.sgd(0.1))
+    wanted = by_hand(PARAMS, SGD)
     params = [(), Pair(PARAMS["w"].astype(np.float64), jnp.array(PARAMS["b"]))]
     made = model(params, lambda params, x: linear(params[1]._asdict(), x))
     params[1].w[:] = 0
-    weights = after(algorithms.build_weighted_fed_avg(made, optax.sgd(0.1)))
+    weights = after(algorithms.build_weighted_fed_avg(made, SGD))
     assert_close(weights.trainable, [(), Pair(wanted["w"], wanted["b"])])
     assert_close(made.params_from(weights), weights.trainable)
 
     made = model(Layer({0: PARAMS["w"], 1: PARAMS["b"]}, np.int32([0, 1]), jnp.positive), None)
-    layer = made.params_from(after(algorithms.build_weighted_fed_avg(made, optax.sgd(0.1))))
+    layer = made.params_from(after(algorithms.build_weighted_fed_avg(made, SGD)))
     assert_close(layer(X), linear(wanted, X))
 
 
 def test_64_bits_and_bfloat16():
     with jax.enable_x64(True):
         made = model(jax.tree.map(np.float64, PARAMS))
-        wanted = by_hand(jax.tree.map(np.float64, PARAMS), optax.adam(0.1))
-    found = after(
-        algorithms.build_weighted_fed_avg(made, optax.adam(0.1), optax.sgd(1.0))
-    ).trainable
+        wanted = by_hand(jax.tree.map(np.float64, PARAMS), ADAM)
+    found = after(algorithms.build_weighted_fed_avg(made, ADAM, optax.sgd(1.0))).trainable
     assert found["w"].dtype == np.float64
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-12), found, wanted)
 
     made = model(jax.tree.map(jnp.bfloat16, PARAMS))
-    found = after(algorithms.build_weighted_fed_avg(made, optax.adam(0.1))).trainable
+    found = after(algorithms.build_weighted_fed_avg(made, ADAM)).trainable
     assert found["w"].dtype == jnp.bfloat16
     assert_close(jax.tree.map(np.float32, found), wanted, 0.03)
 
 
 def test_a_process_can_go_to_another_worker():
-    process = algorithms.build_weighted_fed_avg(model(), optax.adam(0.1), optax.sgd(0.5))
+    process = algorithms.build_weighted_fed_avg(model(), ADAM, optax.sgd(0.5))
     state = process.initialize()
     wanted = process.next(state, COHORT).state.global_model_weights
     found = cloudpickle.loads(cloudpickle.dumps(process.next))(state, COHORT).state
@@ -380,6 +385,7 @@ def test_bad_arguments(options, words):
         model(**options)
 
 
+@pytest.mark.slow
 def test_tensorflow_is_not_loaded():
     program = """
 import sys, numpy as np, optax, fedcore as tff

@@ -78,7 +78,6 @@ def assert_averaged(process, cohort=COHORT):
 
 
 BUILDS = {
-    "FedProx": lambda: algorithms.build_weighted_fed_prox(model_fn, 0.1, SGD),
     "FedSGD on variables": lambda: algorithms.build_fed_sgd(lambda: fitting.Wrapped(model_fn())),
     "SCAFFOLD": lambda: algorithms.build_scaffold(model_fn, 0.01, 3),
     "functional": lambda: algorithms.build_unweighted_fed_avg(functional(), SGD),
@@ -150,7 +149,7 @@ def test_one_wild_client_cannot_move_them_past_a_median():
     ids=["robust", "secure", "clipping"],
 )
 def test_a_wild_client_cannot_move_them_behind_zeroing_or_clipping(factory):
-    process = algorithms.build_weighted_fed_avg(model_fn, SGD, model_aggregator=factory)
+    process = algorithms.build_weighted_fed_prox(model_fn, 0.1, SGD, model_aggregator=factory)
     wild = linear.datasets([[1e4 * part for part in ROWS[0]]])
     with tff.framework.get_context_stack().install(tff.backends.test.local_context()):
         with pytest.warns(RuntimeWarning, match="batch statistics of 1 of"):
@@ -163,13 +162,18 @@ def test_a_wild_client_cannot_move_them_behind_zeroing_or_clipping(factory):
         np.testing.assert_equal(statistics_after(process, 1, []), FIRST)
 
 
-@pytest.mark.parametrize("chosen", [{}, {"average_batch_statistics": True}])
-def test_a_private_run_refuses_them(chosen):
-    for model in (model_fn, functional(), lambda: fitting.Wrapped(model_fn())):
+def test_a_private_run_refuses_them():
+    asked = {"average_batch_statistics": True}
+    for model, chosen in (
+        (model_fn, asked),
+        (functional(), {}),
+        (lambda: fitting.Wrapped(model_fn()), {}),
+    ):
         with pytest.raises(ValueError, match=r"without noise\. Use GroupNormalization"):
             algorithms.build_unweighted_fed_avg(model, SGD, model_aggregator=PRIVATE, **chosen)
-    with pytest.raises(ValueError, match="GroupNormalization"):
-        by_hand(tff.aggregators.as_weighted_aggregator(PRIVATE), **chosen)
+    for chosen in ({}, asked):
+        with pytest.raises(ValueError, match="GroupNormalization"):
+            by_hand(tff.aggregators.as_weighted_aggregator(PRIVATE), **chosen)
 
 
 def test_a_private_run_takes_those_that_stay():

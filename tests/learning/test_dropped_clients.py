@@ -1,6 +1,7 @@
 """A round with dropped clients equals the round without them, whatever the aggregator."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -203,8 +204,13 @@ def test_a_round_without_examples_has_counts_of_0_and_no_loss():
         assert_undefined(process.next(process.initialize(), cohort).metrics["client_work"]["train"])
 
 
+@functools.cache
+def measuring_evaluation():
+    return algorithms.build_fed_eval(measuring)
+
+
 def test_so_has_an_evaluation():
-    process = algorithms.build_fed_eval(measuring)
+    process = measuring_evaluation()
     state, metrics = process.next(process.initialize(), [])
     for found in metrics["client_work"]["eval"].values():
         assert_undefined(found)
@@ -217,7 +223,7 @@ def test_so_has_an_evaluation():
 
 
 def test_a_true_loss_of_0_is_reported():
-    process, zeros = algorithms.build_fed_eval(measuring), np.zeros((2, 3), np.float32)
+    process, zeros = measuring_evaluation(), np.zeros((2, 3), np.float32)
     metrics = process.next(process.initialize(), linear.datasets([(zeros, zeros[:, :1])])).metrics
     assert metrics["client_work"]["eval"]["current_round_metrics"]["loss"] == 0
 

@@ -76,6 +76,7 @@ def test_tensorflows_own_algorithms_refuse_other_models(build):
         build(eager.Linear())
 
 
+@pytest.mark.slow
 def test_no_algorithm_loads_a_framework():
     script = """
 import sys, numpy as np, fedcore as tff

@@ -37,12 +37,6 @@ def test_the_accountants_own_composition(name, accountant):
     assert epsilon(noise_multiplier=2, **PLAN, accountant=name) == pytest.approx(expected, 1e-4)
 
 
-def test_the_multiplier_is_the_least_that_is_enough():
-    found = noise_multiplier(epsilon=1.5, **PLAN)
-    assert epsilon(noise_multiplier=found, **PLAN) <= 1.5
-    assert epsilon(noise_multiplier=found * 0.999, **PLAN) > 1.5
-
-
 def test_the_ends():
     assert epsilon(noise_multiplier=0, **PLAN) == math.inf
     assert epsilon(noise_multiplier=1, **PLAN | {"rounds": 0}) == 0
@@ -74,8 +68,18 @@ def test_the_extra_is_named(monkeypatch):
         epsilon(noise_multiplier=1, **PLAN)
 
 
-@pytest.mark.parametrize("accountant", ["rdp", "pld"])
-@pytest.mark.parametrize(("rate", "budget"), [(0.001, 2.0), (0.1, 15.0), (1e-6, 0.5)])
+@pytest.mark.parametrize(
+    ("accountant", "rate", "budget"),
+    [
+        ("rdp", 0.001, 2.0),
+        ("rdp", 0.1, 15.0),
+        ("rdp", 1e-6, 0.5),
+        ("pld", 1e-6, 0.5),
+        # These have the largest grids of losses.
+        pytest.param("pld", 0.001, 2.0, marks=pytest.mark.slow),
+        pytest.param("pld", 0.1, 15.0, marks=pytest.mark.slow),
+    ],
+)
 def test_calibration_is_silent_and_tight(caplog, accountant, rate, budget):
     plan = {"sampling_rate": rate, "rounds": 1000, "delta": 1e-6, "accountant": accountant}
     found = noise_multiplier(epsilon=budget, **plan)

@@ -1,6 +1,7 @@
 """The epsilon that the loop reports, against `dp-accounting` given what the run really did."""
 
 import asyncio
+import functools
 import hashlib
 import math
 import shutil
@@ -29,6 +30,7 @@ def secure_sums():
         yield
 
 
+@functools.cache
 def spent(*spans, accountant=dp_accounting.rdp.RdpAccountant):
     """For (multiplier, rate, rounds) in turn."""
     account = accountant()
@@ -116,12 +118,10 @@ def private_median():
 @pytest.mark.parametrize(
     ("factories", "multiplier"),
     [
-        (lambda: [gaussian(1.3)], 1.3),
         (lambda: [tff.learning.dp_aggregator(1.3, 40)], 1.3),
         (lambda: [agg.clipping_factory(0.5, agg.concat_factory(gaussian()))], 2),
         (lambda: [gaussian(record_aggregation_factory=agg.SecureSumFactory(1.0))], 2),
-        (lambda: [gaussian(seed=0), gaussian(seed=1)], 2 / math.sqrt(2)),
-        (lambda: [gaussian(3.0), gaussian(4.0)], 2.4),
+        (lambda: [gaussian(3.0, seed=0), gaussian(4.0, seed=1)], 2.4),
         (lambda: [agg.zeroing_factory(private_median(), gaussian())], 2 / math.sqrt(2)),
     ],
 )

@@ -217,6 +217,7 @@ def test_a_checkpoint_of_references_is_that_of_their_values(tmp_path):
     assert first == second
 
 
+@pytest.mark.slow
 def test_an_async_program_needs_no_tensorflow():
     script = """
 import asyncio, sys

@@ -16,6 +16,7 @@ def read(tmp_path, content, *options):
     return clients.tolist(), x.to_dict("list"), y.tolist()
 
 
+@pytest.mark.slow
 def test_it_trains_resumes_and_plots(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal([1000, 0], [100, 1], (600, 2))

@@ -28,6 +28,7 @@ assert "tensorflow" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
+@pytest.mark.slow
 @needs_jax
 def test_intrinsics_client_data_checkpoints_and_jax_do_without_tensorflow():
     fuller = pathlib.Path(__file__).with_name("without_tensorflow.py")

@@ -11,6 +11,7 @@ import fedcore as tff
 from fedcore import program
 from fedcore.learning import optimizers
 from fedcore.simulation import run_training_process
+from learning import eager, linear
 from privacy.runs import SOURCE, Private, model_fn
 from program.release.outputs import csv_rows, events
 
@@ -23,10 +24,21 @@ def train(process, folder, rounds, cohorts=int, **options):
     return run_training_process(process, cohorts, rounds, program_state_manager=states, **options)
 
 
-def fed_avg(client=None, server=None, aggregator=None):
+def fed_avg(client=None, server=None, aggregator=None, model=model_fn, **options):
     return tff.learning.algorithms.build_unweighted_fed_avg(
-        model_fn, client or optimizers.build_sgdm(0.1), server, model_aggregator=aggregator
+        model, client or optimizers.build_sgdm(0.1), server, model_aggregator=aggregator, **options
     )
+
+
+def in_numpy(*parts, **named):
+    """A process that compiles nothing, and its cohorts."""
+    clients = eager.batched(linear.clients(2, 3))
+    process = fed_avg(*parts, **named, model=eager.Linear, average_batch_statistics=False)
+    return process, lambda _: clients
+
+
+def in_keras(**parts):
+    return fed_avg(**parts), SOURCE.selection_fn(2)
 
 
 def decaying(rate):
@@ -38,20 +50,23 @@ def decaying(rate):
 @pytest.mark.parametrize(
     ("build", "name"),
     [
-        (lambda x: fed_avg(optimizers.build_sgdm(0.1, momentum=x)), "client_work/momentum"),
-        (lambda x: fed_avg(server=keras.optimizers.Adam(x)), "finalizer/learning_rate"),
-        (lambda x: fed_avg(server=optimizers.build_adagrad(0.1, x)), "preconditioner"),
-        (lambda x: fed_avg(server=decaying(x)), "optimizer/learning_rate"),
-        (lambda x: fed_avg(aggregator=Private.gaussian_adaptive(0.1, 9, x)), "current_estimate"),
-        (lambda x: fed_avg(aggregator=Private(0.1, 9, 1.0, seed=int(4 * x))), "noise_key"),
+        (lambda x: in_numpy(optimizers.build_sgdm(0.1, momentum=x)), "client_work/momentum"),
+        (lambda x: in_keras(server=keras.optimizers.Adam(x)), "finalizer/learning_rate"),
+        (lambda x: in_numpy(server=optimizers.build_adagrad(0.1, x)), "preconditioner"),
+        (lambda x: in_keras(server=decaying(x)), "optimizer/learning_rate"),
+        (lambda x: in_numpy(aggregator=Private.gaussian_adaptive(0.1, 9, x)), "current_estimate"),
+        (lambda x: in_numpy(aggregator=Private(0.1, 9, 1.0, seed=int(4 * x))), "noise_key"),
     ],
 )
 def test_a_changed_setting_is_refused_and_the_same_one_resumes(tmp_path, build, name):
-    cohorts = SOURCE.selection_fn(2)
-    train(build(0.5), tmp_path, 2, cohorts)
+    def run(setting, rounds):
+        process, cohorts = build(setting)
+        train(process, tmp_path, rounds, cohorts)
+
+    run(0.5, 2)
     with pytest.raises(ValueError, match=f"(?s)built with other settings.*{name}.*: expected"):
-        train(build(0.25), tmp_path, 3, cohorts)
-    train(build(0.5), tmp_path, 3, cohorts)
+        run(0.25, 3)
+    run(0.5, 3)
     assert (tmp_path / "states/program_state_3.npz").exists()
 
 

@@ -133,9 +133,10 @@ def managers_in(folder, filtered):
     return managers
 
 
-@pytest.mark.parametrize("reused", [False, True])
-@pytest.mark.parametrize("in_files", [False, True])
-@pytest.mark.parametrize("evaluates", [False, True])
+@pytest.mark.parametrize(
+    ("reused", "in_files", "evaluates"),
+    [(False, False, False), (False, True, True), (True, False, True), (True, True, False)],
+)
 def test_a_run_stopped_after_any_rounds_metrics_resumes(tmp_path, reused, in_files, evaluates):
     def outcome(folder, stops):
         def stop(key):
@@ -345,6 +346,10 @@ def test_sampling_at_its_limits():
         build_uniform_sampling_fn(range(9), random_seed=2**32)
     with pytest.raises(ValueError, match="at most 100,000,000"):
         build_uniform_sampling_fn(range(9), replace=True)(1, 100_000_001)
+
+
+@pytest.mark.slow
+def test_sampling_from_the_largest_population_that_is_shuffled():
     first = np.random.RandomState(3).randint(1, 2**31 - 2)
     shuffled = np.random.RandomState(first).permutation(10_000_000)[:3].tolist()
     assert build_uniform_sampling_fn(range(10_000_000), random_seed=3)(0, 3) == shuffled

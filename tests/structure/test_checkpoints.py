@@ -476,6 +476,7 @@ def test_the_commands(capsys):
     assert "<svg" in pathlib.Path("r.html").read_text()
 
 
+@pytest.mark.slow
 def test_no_format_loads_tensorflow():
     for suffix in "safetensors", "pt", "h5", "gguf", "npz":
         WRITERS[suffix](f"m.{suffix}", GOOD)

@@ -170,6 +170,7 @@ def assert_no_leak(work, watched, calls):
     assert later_blocks - blocks < calls / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 def test_no_leaks_on_success_or_failure(operation):
     leaf, name, loop = object(), "".join(["na", "me"]), []
@@ -189,6 +190,7 @@ def test_no_leaks_on_success_or_failure(operation):
     assert_no_leak(work, [leaf, loop, Point, Layer, Struct, *cases[0], cases[0][0][0]], 600)
 
 
+@pytest.mark.slow
 def test_no_leaks_over_a_million_calls():
     leaf, name = object(), "".join(["fi", "eld"])
 

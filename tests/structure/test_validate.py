@@ -420,10 +420,15 @@ def test_bad_arguments():
     for candidates in (3, "abc"):
         with pytest.raises(TypeError, match="candidates: expected an iterable"):
             st.validate([F4], candidates)
-    cycle, shared = [[]], [F4]
+    cycle = [[]]
     cycle[0].append(cycle)
     with pytest.raises(ValueError, match=r"At \[0\]\[0\]: This list contains itself"):
         st.validate(cycle, [])
+
+
+@pytest.mark.slow
+def test_a_reference_that_is_too_large():
+    shared = [F4]
     for _ in range(60):
         shared = [shared, shared]
     with pytest.raises(ValueError, match="at most 2000000 containers and leaves"):

@@ -333,6 +333,7 @@ assert tff.tensorflow.computation(tensorflow.square)(weights.trainable["weight"]
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("torch", "tensorflow"), ("tensorflow", "torch")])
 def test_it_shares_a_process_with_tensorflow(order):
     pytest.importorskip("tensorflow")

@@ -62,6 +62,7 @@ def test_clients_without_a_usable_update_have_no_part(process):
     np.testing.assert_equal(after_nobody.global_model_weights, first.global_model_weights)
 
 
+@pytest.mark.slow
 def test_a_run_over_a_million_clients_resumes(tmp_path):
     rng, count = np.random.default_rng(0), 1_000_000
     x = rng.standard_normal((count, 3), np.float32)

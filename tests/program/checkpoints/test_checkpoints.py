@@ -244,14 +244,15 @@ def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, full_disk):
         assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_damage_never_gives_a_wrong_state(tmp_path):
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_damage_never_gives_a_wrong_state(tmp_path, stride):
     manager = saved(tmp_path, [1, 2])
     path = tmp_path / "program_state_2.npz"
     good, rng = path.read_bytes(), random.Random(0)
-    cut = [good[:size] for size in range(0, len(good), 7)]
+    cut = [good[:size] for size in range(0, len(good), 7 * stride)]
     flipped = [
         good[:at] + bytes([good[at] ^ 1 << rng.randrange(8)]) + good[at + 1 :]
-        for at in range(len(good))
+        for at in range(0, len(good), stride)
     ]
     zeroed = [good[:at] + bytes(64) + good[at + 64 :] for at in range(0, len(good), 64)]
 
@@ -366,6 +367,7 @@ def test_bad_arguments(tmp_path, name, value, error):
         FileProgramStateManager(**{"root_dir": tmp_path, name: value})
 
 
+@pytest.mark.slow
 def test_checkpoints_and_csv_files_need_no_tensorflow(tmp_path):
     code = """if True:
         import asyncio, sys

@@ -163,6 +163,7 @@ def test_equality_compares_data():
     assert iterator(two.repeat()) == iterator(two.repeat())
 
 
+@pytest.mark.slow
 def test_another_process_shares_no_state_with_its_own_datasets(tmp_path):
     # Both runs name their caches and seed generators alike, but fill them differently.
     script = """

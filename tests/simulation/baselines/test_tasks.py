@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import fedcore as tff
 from fedcore.simulation import baselines
-from fedcore.simulation.baselines import ClientSpec, resnets, token_metrics
+from fedcore.simulation.baselines import ClientSpec, resnets, token_layers, token_metrics
 from simulation.baselines import recorded
 
 
@@ -95,6 +95,8 @@ TASKS = ["cnn_dropout", "autoencoder", "resnet18", "characters", "words", "tags"
 def test_only_a_debug_seed_fixes_the_weights_and_the_batches(name, monkeypatch):
     skip_trial_model(monkeypatch)
     monkeypatch.setitem(resnets._BLOCKS, 18, (1, 1))
+    lstm = token_layers.lstm
+    monkeypatch.setattr(token_layers, "lstm", lambda _, *rest: lstm(4, *rest))
     options = {"distort_train_images": True} if name == "resnet18" else {}
 
     def outcome(seed):

@@ -91,9 +91,15 @@ def test_a_slice_still_serves_as_a_list(text):
         part.client_ids  # noqa: B018
 
 
-@pytest.mark.parametrize("make", [array_backed, written_out])
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("epochs", [1, 3])
+@pytest.mark.parametrize(
+    ("make", "shuffle", "epochs"),
+    [
+        (array_backed, False, 1),
+        (array_backed, True, 3),
+        (written_out, False, 3),
+        (written_out, True, 1),
+    ],
+)
 def test_a_budget_takes_the_first_batches(make, shuffle, epochs, text):
     def cohort(**options):
         source = make().as_data_source(2, epochs=epochs, shuffle=shuffle, seed=3, **options)

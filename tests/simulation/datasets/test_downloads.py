@@ -159,6 +159,7 @@ def test_a_download_that_ends_while_another_reads_the_file(server, cache, tmp_pa
     assert loaded(emnist.load_data, folder) == expected
 
 
+@pytest.mark.slow
 def test_two_processes_download_at_once(server, digests, cache, tmp_path):
     answer_in_pairs(server)
     program = (

@@ -3,9 +3,12 @@
 import pathlib
 import runpy
 
+import pytest
+
 EXAMPLE = pathlib.Path(__file__).parents[3] / "examples" / "million_clients.py"
 
 
+@pytest.mark.slow
 def test_the_example_runs(capsys):
     runpy.run_path(str(EXAMPLE))["main"](["--clients", "5000", "--rounds", "2"])
     lines = capsys.readouterr().out.splitlines()

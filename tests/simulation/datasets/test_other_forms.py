@@ -119,9 +119,14 @@ def by_hand(elements):
     ]
 
 
-@pytest.mark.parametrize("batch_size", [None, 3])
 @pytest.mark.parametrize(
-    "options", [{}, {"epochs": 2}, {"epochs": 3, "shuffle": True, "max_batches": 5}]
+    ("batch_size", "options"),
+    [
+        (3, {}),
+        (None, {"epochs": 2}),
+        (3, {"epochs": 3, "shuffle": True, "max_batches": 5}),
+        (None, {"epochs": 3, "shuffle": True, "max_batches": 5}),
+    ],
 )
 def test_uneven_rows_are_padded_for_each_batch(batch_size, options):
     rng = np.random.default_rng(0)

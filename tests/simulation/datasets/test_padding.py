@@ -1,7 +1,5 @@
 """`cohort.padded()` holds what the cohort's own datasets give."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -15,7 +13,18 @@ DATA = ClientData.from_arrays({"x": np.stack([ROWS, -ROWS], 1), "name": ROWS.ast
 
 @pytest.mark.parametrize(
     ("batch_size", "epochs", "shuffle", "max_batches"),
-    list(itertools.product([None, 1, 4], [1, 3], [False, True], [None, 2, 5])),
+    # Every pair of values occurs.
+    [
+        (None, 1, False, None),
+        (None, 3, True, 2),
+        (None, 3, False, 5),
+        (1, 3, True, None),
+        (1, 1, False, 2),
+        (1, 1, True, 5),
+        (4, 3, False, None),
+        (4, 1, True, 2),
+        (4, 3, True, 5),
+    ],
 )
 def test_it_matches_the_datasets(batch_size, epochs, shuffle, max_batches, monkeypatch):
     monkeypatch.setattr(padding, "_BLOCK_BYTES", 2000)

@@ -94,7 +94,7 @@ def test_splitmix_is_the_published_generator():
 
 
 @pytest.mark.parametrize(("batch_size", "epochs", "shuffle"), PLANS)
-def test_a_cohort_is_its_pipelines(evaluator, batch_size, epochs, shuffle):
+def test_a_cohort_is_its_pipelines(batch_size, epochs, shuffle):
     source = DATA.as_data_source(batch_size, epochs=epochs, shuffle=shuffle, seed=5)
     cohort = source.selection_fn(9)(2)
     expected = list(pipelines(cohort.client_ids, batch_size, epochs, shuffle, 5, 2))
@@ -102,7 +102,10 @@ def test_a_cohort_is_its_pipelines(evaluator, batch_size, epochs, shuffle):
     assert list(map(listed, cohort)) == list(map(listed, expected))
     assert source.federated_type == tff.program.DatasetDataSource(expected).federated_type
     run = transcript(source.federated_type.member)
-    assert run(cohort) == run(expected)
+    wanted = run(expected)
+    assert run(cohort) == wanted
+    with shorthand.using(evaluator="plain"):
+        assert run(cohort) == wanted
 
 
 @pytest.mark.parametrize("data", [DATA, PLAIN_DATA], ids=["arrays", "datasets"])

@@ -4,15 +4,19 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from simulation.datasets import without_tensorflow
 
 
+@pytest.mark.slow
 def test_clients_data_is_the_same_without_tensorflow():
     command = [sys.executable, without_tensorflow.__file__]
     printed = subprocess.run(command, check=True, timeout=300, stdout=subprocess.PIPE).stdout
     assert json.loads(printed) == without_tensorflow.seen()
 
 
+@pytest.mark.slow
 def test_reading_as_numpy_does_not_load_tensorflow():
     script = """
 import sys
