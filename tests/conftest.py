@@ -10,3 +10,4 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_finish():
     # The frameworks' modules hold millions of objects, which each full collection would walk.
     gc.freeze()
+    gc.set_threshold(20_000)

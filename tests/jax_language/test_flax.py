@@ -84,6 +84,7 @@ def own_apply(variables, x, train):
     return Linen().apply(variables, x, train, mutable=["batch_stats"] if train else False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apply_fn", [Linen().apply, own_apply])
 def test_linen_with_statistics_and_constants(apply_fn):
     first, wanted = linen_by_hand()
@@ -94,6 +95,7 @@ def test_linen_with_statistics_and_constants(apply_fn):
     assert_close(evaluated(made, weights), entropy(Linen().apply(wanted, X, False), Y).mean())
 
 
+@pytest.mark.slow
 def test_linen_in_other_forms():
     from flax.core import FrozenDict
 
@@ -207,6 +209,7 @@ def plain_mask(w, x, key):
     return w * 2 * jax.random.bernoulli(key, 0.5, (len(x), 64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("params", "apply_fn"),
     [
@@ -232,6 +235,7 @@ def test_draws_differ_by_client_step_and_round_and_not_by_company(params, apply_
     assert_close(kept([short, long, first]), (kept([short]) + kept([long]) + kept([first])) / 3)
 
 
+@pytest.mark.slow
 def test_a_run_with_dropout_resumes_bit_for_bit(tmp_path):
     first, rebuilt = (
         algorithms.build_weighted_fed_avg(model(Nnx(0.3), None), SGD, ADAM) for _ in range(2)

@@ -125,6 +125,7 @@ def test_fedcores_optimizers_with_a_schedule_in_python():
     )
 
 
+@pytest.mark.slow
 def test_rates_by_round():
     wanted = by_hand(by_hand(PARAMS, optax.sgd(0.2)), SGD)
     rate, injected = lambda n: 0.2 / (n + 1), optax.inject_hyperparams(optax.sgd)(1.0)
@@ -149,6 +150,7 @@ def test_fed_sgd():
     assert_close(after(process).trainable, trained(PARAMS, optax.sgd(0.5), [(X, Y)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", [optimizers.build_sgdm(0.1, 0.5), optax.sgd(0.1, 0.5)])
 def test_mime_lite(base):
     momentum = jax.tree.map(lambda x: 0.5 * x, slope_of(linear)(PARAMS, X, Y))
@@ -174,6 +176,7 @@ def test_scaffold():
     assert_close(after(algorithms.build_scaffold(model(), 0.1, 5), [COHORT] * 2).trainable, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_on_host", [True, False])
 def test_large_clients_and_a_devices_path(is_on_host, monkeypatch):
     monkeypatch.setattr("fedcore.jax.vectorising._HOST_STEP_BYTES", 1)
@@ -243,6 +246,7 @@ def calling_back(params, x):
     return linear(params, jax.pure_callback(lambda v: np.float32(v / len(v)), x, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("apply_fn", "words"),
     [
@@ -257,6 +261,7 @@ def test_short_batches_change_nothing(apply_fn, words):
     assert words in tff.explain(process.next)
 
 
+@pytest.mark.slow
 def test_batches_of_other_lengths_and_clients_without_any():
     def pooled(params, x):
         return linear(params, x["tokens"].mean(1) * x["scale"])
@@ -272,6 +277,7 @@ def test_batches_of_other_lengths_and_clients_without_any():
     assert_close(after(process, [clients]).trainable, mean(own, [9, 0, 2]))
 
 
+@pytest.mark.slow
 def test_other_forms_of_batches():
     wanted = by_hand(PARAMS, SGD)
     spec = {
@@ -296,6 +302,7 @@ def test_a_client_too_large_to_pack(monkeypatch):
     assert_close(after(process).trainable, by_hand(PARAMS, ADAM))
 
 
+@pytest.mark.slow
 def test_unequal_clients_and_cohorts_compile_a_few_programs():
     sizes = np.random.default_rng(1).lognormal(3, 1.3, 600).astype(int) + 1
     owners = np.repeat(np.arange(600), sizes)
@@ -330,6 +337,7 @@ class Layer:
         return self.last(x @ self.parts[0] + self.parts[1])[:, self.order]
 
 
+@pytest.mark.slow
 def test_any_pytree():
     wanted = by_hand(PARAMS, SGD)
     params = [(), Pair(PARAMS["w"].astype(np.float64), jnp.array(PARAMS["b"]))]
@@ -344,6 +352,7 @@ def test_any_pytree():
     assert_close(layer(X), linear(wanted, X))
 
 
+@pytest.mark.slow
 def test_64_bits_and_bfloat16():
     with jax.enable_x64(True):
         made = model(jax.tree.map(np.float64, PARAMS))
@@ -358,6 +367,7 @@ def test_64_bits_and_bfloat16():
     assert_close(jax.tree.map(np.float32, found), wanted, 0.03)
 
 
+@pytest.mark.slow
 def test_a_process_can_go_to_another_worker():
     process = algorithms.build_weighted_fed_avg(model(), ADAM, optax.sgd(0.5))
     state = process.initialize()

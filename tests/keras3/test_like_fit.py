@@ -73,6 +73,7 @@ def faint():
     return line(layers.Rescaling(1e-4, dtype="float32"), dtype="mixed_float16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["pure", "variables"])
 def test_a_scaled_loss_keeps_small_float16_gradients(route):
     training = Training(
@@ -83,6 +84,7 @@ def test_a_scaled_loss_keeps_small_float16_gradients(route):
     np.testing.assert_allclose(weights_after(process, training.data), 0.02, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ours", [None, SGDM(0.1)], ids=["Keras's", "fedcore's"])
 def test_mixed_float16_scales_the_loss_and_skips_steps_that_overflow(ours):
     def network():
@@ -214,6 +216,7 @@ def sparing_biases():
     return optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["variables", "functional"])
 def test_a_wrapped_optimizer_keeps_its_exclusions_and_sees_constraints(route):
     def make():
@@ -305,6 +308,7 @@ def forked():
 PAIRS = clients(floats(4), (floats(2), floats(2)), sizes=(7,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "route"),
     [

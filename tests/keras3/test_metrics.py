@@ -35,6 +35,7 @@ class Sums(keras.Metric):
         return self.shape(self.parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_result_that_holds_variables(route):
     def made():
@@ -66,6 +67,7 @@ class Traced(Branching):
         self.total.assign_add(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Branching, Traced])
 def test_a_metric_that_needs_real_variables_gets_them_or_is_refused(kind):
     assert_like_fit(Training(network, DATA, MSE, metrics=lambda: [kind()]))

@@ -41,6 +41,7 @@ MAKERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MAKERS)
 def test_instances_are_fresh_on_clients_and_last_at_the_server(name):
     make, net = MAKERS[name], network()

@@ -166,6 +166,7 @@ def test_keras_is_as_before_on_other_threads_and_afterwards():
     assert (vars(layer), vars(layer.cell)) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_second_order_gradients(kind):
     layer = built(KINDS[kind](return_sequences=True))
@@ -245,6 +246,7 @@ def test_the_gradients_count_as_linear():
     assert not model_graphs.has_custom_gradients(traced.graph)
 
 
+@pytest.mark.slow
 def test_a_round_of_fed_avg_is_fit(monkeypatch):
     from fedcore.keras.recurrent import recurrence
 

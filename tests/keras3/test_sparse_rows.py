@@ -113,6 +113,7 @@ def test_a_round_is_like_fit(kind, passes):
     assert (passes() == {"InplaceAdd"}) == (kind == "several")
 
 
+@pytest.mark.slow
 def test_real_datasets_and_faulty_clients(passes):
     process, data = fed_avg(), clients()
     state, expected = process.initialize(), fit("plain", data)

@@ -62,6 +62,7 @@ def test_each_round_warns_at_the_line_that_ran_it():
     assert [warning.filename for warning in caught] == [__file__] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -102,6 +102,7 @@ def test_by_default(name):
     assert_averaged(BUILDS[name]())
 
 
+@pytest.mark.slow
 def test_of_saved_models(tmp_path):
     models.save(model_fn(), tmp_path / "a")
     assert_averaged(algorithms.build_fed_sgd(lambda: models.load(tmp_path / "a")))
@@ -114,6 +115,7 @@ def test_a_user_may_leave_them_out():
     np.testing.assert_equal(statistics_after(process, 1), FIRST)
 
 
+@pytest.mark.slow
 def test_a_secure_run_makes_no_plain_sum():
     secure = {
         "model_aggregator": tff.learning.secure_aggregator(clipping=False),
@@ -139,6 +141,7 @@ def test_one_wild_client_cannot_move_them_past_a_median():
     np.testing.assert_equal(statistics_after(process, 1, []), FIRST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "factory",
     [
@@ -176,6 +179,7 @@ def test_a_private_run_refuses_them():
             by_hand(tff.aggregators.as_weighted_aggregator(PRIVATE), **chosen)
 
 
+@pytest.mark.slow
 def test_a_private_run_takes_those_that_stay():
     for model, chosen in ((model_fn, False), (lambda: model_fn(training=False), None)):
         process = algorithms.build_unweighted_fed_avg(

@@ -93,6 +93,7 @@ FACTORIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACTORIES)
 def test_behind_any_unweighted_factory(name):
     factory = FACTORIES[name]()

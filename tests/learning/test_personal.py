@@ -125,6 +125,7 @@ def test_a_choice_of_nothing_lists_the_paths():
         algorithms.build_weighted_fed_avg(in_jax, SGD, local_weights=lambda path: path == "bias")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", MODELS)
 def test_attackers_are_known_by_their_ids(framework):
     def attack(update, client_id):
@@ -139,6 +140,7 @@ def test_attackers_are_known_by_their_ids(framework):
     np.testing.assert_allclose(as_vector(process.get_model_weights(state)), np.mean(ends, 0), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This round dropped")
 @pytest.mark.parametrize("algorithm", ["FedAvg", "personal", "SCAFFOLD", "Keras"])
 def test_a_round_with_too_few_survivors_is_skipped(algorithm):
@@ -200,6 +202,7 @@ def test_a_dataset_has_its_index_in_its_source_for_an_id():
         process.next(process.initialize(), datasets[2:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "path"), [("Keras", [0]), ("PyTorch", ["weight"]), ("JAX", ["line", "kernel"])]
 )

@@ -127,6 +127,7 @@ def test_compute_loss():
     assert_like_fit("variables", lambda: network(kind=Doubling, kernel_regularizer="l2"), MSE)
 
 
+@pytest.mark.slow
 def test_saved_models_keep_constraints_and_regularisers(tmp_path):
     expected, spec = fitted_weights(restrained), DATA.element_spec
     models.save(models.from_keras_model(restrained(), MSE, spec), tmp_path / "a")
@@ -169,6 +170,7 @@ def test_constraints_hold_at_the_server():
         assert bias.min() >= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_normalization_uses_the_states_statistics(route):
     def make(rows=X[:2]):
@@ -201,6 +203,7 @@ class OfBoth(losses.Loss):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "loss"), [("functional", MSE), ("FedRecon", MSE), ("keras", Cubic())]
 )
@@ -214,6 +217,7 @@ def test_a_loss_that_takes_the_outputs_apart_gets_them_all():
     assert_close(found, fitted(forked, MSE, data)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["keras", "variables", "FedRecon"])
 def test_a_loss_for_each_example(route):
     measured, history = assert_like_fit(route, network, losses.MeanSquaredError(reduction="none"))
@@ -222,6 +226,7 @@ def test_a_loss_for_each_example(route):
         assert_close(measured["loss"], history["loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "units", "loss", "labels"),
     [
@@ -277,6 +282,7 @@ def test_an_input_of_none(route):
     assert_close(found, fitted_weights(network))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_compute_loss_in_float64(route):
     def make():

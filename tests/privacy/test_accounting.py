@@ -62,24 +62,21 @@ def test_bad_arguments(name, value, error):
         epsilon(**{"noise_multiplier": 1, **PLAN, name: value})
 
 
+def test_the_multiplier_is_the_least_that_is_enough():
+    found = noise_multiplier(epsilon=1.5, **PLAN)
+    assert epsilon(noise_multiplier=found, **PLAN) <= 1.5
+    assert epsilon(noise_multiplier=found * 0.999, **PLAN) > 1.5
+
+
 def test_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "dp_accounting", None)
     with pytest.raises(ImportError, match=r"\.\[privacy\]"):
         epsilon(noise_multiplier=1, **PLAN)
 
 
-@pytest.mark.parametrize(
-    ("accountant", "rate", "budget"),
-    [
-        ("rdp", 0.001, 2.0),
-        ("rdp", 0.1, 15.0),
-        ("rdp", 1e-6, 0.5),
-        ("pld", 1e-6, 0.5),
-        # These have the largest grids of losses.
-        pytest.param("pld", 0.001, 2.0, marks=pytest.mark.slow),
-        pytest.param("pld", 0.1, 15.0, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("accountant", ["rdp", "pld"])
+@pytest.mark.parametrize(("rate", "budget"), [(0.001, 2.0), (0.1, 15.0), (1e-6, 0.5)])
 def test_calibration_is_silent_and_tight(caplog, accountant, rate, budget):
     plan = {"sampling_rate": rate, "rounds": 1000, "delta": 1e-6, "accountant": accountant}
     found = noise_multiplier(epsilon=budget, **plan)
@@ -88,6 +85,7 @@ def test_calibration_is_silent_and_tight(caplog, accountant, rate, budget):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_pld_is_asked_a_few_times_and_never_of_very_little_noise(monkeypatch):
     losses, asked = dp_accounting.pld.privacy_loss_distribution, []
     real = losses.from_gaussian_mechanism

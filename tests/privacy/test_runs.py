@@ -130,6 +130,7 @@ def test_delta_alone_gives_the_epsilon_of_the_noise(factories, multiplier):
     assert found == [spent((multiplier, 0.5, rounds)) for rounds in (1, 2)]
 
 
+@pytest.mark.slow
 def test_mime_lite_is_one_gaussian():
     process = tff.learning.algorithms.build_unweighted_mime_lite(
         model_fn,
@@ -142,6 +143,7 @@ def test_mime_lite_is_one_gaussian():
         last(process, epsilon_fn=claim(2.0, 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accountant", ["rdp", "pld"])
 def test_a_factory_of_the_users_own_declares_each_rounds_noise(accountant):
     library = {"rdp": dp_accounting.rdp.RdpAccountant, "pld": dp_accounting.pld.PLDAccountant}
@@ -279,6 +281,7 @@ def test_the_record_outlives_a_resume(plain, tmp_path):
         Record.from_stored(stored | {"spans": [span]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STORED)
 def test_the_last_releases_checkpoints_resume_and_are_not_understated(tmp_path, name):
     folder = shutil.copytree(FIXTURES / name, tmp_path / "run")

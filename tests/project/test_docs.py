@@ -16,7 +16,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def pages_of_code():
     for page in PAGES:
         if blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
-            yield pytest.param(blocks, id=page.name, marks=[needs_jax] * ("jax" in page.name))
+            marks = [] if page.stem in ("README", "tutorial") else [pytest.mark.slow]
+            yield pytest.param(
+                blocks, id=page.name, marks=marks + [needs_jax] * ("jax" in page.name)
+            )
 
 
 @pytest.mark.parametrize("blocks", list(pages_of_code()))

@@ -103,6 +103,7 @@ def test_only_a_few_chunks_are_alive_at_once():
         assert len(started) <= finished + 8
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 @pytest.mark.parametrize("kind", ["many slow clients", "an endless dataset"])
 def test_ctrl_c_ends_a_round_that_would_take_hours(kind):

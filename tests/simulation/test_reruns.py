@@ -47,6 +47,7 @@ def decaying(rate):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "name"),
     [

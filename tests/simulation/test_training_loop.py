@@ -133,6 +133,7 @@ def managers_in(folder, filtered):
     return managers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reused", "in_files", "evaluates"),
     [(False, False, False), (False, True, True), (True, False, True), (True, True, False)],

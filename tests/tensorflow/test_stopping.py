@@ -38,6 +38,7 @@ def at_one_client(function):
     return lambda value: comp([value])[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "evaluator"),
     [(None, "fused"), (at_the_server, "fused"), (at_one_client, "fused"), (at_one_client, "plain")],

@@ -107,6 +107,7 @@ class Halving(optimizers.Optimizer):
         return state, structure.map_structure(lambda w, g: w - state.w * g, weights, gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "container", "server"),
     [

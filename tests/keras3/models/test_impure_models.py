@@ -95,6 +95,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The model's own metrics")
 @pytest.mark.parametrize("kind", KINDS)
 def test_model_trains_as_in_keras(kind):

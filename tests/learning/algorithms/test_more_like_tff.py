@@ -12,6 +12,7 @@ from learning.test_like_tff import assert_same
 RECORDED = json.loads(more_programs.RESULTS.read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This round dropped")
 @pytest.mark.parametrize("name", more_programs.PROGRAMS)
 def test_program_gives_what_tff_gave(name):

@@ -29,6 +29,7 @@ def skip_trial_model(monkeypatch):
     monkeypatch.setattr(baselines.BaselineTask, "__post_init__", lambda self: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [x for x in recorded.PROGRAMS if IS_FULL or x != "resnet50"])
 def test_a_program_gives_what_it_gave_on_tff(name, cache, monkeypatch):
     expected = json.loads(recorded.RESULTS.read_text())[name]
@@ -91,6 +92,7 @@ def test_training_alone_crops_anywhere_and_mirrors_each_picture(monkeypatch):
 TASKS = ["cnn_dropout", "autoencoder", "resnet18", "characters", "words", "tags"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
 def test_only_a_debug_seed_fixes_the_weights_and_the_batches(name, monkeypatch):
     skip_trial_model(monkeypatch)
@@ -123,6 +125,7 @@ def test_only_a_debug_seed_fixes_the_weights_and_the_batches(name, monkeypatch):
         assert len({first[part], other[part], unseeded[part]}) == 3
 
 
+@pytest.mark.slow
 def test_a_debug_seed_repeats_a_round_with_dropout_in_tensorflows_order(monkeypatch):
     skip_trial_model(monkeypatch)
 

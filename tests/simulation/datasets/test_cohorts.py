@@ -54,6 +54,7 @@ def test_a_part_of_a_cohort_has_the_same_datasets(make, text):
             cohort[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [np.arange, lambda size: np.arange(size).astype(bytes).tolist()])
 def test_a_population_in_one_table_gives_each_client_its_own_rows(rows):
     slices = {str(size): {"x": rows(size)} for size in range(1, 40)}
@@ -91,6 +92,7 @@ def test_a_slice_still_serves_as_a_list(text):
         part.client_ids  # noqa: B018
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "shuffle", "epochs"),
     [

@@ -138,6 +138,7 @@ def answer_in_pairs(server):
     server.answer = lambda handler, content: (both.wait(), answer(handler, content))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", LOADERS)
 def test_two_threads_download_at_once(server, digests, cache, tmp_path, load, either_system):
     answer_in_pairs(server)

@@ -231,6 +231,7 @@ def sized_clients(is_array):
     return data if is_array else data.preprocess(lambda rows: rows.filter(lambda row: row >= 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_array", [True, False])
 def test_each_clients_rows_are_split(is_array):
     data = sized_clients(is_array)

@@ -127,6 +127,7 @@ def test_a_file_of_other_data_is_named_and_leaves_no_copy(cache):
         stackoverflow.load_data(cache)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "number", "expected"),
     [

@@ -166,6 +166,7 @@ def test_random_transforms_are_live_and_the_seed_fixes_them(monkeypatch):
         assert [list(map(plain, client)) for client in clients] == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws_globally", [False, True])
 def test_training_on_random_transforms_resumes_exactly(draws_globally, tmp_path):
     class Network(torch.nn.Linear):

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import fedcore as tff
-from fedcore.runtime.sequences import turns
+from fedcore.runtime.sequences import tensors, turns
 from fedcore.tensorflow.chunks import lockstep, looping
 from shorthand import assert_same, mapped, server, using
 
@@ -143,6 +143,14 @@ def test_every_kind_of_aggregation_in_one_pass(monkeypatch):
         own[[211, 250]] = 5000
         with pytest.raises(ValueError, match=r"^client 211, "):
             program(cohort, own, 2)
+
+
+def test_a_chunk_that_is_too_large_is_halved_and_not_looped(no_loop, monkeypatch):
+    data = population().preprocess(lambda d: d.shuffle(4, seed=1).batch(2).repeat(3))
+    kind, cohort = everyone(data)
+    expected = list(map(expected_digest, cohort[::29]))
+    monkeypatch.setattr(tensors, "MAX_BYTES", 4000)
+    assert mapped(local(lambda d: d.reduce(0, digest), kind.member))(cohort)[::29] == expected
 
 
 def test_a_failure_names_the_first_client_at_fault():

@@ -27,8 +27,6 @@ def elementwise(name):
     def apply(a, b):
         if name == "Cast":
             return op(x=a, DstT=tf.int64)
-        if name == "SelectV2":
-            return op(condition=b > 1, t=a, e=b)
         if name.startswith("Logical"):
             a, b = a > 1, b > 1
         elif name.startswith(("Bitwise", "Invert")) or name.endswith("Shift"):
@@ -107,6 +105,13 @@ def shapes(a, b):
         *(tf.ensure_shape(a, [2, None]), tf.stop_gradient(b), ops.PreventGradient(input=b)),
         *(tf.bitcast(a, tf.uint8), tf.debugging.check_numerics(a, ""), list(tf.math.top_k(a, 2))),
         *(ops.Select(condition=c > 1, x=a, y=-a) for c in (b[0], b[:2], a * b)),
+        *(
+            tf.where(c > 1, *pair)
+            for c in (a[0, 0], b, a[:, :1])
+            for pair in [(a, b), (b[0], -0.0)]
+        ),
+        *(tf.concat([a, x], 0) for x in (tf.zeros([1, 3]), tf.fill([1, 3], b[0]), tf.ones_like(a))),
+        1 / tf.concat([a, tf.constant([[0.0, -0.0, 0.0]])], 0) > 0,
     ]
 
 

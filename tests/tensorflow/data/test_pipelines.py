@@ -194,6 +194,7 @@ def shuffled_inside(data):
     return over_epochs(data.shuffle(2, seed=3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [twice, over_epochs, shuffled_inside])
 def test_several_passes_over_a_shuffle_take_tf_datas_orders(function):
     def make():

@@ -1,6 +1,5 @@
 """Imitates later libraries. A program gives the right result, or an error with the versions."""
 
-import gc
 import json
 import subprocess
 import sys
@@ -32,7 +31,10 @@ def checks():
     import fedcore.keras.recurrent.layers
     import fedcore.keras.stateless  # noqa: F401
 
-    return [item for item in gc.get_objects() if type(item) is Assumption]
+    modules = [module for name, module in sys.modules.items() if name.startswith("fedcore.")]
+    return {
+        item for module in modules for item in vars(module).values() if type(item) is Assumption
+    }
 
 
 @pytest.fixture(autouse=True)

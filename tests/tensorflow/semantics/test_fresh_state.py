@@ -233,6 +233,7 @@ def draws_of(name):
     return [array.tobytes() for result in found for array in tf.nest.flatten(result)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DRAWS)
 def test_every_client_call_and_computation_draws_its_own_numbers(name, global_seed):
     global_seed(0)
@@ -330,6 +331,7 @@ def seeded_datasets(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("evaluator", "count"), [("fused", None), ("plain", 2)])
 def test_a_seeded_shuffle_starts_anew_for_each_call_client_and_step(evaluator, count, tmp_path):
     numbers = tff.SequenceType(np.int64)
