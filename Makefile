@@ -23,11 +23,12 @@ test-slow: $(VENV)/.built $(VENV)/.group-test
 	$(PYTEST) -m slow
 
 # The tests, with each dependency at its lower bound. Those need PYTHON to be Python 3.10 to 3.12.
-# JAX's needs a later NumPy, so the tests of `fedcore.jax` are skipped.
+# That TensorFlow caps ml-dtypes and so JAX, and the tests of `fedcore.jax` are skipped.
 test-oldest:
 	mkdir -p .venv-oldest
 	sed -n '/^dependencies/p; /^\[project.optional/,/^$$/p' pyproject.toml \
 		| grep -oE '[a-z0-9-]+>=[0-9.]+' | grep -v ^jax | sed 's/>=/==/' > .venv-oldest/constraints.txt
+	echo 'ml-dtypes<0.5' >> .venv-oldest/constraints.txt
 	PIP_CONSTRAINT=$(abspath .venv-oldest/constraints.txt) $(MAKE) test test-slow VENV=.venv-oldest
 
 lint: $(VENV)/.built $(VENV)/.group-lint
