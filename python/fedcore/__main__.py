@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedcore import _core, structure
-from fedcore.structure.reports import printable
+from fedcore.structure.escaping import printable
 
 _FORMATS = """
 A checkpoint is a file, or a folder with its shards, configuration and optimizer state. The formats

@@ -6,6 +6,7 @@ import torch
 
 import fedcore as tff
 from fedcore.arrays import xp
+from fedcore.runtime import formulas
 from fedcore.runtime.eager import EagerLanguage
 from fedcore.runtime.formulas import formula
 from fedcore.torch.namespace import on_device
@@ -16,7 +17,7 @@ MAPS = {
     "none": None,
     "TensorFlow": lambda: tff.tensorflow.computation(lambda x: x + 0, MATRIX),
     "JAX": lambda: tff.jax.computation(lambda x: x + 0, MATRIX),
-    "PyTorch": lambda: TORCH.formula(lambda x: x + 0, MATRIX),
+    "PyTorch": lambda: formulas.in_language(TORCH, lambda x: x + 0, MATRIX),
 }
 
 

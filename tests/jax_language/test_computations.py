@@ -12,7 +12,7 @@ import pytest
 
 import fedcore as tff
 from fedcore.jax import chunks, windows
-from fedcore.jax.language import wide_numbers
+from fedcore.jax.local import wide_numbers
 from shorthand import needs_jax
 
 pytestmark = needs_jax

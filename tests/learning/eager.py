@@ -9,7 +9,7 @@ from fedcore.arrays.stacked import Stacked
 from fedcore.learning import algorithms, optimizers
 from fedcore.learning.metrics import usual
 from fedcore.learning.model import Model, Tally, on_arrays
-from fedcore.runtime import eager
+from fedcore.runtime import eager, formulas
 from fedcore.runtime.sequences.reading import ClientBatches
 
 ModelWeights = tff.learning.models.ModelWeights
@@ -44,7 +44,7 @@ class Linear(Model):
         return ModelWeights([np.zeros((3, 1), np.float32)], [np.int64(0)])
 
     def computation(self, client_fn, *types):
-        return eager.NUMPY.formula(client_fn, *types)
+        return formulas.in_language(eager.NUMPY, client_fn, *types)
 
     def train(self, weights, data, optimizer, hparams, proximal_strength=0.0, correction=None):
         def client(batches, weights, hparams, correction):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedcore.jax import totals, vectorising, windows
-from fedcore.jax.language import JAX, call_block, spec_of, wide_numbers
+from fedcore.jax.local import call_block, hold, spec_of, wide_numbers
 from fedcore.runtime import passes, plain, workers
 from fedcore.runtime.language import CompiledPass, Values
 from fedcore.runtime.plan.scheduling import Pass, bytes_of
@@ -54,7 +54,7 @@ class JaxPass(CompiledPass):
 
     def run(self, values: Values, clients: range, threads: int) -> list[Any]:
         block, count = self.step.block, len(clients)
-        shared = [JAX.hold(values[slot]) for slot in block.captured]
+        shared = [hold(values[slot]) for slot in block.captured]
         is_pure = all(step.function.is_pure for step in block.steps)
         threads = threads if windows.is_on_host() and is_pure else 1
         share = min(max(-(-count // threads), 1), MAX_CARRIED_CLIENTS)

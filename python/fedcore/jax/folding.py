@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from fedcore.jax import windows
-from fedcore.jax.language import JAX, call_block, wide_numbers
+from fedcore.jax.local import call_block, hold, wide_numbers
 from fedcore.runtime.language import Buffer
 from fedcore.runtime.plan.steps import Block
 from fedcore.runtime.values.columns import Column
@@ -37,8 +37,8 @@ class JaxFold:
         clients: range,
         stopper: Stopper,
     ) -> list[Buffer]:
-        count, held = len(clients), list(map(JAX.hold, shared))
-        folded = list(map(JAX.hold, state))
+        count, held = len(clients), list(map(hold, shared))
+        folded = list(map(hold, state))
         size = windows.size_for(count, _MOST_CLIENTS)
         with wide_numbers():
             for window in windows.covering(range(count), size, count):

@@ -1,15 +1,12 @@
 """JAX as a local language of the runtime."""
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
-
-import jax
-import jax.extend
-import numpy as np
+from collections.abc import Sequence
 
 from fedcore.arrays import using
-from fedcore.jax import namespace, programs
+from fedcore.jax import local, namespace
+from fedcore.jax.chunks import JaxPass
+from fedcore.jax.folding import JaxFold
+from fedcore.jax.local import JaxFunction, wide_numbers
 from fedcore.runtime.language import (
     Body,
     Buffer,
@@ -20,32 +17,10 @@ from fedcore.runtime.language import (
 )
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Block
-from fedcore.runtime.values.columns import host_array
 from fedcore.types import Type
 
 
-def check_version() -> None:
-    # Before that, a trace's constants change their width with the setting that it is run under.
-    if jax.__version_info__ < (0, 8):
-        raise ImportError(f"JAX: expected version 0.8 or later, found {jax.__version__}.")
-
-
-def wide_numbers() -> contextlib.AbstractContextManager[None]:
-    """Keeps JAX from narrowing 64-bit values. It holds for this thread alone."""
-    return jax.enable_x64(True)
-
-
-def is_wide(kind: Any) -> bool:
-    return kind.dtype.itemsize >= (16 if kind.dtype.kind == "c" else 8)
-
-
-def spec_of(kind: Any) -> Any:
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
-
-
 class _Jax(Language):
-    """Its passes are imported late, since they are built on functions of this language."""
-
     name = "JAX"
 
     def from_formula(
@@ -55,50 +30,13 @@ class _Jax(Language):
             return JaxFunction(name, body, parameters)
 
     def hold(self, value: Buffer) -> Buffer:
-        if isinstance(value, jax.Array):
-            return value
-        with wide_numbers():
-            # A copy, since JAX may read the caller's memory after the call has returned.
-            return jax.device_put(np.array(host_array(value)))
+        return local.hold(value)
 
     def compile_pass(self, step: Pass) -> CompiledPass:
-        from fedcore.jax.chunks import JaxPass
-
         return JaxPass(step)
 
     def compile_fold(self, block: Block) -> CompiledFold:
-        from fedcore.jax.folding import JaxFold
-
         return JaxFold(block)
 
 
-JAX = _Jax()
-
-
-class JaxFunction(Function):
-    """`function` maps one array for each of `parameters` to a list. It is traced here, once."""
-
-    language = JAX
-
-    def __init__(self, name: str, function: Callable[..., Any], parameters: Sequence[Type]) -> None:
-        self.name = name
-        self.parameters = tuple(parameters)
-        traced = jax.make_jaxpr(function)(*map(spec_of, parameters))
-        with wide_numbers():
-            self.traced = programs.with_own_constants(traced)
-        # For use inside another trace, under `wide_numbers`.
-        self.call: Callable[..., list[Any]] = jax.extend.core.jaxpr_as_fun(self.traced)
-        self._compiled = jax.jit(self.call)
-        self.is_pure = not self.traced.effects
-
-    def run(self, arguments: Sequence[Buffer], client: int | None = None) -> list[Buffer]:
-        with wide_numbers():
-            return self._compiled(*map(JAX.hold, arguments))
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(f"{self.name} is written in JAX")
-
-
-def call_block(block: Block, values: Sequence[Any]) -> list[Any]:
-    """Inside a trace: the block's outputs for one client."""
-    return block.replay(values, lambda function, inputs: function.call(*inputs))
+JAX = JaxFunction.language = _Jax()

@@ -15,7 +15,7 @@ from fedcore.arrays import namespace_of
 from fedcore.arrays.namespace import NUMPY
 from fedcore.arrays.stacked import Stacked, StackedNamespace
 from fedcore.jax import windows
-from fedcore.jax.language import check_version
+from fedcore.jax.local import check_version
 from fedcore.jax.training import networks
 from fedcore.jax.training.objective import Forward, Objective
 from fedcore.jax.training.optimizers import Optax, is_optax
@@ -35,7 +35,7 @@ from fedcore.learning.model import (
     pure,
 )
 from fedcore.learning.models.weights import ModelWeights
-from fedcore.runtime import twins
+from fedcore.runtime import formulas, twins
 from fedcore.runtime.eager import EagerLanguage, Pace
 from fedcore.runtime.language import CompiledPass
 from fedcore.runtime.plan.scheduling import Pass
@@ -230,7 +230,7 @@ class JaxModel(Model):
         return self._first
 
     def computation(self, client_fn: Callable[..., Any], *types: Any) -> Computation:
-        return _LANGUAGE.formula(client_fn, *types, pace=self._pace)
+        return formulas.in_language(_LANGUAGE, client_fn, *types, pace=self._pace)
 
     def client_optimizer(self, given: object, argument: str) -> ClientOptimizer:
         return PureOptimizer.of(self.server_optimizer(given, argument), argument)

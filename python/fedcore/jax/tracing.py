@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedcore.ir import nodes
-from fedcore.jax.language import JAX, JaxFunction, check_version, is_wide, wide_numbers
+from fedcore.jax.language import JAX
+from fedcore.jax.local import JaxFunction, check_version, is_wide, wide_numbers
 from fedcore.runtime.values import layouts
 from fedcore.tracing import computation as computations
 from fedcore.tracing import local_results

@@ -57,12 +57,6 @@ class EagerLanguage(Language):
         body, pace = functools.partial(_one_by_one, self.library, function), Pace("looped")
         return EagerFunction(self, name, body, tuple(parameters), is_pure, pace)
 
-    def formula(self, *args: Any, pace: Pace | None = None) -> Any:
-        """As `formulas.formula`, for one that stays in this language, and may take sequences."""
-        from fedcore.runtime import formulas
-
-        return formulas.pinned(self, pace or Pace(), args)
-
     def hold(self, value: Buffer) -> Buffer:
         return value
 

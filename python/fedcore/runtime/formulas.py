@@ -56,8 +56,9 @@ def with_result(
     return computations.wrap(functools.partial(_trace, result=result), types)
 
 
-def pinned(language: EagerLanguage, pace: Pace, args: tuple[object, ...]) -> Any:
-    return computations.wrap(functools.partial(_trace, pin=(language, pace)), args)
+def in_language(language: EagerLanguage, *args: object, pace: Pace | None = None) -> Any:
+    """As `formula`, for one that stays in this language, and may take sequences."""
+    return computations.wrap(functools.partial(_trace, pin=(language, pace or Pace())), args)
 
 
 def _trace(

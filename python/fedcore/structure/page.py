@@ -4,10 +4,14 @@ import collections
 import html
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from fedcore import _core
 from fedcore.structure.differences import Difference
-from fedcore.structure.reports import ValidationReport, printable, tagged
+from fedcore.structure.escaping import printable, tagged
+
+if TYPE_CHECKING:
+    from fedcore.structure.reports import ValidationReport
 
 _FINDINGS_SHOWN = 5
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 900, 280, 80, 40, 245
@@ -30,7 +34,7 @@ svg line { stroke: var(--line) }
 """
 
 
-def render(report: ValidationReport) -> str:
+def render(report: "ValidationReport") -> str:
     findings = collections.defaultdict[Hashable, list[str]](list)
     for group in report.groups:
         words = _sentence(group.difference)

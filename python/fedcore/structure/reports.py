@@ -2,14 +2,15 @@
 
 import collections
 import dataclasses
-import html
 import math
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fedcore import _core
+from fedcore.structure import page
 from fedcore.structure.differences import Difference, StructureError
+from fedcore.structure.escaping import printable, tagged
 
 _ROWS_SHOWN = 10
 _NAMES_SHOWN = 3
@@ -179,8 +180,6 @@ class ValidationReport(_Report):
 
     def to_html(self) -> str:
         """A whole page. With `keep_norms` it has a row for each candidate, and a plot of norms."""
-        from fedcore.structure import page
-
         return page.render(self)
 
     def _findings(self) -> Sequence[DifferenceGroup]:
@@ -264,15 +263,6 @@ def _prefix_hint(differences: Sequence[Difference]) -> Iterable[str]:
                 f"The prefix {prefix!r} explains {2 * count:,} of the differences: "
                 "give it to strip_prefixes, or --strip-prefix."
             )
-
-
-def printable(text: str) -> str:
-    """With escapes for whatever a terminal would act on, or could not show."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
-def tagged(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
 
 
 def _cells(found: Difference) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from fedcore.learning.metrics import usual
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
 from fedcore.learning.optimizers.rules import Rule
+from fedcore.runtime import formulas
 from fedcore.runtime.eager import Pace
 from fedcore.runtime.sequences.reading import ClientBatches
 from fedcore.torch import language, lockstep, looping, optimizers, probing, randomness, weights
@@ -161,7 +162,9 @@ class TorchModel(seam.Model):
     def computation(self, client_fn: Callable[..., Any], *types: Any) -> Computation:
         token = _obstacles.set(found := list[str | None]())
         try:
-            made = language.on_device(self._blueprint.device).formula(client_fn, *types)
+            made = formulas.in_language(
+                language.on_device(self._blueprint.device), client_fn, *types
+            )
         finally:
             _obstacles.reset(token)
         cast(Any, node_of(made)).traced().pace = self._pace(next(filter(None, found), None))

@@ -10,6 +10,7 @@ import pytest
 import fedcore as tff
 from fedcore.arrays import namespace_of
 from fedcore.arrays.stacked import Stacked
+from fedcore.runtime import formulas
 from fedcore.runtime.eager import NUMPY
 from fedcore.runtime.sequences.reading import ClientBatches
 
@@ -39,7 +40,7 @@ def test_workers_read_the_batches_that_the_driver_does(context, make):
     source = make(rows).as_data_source(8, shuffle=True, max_batches=2, replace=False, seed=0)
     driver = os.getpid()
 
-    @NUMPY.formula(source.federated_type.member)
+    @formulas.in_language(NUMPY, source.federated_type.member)
     def add_up(column):
         totals = [sum(y.sum() for y, _ in client) for client in ClientBatches(column).each()]
         is_apart = os.getpid() != driver and "tensorflow" not in sys.modules

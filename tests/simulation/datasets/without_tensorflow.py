@@ -56,10 +56,11 @@ def adding_up(kind):
     """A computation that adds up each client's labels."""
     from fedcore.arrays import namespace_of
     from fedcore.arrays.stacked import Stacked
+    from fedcore.runtime import formulas
     from fedcore.runtime.eager import NUMPY
     from fedcore.runtime.sequences.reading import ClientBatches
 
-    @NUMPY.formula(kind)
+    @formulas.in_language(NUMPY, kind)
     def add_up(column):
         totals = np.zeros(len(column), np.float32)
         for members, (_, labels) in ClientBatches(column).turns():

@@ -28,10 +28,8 @@ class ModelWeights(NamedTuple):
         That is a `VariableModel` or a Keras model, whose random seeds are left out. Of what
         `from_torch` and `from_jax` give, they are the first weights.
         """
-        from fedcore.learning.model import Model  # It imports this module.
-
-        if isinstance(model, Model):
-            return model.first_weights()
+        if first_weights := getattr(type(model), "first_weights", None):
+            return first_weights(model)
         return cls(*_bridge_to(model).weights_of(model))
 
     @classmethod
