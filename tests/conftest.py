@@ -2,6 +2,8 @@ import gc
 import os
 import signal
 
+import pytest
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # A shell starts background jobs with Ctrl-C ignored, and the tests of interruption would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -11,3 +13,14 @@ def pytest_collection_finish():
     # The frameworks' modules hold millions of objects, which each full collection would walk.
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The oldest TensorFlow, and Python 3.10, hold JAX below the version that fedcore needs."""
+    try:
+        return (yield)
+    except ImportError as error:
+        if str(error).startswith("JAX: expected version"):
+            pytest.skip(str(error))
+        raise

@@ -69,10 +69,10 @@ def integer(
 ) -> int:
     """Takes whatever Python takes as an index, but for a boolean or a masked value."""
     try:
-        whole = operator.index(cast(SupportsIndex, value))
+        whole = None if _is_boolean(value) else operator.index(cast(SupportsIndex, value))
     except TypeError:
         whole = None
-    if whole is None or _is_boolean(value) or hasattr(value, "mask"):
+    if whole is None or hasattr(value, "mask"):
         raise mismatch(argument, "an integer", brief(value))
     if minimum is not None and whole < minimum:
         raise invalid(argument, f"at least {minimum:,}", f"{whole:,}")

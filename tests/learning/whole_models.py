@@ -275,6 +275,7 @@ class Shifting(keras.Model):
         return self.head(inputs["x"] if inputs["shift"] is None else inputs["x"] + inputs["shift"])
 
 
+@pytest.mark.skipif(keras.__version__.startswith("3.12."), reason="it cannot call such a model")
 @pytest.mark.parametrize("route", ["keras", "functional"])
 def test_an_input_of_none(route):
     data = DATA.map(lambda x, y: ({"x": x, "shift": None}, y, None))

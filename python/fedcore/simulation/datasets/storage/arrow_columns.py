@@ -28,7 +28,8 @@ def read(column: Any, origin: Origin) -> Array | UnevenRows:
     arrow = _arrow()
     is_pandas = hasattr(getattr(column, "dtype", None), "pyarrow_dtype")
     column = arrow.array(column) if is_pandas else column
-    values = arrow.chunked_array([column] if isinstance(column, arrow.Array) else column)
+    column = [column] if isinstance(column, arrow.Array) else column
+    values = column if isinstance(column, arrow.ChunkedArray) else arrow.chunked_array(column)
     # For each level of lists, the length of each list, and its type as it was given.
     levels: list[Array] = []
     kinds = []

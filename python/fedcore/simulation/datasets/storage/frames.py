@@ -104,7 +104,9 @@ def _as_frame(frame: Any) -> _Frame:
         expected = "a pandas or Polars DataFrame, an Arrow table or a Hugging Face Dataset"
         advice = "Collect a lazy frame, or take one split of a DatasetDict, first."
         raise checks.mismatch("frame", expected, type(frame).__name__, advice)
-    table = _extras.load("pyarrow", "arrow", "A frame that is not pandas'").table(frame)
+    arrow = _extras.load("pyarrow", "arrow", "A frame that is not pandas'")
+    # Up to version 21 at least, PyArrow crashes when it exports text that was cast to views.
+    table = frame if isinstance(frame, arrow.Table) else arrow.table(frame)
     return _Frame(
         table,
         *_sorted_out(table, table.column_names, lambda name: table[name].null_count == len(table)),
