@@ -1,6 +1,7 @@
 """Tests of what `fit` trains, written for `tf.keras`, so that they run with either Keras."""
 
 import functools
+import importlib.metadata
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from fedcore.learning import algorithms, models, templates
 keras = tf.keras
 layers, losses = keras.layers, keras.losses
 IS_KERAS_2 = keras.Model.__module__.startswith("tf_keras")
+IS_KERAS_3_12 = not IS_KERAS_2 and importlib.metadata.version("keras").startswith("3.12.")
 sgd = tff.learning.optimizers.build_sgdm
 RNG = np.random.default_rng(0)
 X, Y = np.float32(RNG.normal(size=(6, 3))), np.float32(RNG.normal(size=(6, 2)))
@@ -275,7 +277,7 @@ class Shifting(keras.Model):
         return self.head(inputs["x"] if inputs["shift"] is None else inputs["x"] + inputs["shift"])
 
 
-@pytest.mark.skipif(keras.__version__.startswith("3.12."), reason="it cannot call such a model")
+@pytest.mark.skipif(IS_KERAS_3_12, reason="it cannot call such a model")
 @pytest.mark.parametrize("route", ["keras", "functional"])
 def test_an_input_of_none(route):
     data = DATA.map(lambda x, y: ({"x": x, "shift": None}, y, None))

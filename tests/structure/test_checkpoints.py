@@ -155,6 +155,8 @@ def test_narrow_floats(dtype):
         narrow = {"w": torch.tensor([1.0, value]).to(getattr(torch, dtype))}
         safetensors.torch.save_file(narrow, f"{name}.safetensors")
         torch.save(narrow, f"{name}.pt")
+    if not hasattr(ml_dtypes, dtype):
+        pytest.skip("the oldest TensorFlow holds ml_dtypes back")
     reference = {"w": np.array([1, 2], getattr(ml_dtypes, dtype))}
     assert faults(reference, ".").keys() == {"./bad.pt", "./bad.safetensors"}
     assert st.compare(reference, "good.safetensors").ok
