@@ -150,7 +150,9 @@ def test_a_chunk_that_is_too_large_is_halved_and_not_looped(no_loop, monkeypatch
     kind, cohort = everyone(data)
     expected = list(map(expected_digest, cohort[::29]))
     monkeypatch.setattr(tensors, "MAX_BYTES", 4000)
-    assert mapped(local(lambda d: d.reduce(0, digest), kind.member))(cohort)[::29] == expected
+    comp = mapped(local(lambda d: d.reduce(0, digest), kind.member))
+    assert "in lockstep" in tff.explain(comp, cohort)
+    assert comp(cohort)[::29] == expected
 
 
 def test_a_failure_names_the_first_client_at_fault():
@@ -230,6 +232,8 @@ def test_a_function_s_own_steps_and_uneven_rows(no_loop):
     kind, cohort = everyone(data, 2, shuffle=True)
     comp = mapped(local(lambda d: d.reduce(0, digest), kind.member))
     assert comp(cohort)[::29] == list(map(expected_digest, cohort[::29]))
+    total = mapped(local(lambda d: d.reduce(0, lambda s, b: s + tf.reduce_sum(b)), kind.member))
+    assert total(cohort)[::29] == [sum(np.sum(b) for b in d) for d in cohort[::29]]
 
     def prepared(dataset):
         return dataset.shuffle(4, seed=seed).repeat(2).batch(3).take(4)

@@ -111,6 +111,7 @@ def shapes(a, b):
             for pair in [(a, b), (b[0], -0.0)]
         ),
         *(tf.concat([a, x], 0) for x in (tf.zeros([1, 3]), tf.fill([1, 3], b[0]), tf.ones_like(a))),
+        tf.where(a[:, None, :, None, None] > 1, b[:, None, None, None] * b, b[:2, None]),
         1 / tf.concat([a, tf.constant([[0.0, -0.0, 0.0]])], 0) > 0,
     ]
 

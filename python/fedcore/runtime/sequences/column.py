@@ -140,12 +140,13 @@ class DatasetColumn(Column):
             found[positions] = group.then(links).sequences.size(most)[1]
         return found
 
-    def only_chooses_rows(self, reading: Reading) -> bool:
-        """Whether all have one chain, in which no function or loader makes rows."""
-        if (alike := self.alike) is None:
-            return False
-        steps = alike.chain.then(reading.links).steps
-        return not any(isinstance(step, WithFunction | Load) for step in steps)
+    def chosen_row_bytes(self, reading: Reading) -> float:
+        """Those of a row, if all clients' steps just choose rows of one table; otherwise 0."""
+        if (alike := self.alike) is None or alike.sequences.table.arrays is None:
+            return 0
+        chain = alike.chain.then(reading.links)
+        makes_rows = any(isinstance(step, WithFunction | Load) for step in chain.steps)
+        return 0 if makes_rows or chain.changes else alike.sequences.table.element_bytes
 
     def largest_element(self, reading: Reading) -> float:
         """About how many bytes that takes."""

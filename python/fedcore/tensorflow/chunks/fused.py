@@ -14,12 +14,12 @@ from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Apply, Block, Reduce, Slot, unique
 from fedcore.runtime.reducers.elementwise import Elementwise
 from fedcore.runtime.sequences.column import DatasetColumn
-from fedcore.runtime.sequences.tensors import CannotPackError, TooLargeError
+from fedcore.runtime.sequences.tensors import CannotPackError
 from fedcore.runtime.values import columns
 from fedcore.runtime.values.columns import TensorColumn
 from fedcore.tensorflow import compile, specs, stopping
 from fedcore.tensorflow.chunks import looping
-from fedcore.tensorflow.chunks.lockstep import MIN_CLIENTS, LockstepPass
+from fedcore.tensorflow.chunks.lockstep import LockstepPass, halves
 from fedcore.tensorflow.data import records
 from fedcore.tensorflow.data.trailing_maps import Maps
 from fedcore.tensorflow.graph import effects
@@ -172,10 +172,10 @@ class FusedPass(CompiledPass):
             try:
                 digests = self.lockstep.digests(values, rows, chunk.start, stopper)
             except (tf.errors.OpError, ValueError, CannotPackError, NeedsLoopError) as error:
-                if isinstance(error, TooLargeError) and (half := len(rows) // 2) >= MIN_CLIENTS:
-                    return in_lockstep(rows[:half], stopper) + in_lockstep(rows[half:], stopper)
+                if parts := halves(rows, error):
+                    return [found for part in parts for found in in_lockstep(part, stopper)]
                 # The loop takes clients that go different ways, and finds the one at fault.
-                parts = self._chunks(values, rows, threads=1)
+                parts = list(self._chunks(values, rows, threads=1))
                 return [found for part in parts for found in digest(part, stopper)]
             return [passes.Digested(chunk, digests)]
 

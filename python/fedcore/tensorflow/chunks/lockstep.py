@@ -11,7 +11,7 @@ from fedcore.runtime.language import Values
 from fedcore.runtime.plan import scheduling
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.sequences.column import DatasetColumn, NeedsPassesError, Reading, passes_of
-from fedcore.runtime.sequences.tensors import CannotPackError
+from fedcore.runtime.sequences.tensors import CannotPackError, TooLargeError
 from fedcore.runtime.sequences.turns import Call, Turns
 from fedcore.runtime.values import layouts
 from fedcore.runtime.values.columns import Column, TensorColumn
@@ -36,8 +36,8 @@ _MIN_CLIENTS_PER_TURN = 3
 # A chunk is grouped by itself, so a larger one has larger groups.
 _MOST_CLIENTS = 1 << 17
 _LEAST_BYTES, _MOST_BYTES = 1 << 20, 32 << 20
-# Where no function makes rows, a chunk holds only their numbers, and each call copies its own.
-_MOST_UNCOPIED_BYTES = 128 << 20
+# What a chunk holds for a row that it only chooses, and that a call copies when it needs it.
+_ROW_NUMBER_BYTES = 32
 _KEPT_BYTES = 8 << 20
 # A function of fewer counts as having so many, or each would outgrow the cache.
 _LEAST_TENSORS = 16
@@ -103,12 +103,16 @@ class LockstepPass:
         """As `why_not`, after planning the first chunk."""
         if reason := self.why_not(values, count):
             return reason
-        rows = next(self.chunks(values, count, threads=1))
+        return self._why_not_planned(self._column(values), next(self.chunks(values, count, 1)))
+
+    def _why_not_planned(self, column: Column, rows: range) -> str | None:
         try:
-            self._plan(self._column(values).chunk(rows.start, rows.stop))
+            self._plan(column.chunk(rows.start, rows.stop))
         except NeedsPassesError:
             return "it may read a dataset several times, which changes from pass to pass"
-        except CannotPackError:
+        except CannotPackError as error:
+            if parts := halves(rows, error):
+                return self._why_not_planned(column, parts[0])
             return "not all its datasets can be packed"
         except NeedsLoopError as error:
             return str(error)
@@ -118,7 +122,8 @@ class LockstepPass:
         sample = self._column(values).chunk(0, _SAMPLE)
         given = [_or_raise(self._packed)[1]] if isinstance(sample, DatasetColumn) else []
         each = int(np.mean(sample.sizes(*given))) + 1
-        budget = _MOST_UNCOPIED_BYTES if given and sample.only_chooses_rows(*given) else _MOST_BYTES
+        row = sample.chosen_row_bytes(*given) if given else 0
+        budget = int(_MOST_BYTES * max(row / _ROW_NUMBER_BYTES, 1))
         kept = max(sum(map(scheduling.bytes_of, self._kept)), 1)
         most = max(min(_KEPT_BYTES // kept, budget // each, _MOST_CLIENTS), 1)
         # Equal chunks, and equally many for each thread, since each is about as much work.
@@ -194,6 +199,13 @@ class LockstepPass:
                 )
                 given = [part for parts in inputs for part in parts]
                 yield call.clients, function(call, given, shared, progress.cancellation)
+
+
+def halves(rows: range, error: Exception) -> list[range]:
+    """The chunks to try after that error; none unless smaller ones may do."""
+    half = len(rows) // 2
+    may_do = isinstance(error, TooLargeError) and half >= MIN_CLIENTS
+    return [rows[:half], rows[half:]] if may_do else []
 
 
 def _or_raise(found: _T | str) -> _T:

@@ -35,7 +35,8 @@ def item(parts: Sequence[Tensor], index: Tensor, kind: TensorType) -> Tensor:
         return _gather(parts[0], index)
     found = _slice(parts[:3], index)
     if not is_rows(kind):
-        found = tf.reshape(found, _slice(parts[3:], index))
+        # An op, since lifting forgets a shape that was only set.
+        return tf.ensure_shape(tf.reshape(found, _slice(parts[3:], index)), kind.shape)
     found.set_shape(kind.shape)
     return found
 

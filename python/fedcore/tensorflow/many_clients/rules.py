@@ -25,6 +25,7 @@ from fedcore.tensorflow.typing import Tensor
 Rule: TypeAlias = Callable[[Op], Sequence[Tensor | Value]]
 RULES: dict[str, Rule] = {}
 
+_MOST_BROADCAST_AXES = 5
 RANDOM = frozenset({"RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"})
 UNARY = """
     Abs Acos Acosh Asin Asinh Atan Atanh Cast Ceil Cos Cosh Elu Erf Erfc Exp Expm1 Floor Invert
@@ -156,8 +157,10 @@ def _select(op: Op) -> list[Tensor]:
 
 
 @_rule("SelectV2")
-def _select_broadcasting(op: Op) -> list[Tensor]:
+def _select_broadcasting(op: Op) -> Sequence[Tensor | Value]:
     """Its kernel goes element by element, so the operands are spread out for that of Select."""
+    if max(map(op.rank, range(3))) >= _MOST_BROADCAST_AXES:
+        return _broadcasting(op)
     shapes = (value.dynamic_shape() for i, value in enumerate(op.inputs) if op.rank(i))
     shape = functools.reduce(tf.broadcast_dynamic_shape, shapes, tf.zeros([0], tf.int32))
     whole = with_first(op.count, shape)
