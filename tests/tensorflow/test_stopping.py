@@ -1,6 +1,7 @@
 """Nothing hangs: not a loop without an end, and not a forked child."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -36,6 +37,16 @@ def at_one_client(function):
     kind = clients(function.type_signature.parameter)
     comp = tff.federated_computation(lambda x: tff.federated_map(function, x), kind)
     return lambda value: comp([value])[0]
+
+
+def test_ctrl_c_gets_past_a_handler_that_restarts_waits():
+    """Polars installs one."""
+    signal.siginterrupt(signal.SIGINT, False)
+    try:
+        with interrupted_after(0.3):
+            local(halve, np.int32)(1)
+    finally:
+        signal.siginterrupt(signal.SIGINT, True)
 
 
 @pytest.mark.slow

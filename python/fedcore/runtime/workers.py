@@ -16,6 +16,7 @@ _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
 _WAITING_PER_THREAD = 4
+_WAIT_SECONDS = 0.1
 
 _thread = threading.local()
 
@@ -89,6 +90,15 @@ def check_stopped() -> None:
         stopper.check()
 
 
+def result_of(future: concurrent.futures.Future[_Result]) -> _Result:
+    """Polars, once imported, keeps Ctrl-C from ending a wait that has no limit. So does Windows."""
+    while True:
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            future.exception(_WAIT_SECONDS)
+            break
+    return future.result()
+
+
 def in_order(
     work: Callable[[_Task, Stopper], _Result], tasks: Iterable[_Task], threads: int
 ) -> Generator[_Result, None, None]:
@@ -114,10 +124,10 @@ def in_order(
         for task in itertools.chain(first, tasks):
             stopper.check()
             if len(submitted) == _WAITING_PER_THREAD * threads:
-                yield submitted.popleft().result()
+                yield result_of(submitted.popleft())
             submitted.append(pool.submit(work_on_share, task))
         while submitted:
-            yield submitted.popleft().result()
+            yield result_of(submitted.popleft())
     except BaseException:
         # Its threads may be stuck in a user's Python, so the pool is given up.
         pool.shutdown(wait=False, cancel_futures=True)

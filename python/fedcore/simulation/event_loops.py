@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
 
+from fedcore.runtime import workers
+
 Wait: TypeAlias = Callable[[Awaitable[Any]], Any]
 
 
@@ -25,7 +27,7 @@ def private_loop() -> Iterator[Wait]:
             task = asyncio.ensure_future(awaitable, loop=loop)
             running = thread.submit(loop.run_until_complete, task)
             try:
-                return running.result()
+                return workers.result_of(running)
             finally:
                 if not running.done():  # The caller was interrupted.
                     loop.call_soon_threadsafe(task.cancel)

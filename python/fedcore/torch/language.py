@@ -61,4 +61,4 @@ def _set_own_threads(count: int) -> None:
 
 def _on_new_thread(function: Callable[..., Any], *args: Any) -> Any:
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
+        return workers.result_of(pool.submit(function, *args))
