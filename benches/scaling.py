@@ -1,6 +1,6 @@
 """Time and memory as cohorts and runs grow. Each measurement has a process of its own.
 
-python scaling.py [--plot FILE]
+It saves a plot of time against clients in out/.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import numpy as np
 
 import fedcore as tff
 import timing  # noqa: F401 - refuses a debug build
-from processes import FEDCORE, last_json, resident_mib
+from processes import FEDCORE, HERE, last_json, resident_mib
 
 BINS = 2048
 
@@ -106,9 +106,11 @@ def plot(found: dict[int, dict[str, float]], path: str) -> None:
     figure.savefig(path, dpi=100)
 
 
+PLOT = HERE.parent / "out/time-against-clients.png"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", help="where to save the plot of time against clients")
     parser.add_argument("--only", nargs=2, metavar=("JOB", "SIZE"), help=", ".join(MEASUREMENTS))
     options = parser.parse_args()
     if options.only:
@@ -121,8 +123,8 @@ def main() -> None:
     growth = found[10**6]["round_s"] / found[10**5]["round_s"]
     print(f"1,000,000 take {growth:.1f}x the time of 100,000: bar 13x {verdict(growth <= 13)}")
     print(f"peak memory: bar 2 GiB {verdict(found[10**6]['peak_mib'] < 2048)}")
-    if options.plot:
-        plot(found, options.plot)
+    PLOT.parent.mkdir(exist_ok=True)
+    plot(found, str(PLOT))
 
     resident = ", ".join(f"{mib:.0f}" for mib in measure(many_rounds, 1000)["resident_mib"])
     print(f"MiB resident after each 100 of 1,000 rounds of 1 to 2,000 clients: {resident}")

@@ -13,6 +13,7 @@ import fedcore as tff
 from aggregators import behind_maps
 from aggregators.behind_maps import CASES, agg, behind, quantized
 from aggregators.test_compression import Nonzeros
+from shorthand import needs_jax
 
 LANGUAGES = ["tensorflow", "jax", "torch"]
 # Large tensors take another path than small ones.
@@ -94,6 +95,7 @@ def test_rotations_and_rounding_repeat_after_tensorflows_seed(language):
         tf.random.set_seed(None)
 
 
+@needs_jax
 @pytest.mark.slow
 def test_no_aggregator_loads_tensorflow():
     subprocess.run([sys.executable, behind_maps.__file__], check=True, timeout=300)

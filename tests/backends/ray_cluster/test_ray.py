@@ -14,6 +14,7 @@ import tensorflow as tf
 import fedcore as tff
 from backends.ray_cluster import loopback
 from fedcore.backends.ray import balancing, parcels, pools, worker
+from shorthand import needs_jax
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +25,7 @@ create = tff.backends.ray.create_ray_execution_context
     "file",
     [
         "on_cluster.py",
-        "jax_models.py",
+        pytest.param("jax_models.py", marks=needs_jax),
         "torch_models.py",
         "on_uneven_workers.py",
         "without_tensorflow.py",
