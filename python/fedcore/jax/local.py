@@ -9,10 +9,7 @@ import jax.extend
 import numpy as np
 
 from fedcore.jax import programs
-from fedcore.runtime.language import (
-    Buffer,
-    Function,
-)
+from fedcore.runtime.language import Buffer, Function
 from fedcore.runtime.plan.steps import Block
 from fedcore.runtime.values.columns import host_array
 from fedcore.types import Type

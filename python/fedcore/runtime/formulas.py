@@ -173,7 +173,6 @@ class _FormulaContext(SyncContext):
             blanks = (_blank(space, leaf) for leaf in nests.leaf_types(kind.result))
             return nests.pack(kind.result, blanks)
         assert space.count == 1
-        results = function.run(
-            [space.library.to_host(space.asarray(x).data)[0, ...] for x in given]
-        )
+        own = [space.library.to_host(space.asarray(x).data)[0, ...] for x in given]
+        results = function.run(own)
         return nests.pack(kind.result, (space.from_host(columns.host_array(x)) for x in results))
