@@ -24,3 +24,8 @@ def pytest_runtest_call():
         if str(error).startswith("JAX: expected version"):
             pytest.skip(str(error))
         raise
+
+
+def pytest_unconfigure():
+    # Or nanobind, in JAX, would report its frozen objects as leaks.
+    gc.unfreeze()
