@@ -161,12 +161,14 @@ def assert_no_leak(work, watched, calls):
     def census(calls):
         for _ in range(calls):
             work()
-        gc.collect()
+        while gc.collect():
+            pass
         return sys.getallocatedblocks(), [sys.getrefcount(value) for value in watched]
 
     blocks, references = census(50)
     later_blocks, later_references = census(calls)
-    assert later_references == references
+    # A fault shows in every call. Earlier tests' last few Structs may be freed meanwhile.
+    assert later_references == pytest.approx(references, abs=calls // 10)
     assert later_blocks - blocks < calls / 4
 
 
