@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 
@@ -21,7 +22,8 @@ def pytest_runtest_call():
     try:
         return (yield)
     except ImportError as error:
-        if str(error).startswith("JAX: expected version"):
+        is_about_jax = str(error).startswith("JAX: expected version")
+        if is_about_jax and sys.modules["jax"].__version_info__ < (0, 8):
             pytest.skip(str(error))
         raise
 

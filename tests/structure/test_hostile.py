@@ -167,8 +167,9 @@ def assert_no_leak(work, watched, calls):
 
     blocks, references = census(50)
     later_blocks, later_references = census(calls)
-    # A fault shows in every call. Earlier tests' last few Structs may be freed meanwhile.
-    assert later_references == pytest.approx(references, abs=calls // 10)
+    for value, before, after in zip(watched, references, later_references, strict=True):
+        # A fault shows in every call, but earlier tests' instances may be freed meanwhile.
+        assert abs(after - before) <= (calls // 10 if isinstance(value, type) else 0)
     assert later_blocks - blocks < calls / 4
 
 
