@@ -1,5 +1,6 @@
 """Each client and round has its own random numbers, whatever runs beside it."""
 
+import functools
 import random
 
 import numpy as np
@@ -100,24 +101,117 @@ def test_steps_and_rounds_differ_and_company_changes_nothing(is_looped):
     assert abs(np.corrcoef(drawn(module, [own], shift=1.0)[0], alone)[0, 1]) < 0.1
 
 
-def test_a_checkpointed_block_is_recomputed_with_the_same_mask():
-    class Checkpointed(Noise):
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("is_looped", [False, True])
+@pytest.mark.parametrize("name", ["dropout", "randint"])
+def test_checkpointing_a_block_changes_no_number(name, is_looped, is_reentrant):
+    draw, data = (TOGETHER | ALONE)[name][0], [batches(0, 1), batches(1)]
+
+    class Blocks(Noise):
         def forward(self, x):
-            kept = checkpoint(lambda sums: dropout(sums + 1), self.sums, use_reentrant=False)
+            if is_looped:
+                x.sum().item()
+            first = self.draw(lambda sums: sums * draw(torch.ones(WIDTH)), self.sums)
+            return self.draw(lambda sums: sums * draw(torch.ones(WIDTH)), first).sum()
+
+    checkpointed = Blocks(functools.partial(checkpoint, use_reentrant=is_reentrant))
+    wanted = drawn(Blocks(lambda block, sums: block(sums)), data)
+    np.testing.assert_array_equal(drawn(checkpointed, data), wanted)
+    assert "one thread" not in path_of_noise(checkpointed)
+    assert torch.random.default_generator is torch.default_generator
+
+
+def path_of_noise(module):
+    return path_of(by_hand.fed_avg(module, [batches(0)], loss=lambda outputs, labels: outputs))
+
+
+def test_a_block_that_rewinds_the_generator_by_name_is_recomputed_with_the_same_mask():
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, sums):
+            context.state = torch.default_generator.get_state()
+            return dropout(sums + 1)
+
+        @staticmethod
+        def backward(context, gradient):
+            now = torch.default_generator.get_state()
+            torch.default_generator.set_state(context.state)
+            again = dropout(gradient)
+            torch.default_generator.set_state(now)
+            return again
+
+    class Rewound(Noise):
+        def forward(self, x):
+            kept = Recomputed.apply(self.sums)
             # Its gradient is the product of the two passes' masks.
             return (kept * kept.detach().sign()).sum()
 
-    found = drawn(Checkpointed(None), [batches(0), batches(1)])
-    assert abs(found.mean() - 1) < 0.03
+    assert abs(drawn(Rewound(None), [batches(0), batches(1)]).mean() - 1) < 0.03
 
 
-def test_a_model_that_seeds_itself_gets_the_numbers_of_its_seed():
-    def fixed(ones):
-        with torch.random.fork_rng([]):
-            torch.manual_seed(5)
-            return torch.rand(WIDTH)
+def forked(ones):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(5)
+        return torch.rand(WIDTH)
 
-    np.testing.assert_array_equal(drawn(Noise(fixed), [batches(0), batches(1)]), [fixed(None)] * 2)
+
+def forked_by_name(ones):
+    state = torch.default_generator.get_state()
+    torch.default_generator.manual_seed(5)
+    return torch.rand(WIDTH), torch.default_generator.set_state(state)
+
+
+SEEDED = {
+    "forked": forked,
+    "forked by name": lambda ones: forked_by_name(ones)[0],
+    "for good": lambda ones: torch.manual_seed(5) and dropout(ones) + torch.randperm(WIDTH),
+    "by name": lambda ones: torch.default_generator.manual_seed(5) and torch.randn(WIDTH),
+    "its result": lambda ones: torch.rand(WIDTH, generator=torch.manual_seed(5)) + dropout(ones),
+    "a state": lambda ones: (
+        torch.set_rng_state(torch.Generator().manual_seed(5).get_state()) or torch.rand(WIDTH)
+    ),
+    "numpy": lambda ones: np.random.seed(5) or torch.tensor(np.random.rand(WIDTH)).float(),
+}
+
+
+@pytest.mark.parametrize("name", SEEDED)
+def test_a_model_that_seeds_itself_gets_the_numbers_of_its_seed(name):
+    before = global_states()
+    found = drawn(Noise(SEEDED[name]), list(map(batches, range(8))))
+    assert global_states() == before
+    np.testing.assert_array_equal(found, [SEEDED[name](torch.ones(WIDTH))] * 8)
+
+
+def test_a_seed_for_some_data_holds_for_that_data_and_until_it_is_undone():
+    class Sometimes(Noise):
+        def forward(self, x):
+            fixed = forked(None) if x.sum() == 77 else 0
+            return (self.sums * (fixed + dropout(torch.ones(WIDTH)))).sum()
+
+    data = [batches(77), batches(1)]
+    wanted = drawn(Noise(dropout), data) + np.stack([forked(None), np.zeros(WIDTH)])
+    np.testing.assert_allclose(drawn(Sometimes(None), data), wanted, atol=1e-6)
+
+
+def test_a_step_never_moves_the_generator_that_other_threads_draw_from():
+    seen = []
+
+    def block(ones):
+        seen.append(torch.default_generator.get_state().tolist())
+        # As a data set on another thread would.
+        torch.rand((), generator=torch.default_generator)
+        return ones * ones
+
+    class Sometimes(Noise):
+        def forward(self, x):
+            is_long = x.sum() == 77
+            return (
+                checkpoint(block, self.sums, use_reentrant=False) if is_long else self.sums
+            ).sum()
+
+    drawn(Sometimes(None), [batches(77)])
+    forward, backward = seen
+    assert forward != backward
 
 
 def test_a_generator_on_the_module_starts_afresh_at_each_client():
@@ -151,7 +245,7 @@ class Augmented(torch.utils.data.Dataset):
 
 
 class Rewinding(nn.Module):
-    """It needs the global generator only for short batches, which no made-up batch is."""
+    """It rewinds the generator only for short batches, which no made-up batch is."""
 
     def forward(self, x):
         return checkpoint(dropout, x, use_reentrant=False) if len(x) == 2 else dropout(x)

@@ -1,5 +1,6 @@
 """All of PyTorch's private API that fedcore uses. The tests of randomness hold it to its word."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ _OWN_KEYS = torch._C.DispatchKeySet(_KEY)
 
 _registering = threading.Lock()
 _intercepted: set[str] = set()
+_stand_ins: list[object] = []
 
 transform_level = torch._C._functorch.maybe_current_level
 outside_transforms = torch._C._DisableFuncTorch
@@ -51,6 +53,24 @@ def intercepting() -> Any:
 def outside_step() -> Any:
     """A context in which this thread neither intercepts nor autocasts."""
     return torch._C._ExcludeDispatchKeyGuard(_OWN_KEYS.add(torch._C.DispatchKey.AutocastCPU))
+
+
+@contextlib.contextmanager
+def generator_as(stand_in: object) -> Iterator[None]:
+    """While any thread is in such a block, the functions of `torch.random` call a stand-in.
+
+    No dispatch key sees them. `torch.default_generator` and the kernels are not affected.
+    """
+    with _registering:
+        _stand_ins.append(stand_in)
+        torch.random.default_generator = stand_in
+    try:
+        yield
+    finally:
+        with _registering:
+            _stand_ins.pop()
+            if not _stand_ins:
+                torch.random.default_generator = torch.default_generator
 
 
 def operations_with_generators() -> dict[str, int | None]:

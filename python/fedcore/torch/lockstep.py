@@ -191,9 +191,8 @@ def _evaluate(
         held, leaves = list(given), [x.clone() for x in batch] if blueprint.writes_inputs else batch
         with replica.holding(held), randomness.drawing(stream):
             loss, outputs, labels = replica.forward(leaves)
-            with stream.going_backward():
-                # Unlike `torch.func.grad`, this tells of the weights that have no gradient.
-                found = job.training and torch.autograd.grad(loss, trainable, allow_unused=True)
+            # Unlike `torch.func.grad`, this tells of the weights that have no gradient.
+            found = job.training and torch.autograd.grad(loss, trainable, allow_unused=True)
             with torch.no_grad():
                 parts = replica.metrics.of_functions(loss, outputs, labels, rows)
         if any(x is not given[place] and place not in moving for place, x in enumerate(held)):

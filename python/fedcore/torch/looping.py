@@ -94,12 +94,12 @@ class _Client:
 
     def _drawing(self, leaves: Sequence[Array]) -> contextlib.AbstractContextManager[Any]:
         own = slice(self._client, self._client + 1)
-        self._stream = randomness.Stream(
+        stream = randomness.Stream(
             lambda: self._job.step_keys(own, self._steps, [leaf[None] for leaf in leaves])
         )
         if not self._has_global_generators:
-            return randomness.drawing(self._stream)
-        randomness.seed_global_generators(int(self._stream.keys()[0]), self._blueprint.device)
+            return randomness.drawing(stream)
+        randomness.seed_global_generators(int(stream.keys()[0]), self._blueprint.device)
         return contextlib.nullcontext()
 
     def _evaluate(self, leaves: Sequence[Array], rows: int) -> Tensor:
@@ -111,8 +111,7 @@ class _Client:
         if job.training:
             for parameter in replica.trainable:
                 parameter.grad = None
-            with self._stream.going_backward():
-                loss.backward()
+            loss.backward()
             if job.proximal_strength or job.correction:
                 self._adjust_gradients()
         if self._tallied == self._steps:

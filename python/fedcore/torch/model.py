@@ -85,8 +85,8 @@ def from_torch(
     - A plain loop, on a thread for each core, runs otherwise, as with `.item()`, a branch on the
       data, an LSTM or state in Python.
     - A plain loop on one thread, whose kernels use all cores, runs if the module needs a global
-      generator: it uses NumPy's or Python's, seeds PyTorch's, or checkpoints its dropout. So it
-      does if the module refused the made-up batches.
+      generator: NumPy's, Python's, or `torch.default_generator` by that name. So it does if the
+      module refused the made-up batches.
 
     Args:
         module: A `torch.nn.Module`. Clients run on the device of its weights.
@@ -265,10 +265,7 @@ class TorchModel(seam.Model):
             except Exception:  # If the fault is the user's, the loop raises it in plain words.
                 pass
         if blueprint.device.type == "cpu" and not self._findings.needs_generators:
-            try:
-                return looping.run(blueprint, job)
-            except randomness.NeedsGlobalGeneratorError:
-                pass
+            return looping.run(blueprint, job)
         with randomness.keeping_global_generators(blueprint.device):
             return looping.run(blueprint, job, has_global_generators=True)
 

@@ -27,6 +27,8 @@ _SMALL_DEVICE_BYTES = 1 << 26
 # What the tensors of one call under `vmap` may take.
 _HOST_CALL_BYTES = 1 << 26
 _DEVICE_CALL_BYTES = 1 << 31
+# No model is likely to give a global generator this one.
+_SEED = 0x5EED_0F_A_7E57
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +133,7 @@ class _Trial:
         self._seed: int | None = None
         self._step(self.batches[0])
         # The first step may have imported modules, which may draw.
+        randomness.seed_global_generators(_SEED, blueprint.device)
         self._seed, before = torch.initial_seed(), randomness.global_states()
         self._step(self.batches[1])
         if randomness.global_states() != before:
@@ -170,11 +173,11 @@ class _Trial:
             self.foreign = next(foreign, None)
             if self.foreign is not None or not loss.requires_grad:
                 return
-            try:
-                with stream.going_backward():
-                    loss.backward()
-            except randomness.NeedsGlobalGeneratorError:
-                self.needs_generators = "the backward pass draws random numbers again"
+            draws = stream.draws
+            loss.backward()
+            # It may have rewound `torch.default_generator` itself, which a stream does not see.
+            if stream.draws != draws and not stream.saved:
+                self.needs_generators = "the backward pass draws random numbers"
         with torch.no_grad():
             for parameter in replica.trainable:
                 if parameter.grad is not None:
@@ -182,7 +185,7 @@ class _Trial:
                 parameter.grad = None
 
     def _keys(self) -> Array:
-        if self._seed not in (None, torch.initial_seed()):
+        if self._seed not in (None, torch.default_generator.initial_seed()):
             self.needs_generators = "the model seeds PyTorch's generator"
         return np.zeros(1, np.uint64)
 

@@ -1,7 +1,9 @@
 """Random numbers of each client's own, though PyTorch has one generator for all threads.
 
 A kernel for each random operation is registered under a dispatch key that only a thread inside
-`drawing` has, so other operations and other threads pay nothing.
+`drawing` has, so other operations and other threads pay nothing. That thread's `get_rng_state`,
+`set_rng_state` and `manual_seed` act on its stream too: `torch.utils.checkpoint` would otherwise
+rewind the generator under a data set that another thread is reading.
 """
 
 import contextlib
@@ -28,10 +30,6 @@ Keys: TypeAlias = Callable[[], Array]
 _thread = threading.local()
 
 
-class NeedsGlobalGeneratorError(Exception):
-    """The backward pass drew, as `torch.utils.checkpoint` does after it rewinds the generator."""
-
-
 def key_of(arrays: Sequence[Array]) -> int:
     """64 bits that depend on all the bytes."""
     digest = hashlib.blake2b(digest_size=8)
@@ -44,27 +42,26 @@ class Stream:
     """The numbers of one step: of a client, or of several if they are `under_vmap`."""
 
     def __init__(self, keys: Keys, under_vmap: bool = False) -> None:
-        self._find_keys, self._draws = keys, 0
+        self._find_keys, self.draws = keys, 0
         self._keys: Array | None = None
         self.vmap_level = internals.transform_level() if under_vmap else None
-        self.level, self._is_backward = self.vmap_level, False
+        self.level = self.vmap_level
+        # It makes all draws once the step has given a seed, or a state from elsewhere.
+        self.seeded: torch.Generator | None = None
+        # How many draws had been made at each state that the step asked for.
+        self.saved: dict[bytes, int] = {}
 
     def keys(self) -> Array:
         if self._keys is None:
             # Finding them may read a user's data set, which may draw.
-            with internals.outside_transforms(), internals.outside_step():
+            with internals.outside_transforms(), internals.outside_step(), _with_stream(None):
                 self._keys = self._find_keys()
         return self._keys
 
-    @contextlib.contextmanager
-    def going_backward(self) -> Iterator[None]:
-        self._is_backward = True
-        yield
-        self._is_backward = False
-
     def numbers(self, distribution: str, shape: Sequence[int], device: Any) -> Tensor:
         """Float32s that depend only on a client's key, and on how many draws it has made."""
-        streams = self._next_streams()
+        self.draws += 1
+        streams = self._streams(self.draws)
         words = np.empty(len(streams) * math.prod(shape), np.uint32)
         _core.draw_keyed(distribution, streams.reshape(-1), words)
         with internals.outside_transforms():
@@ -74,16 +71,73 @@ class Stream:
             return internals.batched(drawn.to(device), self.vmap_level)
 
     def generator(self, device: Any) -> torch.Generator:
-        key, _, number = twins.mixed(self._next_streams()[0]).tolist()
+        """For one draw."""
+        self.draws += 1
+        return self._generator(self.draws, device)
+
+    def _generator(self, draws: int, device: Any = "cpu") -> torch.Generator:
+        key, _, number = twins.mixed(self._streams(draws)[0]).tolist()
         return torch.Generator(device).manual_seed(key ^ number)
 
-    def _next_streams(self) -> Array:
-        if self._is_backward:
-            raise NeedsGlobalGeneratorError
-        keys, self._draws = self.keys(), self._draws + 1
-        streams = np.zeros((len(keys), 3), np.uint64)
-        streams[:, 0], streams[:, 2] = keys, self._draws
+    def _streams(self, draws: int) -> Array:
+        streams = np.zeros((len(keys := self.keys()), 3), np.uint64)
+        streams[:, 0], streams[:, 2] = keys, draws
         return streams
+
+    # The rest is what `torch.random` asks of its generator.
+
+    def get_state(self) -> Tensor:
+        if self.seeded:
+            return self.seeded.get_state()
+        state = self._generator(self.draws + 1).get_state()
+        self.saved[_bytes_of(state)] = self.draws
+        return state
+
+    def set_state(self, state: Tensor) -> None:
+        if (draws := self.saved.get(_bytes_of(state))) is None:
+            self._unshared().set_state(state)
+        else:
+            self.draws, self.seeded = draws, None
+
+    def manual_seed(self, seed: int) -> torch.Generator:
+        return self._unshared().manual_seed(seed)
+
+    def seed(self) -> int:
+        return int(self._unshared().seed())
+
+    def initial_seed(self) -> int:
+        self._check_alone()
+        return int((self.seeded or self._generator(0)).initial_seed())
+
+    def _unshared(self) -> torch.Generator:
+        self._check_alone()
+        self.seeded = self.seeded or torch.Generator()
+        return self.seeded
+
+    def _check_alone(self) -> None:
+        if self.vmap_level is not None:
+            raise RuntimeError("a seed is for one client at a time")
+
+
+def _bytes_of(state: Tensor) -> bytes:
+    with internals.outside_transforms():
+        return bytes(state.numpy())
+
+
+class _ThreadsGenerator:
+    """Stands for PyTorch's generator: the thread's stream, if it has one."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(_thread, "stream", None) or torch.default_generator, name)
+
+
+@contextlib.contextmanager
+def _with_stream(stream: Stream | None) -> Iterator[None]:
+    outer, _thread.stream = getattr(_thread, "stream", None), stream
+    try:
+        yield
+    finally:
+        _thread.stream = outer
 
 
 @contextlib.contextmanager
@@ -91,12 +145,12 @@ def drawing(stream: Stream) -> Iterator[None]:
     """Within the block, this thread's operations that have no generator draw from `stream`."""
     _register()
     stream.level = internals.transform_level()
-    outer, _thread.stream = getattr(_thread, "stream", None), stream
-    try:
-        with internals.intercepting():
-            yield
-    finally:
-        _thread.stream = outer
+    with (
+        _with_stream(stream),
+        internals.intercepting(),
+        internals.generator_as(_ThreadsGenerator()),
+    ):
+        yield
 
 
 def is_under_vmap() -> bool:
@@ -165,6 +219,7 @@ def _draw(name: str, place: int | None, proceed: Any, *args: Any, **options: Any
     stream, generator = _thread.stream, options.pop("generator", None)
     if place is not None and len(args) > place:
         generator, args = args[place], args[:place]
+    generator = generator or stream.seeded
     if generator is None and _is_own(stream):
         if name in _KEYED and (name.startswith("bernoulli") or args[0].dtype == torch.float32):
             drawn = _KEYED[name](stream, *args)

@@ -17,7 +17,7 @@ from fedcore.runtime import workers
 from fedcore.runtime.eager import EagerFunction, Leaf
 from fedcore.runtime.sequences.reading import ClientBatches
 from fedcore.runtime.values.columns import Column, host_array
-from fedcore.torch import language, made_up, undoing
+from fedcore.torch import language, made_up, randomness, undoing
 from fedcore.tracing import computation as computations
 from fedcore.tracing import local_results
 from fedcore.tracing.context import SyncContext, get_context_stack
@@ -80,7 +80,7 @@ def _result_type(
             return call(*map(value, kinds))
 
     returned, errors = [], []
-    with torch.random.fork_rng([] if library.device.type == "cpu" else [library.device]):  # type: ignore[attr-defined]
+    with randomness.keeping_global_generators(library.device):  # type: ignore[attr-defined]
         for size, fill, length in ((8, None, 2), (9, 1, 3), (32, 0, 1)):
             try:
                 returned.append(run(made_up.maker(size, fill), length))
