@@ -19,8 +19,12 @@ from fedcore.keras.networks.losses import Losses
 from fedcore.keras.networks.network import Network, Output
 from fedcore.keras.optimizers import adapting
 from fedcore.keras.optimizers.traits import Traits
-from fedcore.keras.reconstruction.model import ReconstructionDatasetSplitFn, ReconstructionModel
-from fedcore.keras.reconstruction.network import KerasReconstructionModel, stores_of
+from fedcore.keras.reconstruction.model import (
+    KerasReconstructionModel,
+    ReconstructionDatasetSplitFn,
+    ReconstructionModel,
+)
+from fedcore.keras.reconstruction.network import stores_of
 from fedcore.keras.reconstruction.stages import Parts, PureStages, Stages, VariableStages
 from fedcore.keras.typing import LossFunction, Metric, Weight
 from fedcore.learning.model import Batches, ClientOptimizer

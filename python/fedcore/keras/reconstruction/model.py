@@ -11,7 +11,16 @@ import tensorflow as tf
 
 from fedcore import checks, structure
 from fedcore.keras.functions import unconverted
-from fedcore.keras.typing import Layer, Metric, Model, Nest, Specs, Weight
+from fedcore.keras.metrics.keras_metrics import rows_of
+from fedcore.keras.models.variable import split_batch
+from fedcore.keras.networks.network import Network
+from fedcore.keras.reconstruction.network import (
+    check_partition,
+    stores_of,
+    traced_network,
+    weights_of,
+)
+from fedcore.keras.typing import Layer, Metric, Model, Nest, PlainVariable, Specs, Weight
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.tensorflow.optimise import endless
 from fedcore.tensorflow.typing import Dataset, Tensor
@@ -153,9 +162,10 @@ class ReconstructionModel(abc.ABC):
         Returns:
             What the `model_fn` of `build_fed_recon` and `build_fed_recon_eval` is to return.
         """
-        from fedcore.keras.reconstruction import network as reconstruction_keras
-
-        return reconstruction_keras.of_layers(keras_model, global_layers, local_layers, input_spec)
+        # The layers have no weights before the network has built the model.
+        network = traced_network(keras_model, input_spec)
+        shared = weights_of(global_layers, "global_layers")
+        return KerasReconstructionModel(network, shared, weights_of(local_layers, "local_layers"))
 
     @classmethod
     def from_keras_model_and_variables(
@@ -169,11 +179,49 @@ class ReconstructionModel(abc.ABC):
         input_spec: Specs,
     ) -> ReconstructionModel:
         """As `from_keras_model_and_layers`, for a built model whose weights are listed singly."""
-        from fedcore.keras.reconstruction import network as reconstruction_keras
-
+        if not getattr(keras_model, "built", True):
+            raise checks.invalid("keras_model", "a built model", "one without weights yet")
         shared = ModelWeights(global_trainable_variables, global_non_trainable_variables)
         local = ModelWeights(local_trainable_variables, local_non_trainable_variables)
-        return reconstruction_keras.of_variables(keras_model, shared, local, input_spec)
+        return KerasReconstructionModel(traced_network(keras_model, input_spec), shared, local)
+
+
+class KerasReconstructionModel(ReconstructionModel):
+    def __init__(self, network: Network, shared: ModelWeights, local: ModelWeights) -> None:
+        self.network = network
+        self._shared = ModelWeights(*map(stores_of, shared))
+        self._local = ModelWeights(*map(stores_of, local))
+        check_partition(network.model, structure.flatten((self._shared, self._local)))
+
+    @property
+    def global_trainable_variables(self) -> list[PlainVariable]:
+        return list(self._shared.trainable)
+
+    @property
+    def global_non_trainable_variables(self) -> list[PlainVariable]:
+        return list(self._shared.non_trainable)
+
+    @property
+    def local_trainable_variables(self) -> list[PlainVariable]:
+        return list(self._local.trainable)
+
+    @property
+    def local_non_trainable_variables(self) -> list[PlainVariable]:
+        return list(self._local.non_trainable)
+
+    @property
+    def input_spec(self) -> Specs:
+        return self.network.input_spec
+
+    @unconverted
+    def forward_pass(self, batch_input: Nest, training: bool = True) -> ReconstructionBatchOutput:
+        inputs, labels, _ = tf.nest.map_structure(
+            lambda x: x if x is None or tf.is_tensor(x) else tf.convert_to_tensor(x),
+            split_batch(batch_input),
+        )
+        rows = tf.cast(rows_of(inputs), tf.int32)
+        predictions = self.network.on_variables(inputs, training).predictions
+        return ReconstructionBatchOutput(predictions, labels, rows)
 
 
 def _in_one_order(dataset: Dataset, first_steps: int | None, second_steps: int | None) -> Dataset:

@@ -17,8 +17,8 @@ from fedcore.keras.models.variable import Batch, split_batch
 from fedcore.keras.networks import objectives, seeds
 from fedcore.keras.networks.losses import Losses
 from fedcore.keras.networks.network import Network, Output, OwnLoss
-from fedcore.keras.reconstruction.model import ReconstructionModel
-from fedcore.keras.reconstruction.network import KerasReconstructionModel, stores_of
+from fedcore.keras.reconstruction.model import KerasReconstructionModel, ReconstructionModel
+from fedcore.keras.reconstruction.network import stores_of
 from fedcore.keras.typing import Gradient, Key, LossFunction, Metric, Nest, Training, Weight
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.tensorflow.typing import Tensor

@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcore import checks
-from fedcore.simulation.datasets.array_data import ArrayClientData
-from fedcore.simulation.datasets.client_data import ClientData
+from fedcore.simulation.datasets.client_data import ArrayClientData, ClientData
 from fedcore.simulation.datasets.sql import examples, reading
 from fedcore.simulation.datasets.sql.database import Split
 from fedcore.simulation.datasets.standard import copies
