@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
     from fedcore.runtime.language import Function
+    from fedcore.runtime.values.columns import Column
 
     _Kind = TypeVar("_Kind", bound=Type, default=Type, covariant=True)
 else:
@@ -71,6 +72,8 @@ class Local(Node[FunctionType]):
 
     name: str
     traced: Callable[[], Function]
+    # Before a call runs, this sees the clients' datasets that it hands straight to the function.
+    check_data: Callable[[Column], None] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -61,6 +61,7 @@ class TensorFlowModel(TensorFlow, Model):
     keeps_hparams: bool = True
     # Those of the non-trainable weights, if they are variables.
     other_paths: Sequence[str] = ()
+    label_position = 1
 
     def __post_init__(self) -> None:
         self.overwritten = overwritten_among(self.traits)

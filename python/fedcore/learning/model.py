@@ -26,6 +26,9 @@ from fedcore.types import SequenceType, TensorType, nests
 # What a client's function sees of its batches: a traced dataset, or a chunk's `Column`.
 Batches: TypeAlias = Any
 
+# The names that a batch may have for its labels.
+LABEL_KEYS = ("y", "labels", "label", "target")
+
 
 class Tally(NamedTuple):
     """What a pass over a client's data counted."""
@@ -90,6 +93,8 @@ class Model(Framework, abc.ABC):
     constrains_steps = False
     # Whether FedAvg's state holds the clients' hyperparameters.
     keeps_hparams = True
+    # Which part of a batch has the labels, if none is named so.
+    label_position = -1
 
     @abc.abstractmethod
     def first_weights(self) -> ModelWeights:

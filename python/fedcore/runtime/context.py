@@ -113,6 +113,8 @@ class ExecutionContext(SyncContext):
         clients = self._default_clients if arguments.clients is None else arguments.clients
         values = plan.bind(arguments, clients) | repeats.spelt_ids(plan, arguments, clients)
         values |= repeats.first_places(plan, arguments, clients)
+        for check, slot in plan.data_checks:
+            check(values[slot])
         _freeze(plan, values)
         for item, spent in zip(plan.order, plan.spent, strict=True):
             _hold_inputs(item, values, plan)

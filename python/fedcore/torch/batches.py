@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from fedcore import checks
+from fedcore.learning.model import LABEL_KEYS
 from fedcore.torch import made_up
 from fedcore.types import Type, containers, nests
 from fedcore.types.nests import Where
-
-_LABEL_KEYS = ("y", "labels", "label", "target")
 
 
 class Call(NamedTuple):
@@ -41,13 +40,11 @@ class BatchForm:
         )
         self._answers: dict[tuple[int, tuple[str, ...]], bool] = {}
         count = len(nests.leaf_types(element))
-        args, kwargs, labels = self.call([_Place(place) for place in range(count)])
+        args, kwargs, _ = self.call([_Place(place) for place in range(count)])
         if not count or not self._takes(len(args), tuple(kwargs)):
             expected = f"batches of inputs and labels, where the inputs suit {self._signature}"
             raise checks.invalid("input_spec", expected, element)
         self._first_input = _first_place([*args, *kwargs.values()])
-        # The leaf of the labels, if they are one tensor beside the inputs.
-        self.label_place = int(labels) if isinstance(labels, _Place) and count > 1 else None
 
     def rows(self, shapes: Sequence[Sequence[int]]) -> int:
         """The number of examples in a batch whose leaves have these shapes."""
@@ -56,7 +53,7 @@ class BatchForm:
     def call(self, leaves: Sequence[Tensor]) -> Call:
         batch = nests.pack_result(self.element, iter(leaves))
         names, items = containers.fields(batch) or ((None,), (batch,))
-        key = next((key for key in _LABEL_KEYS if key in names), None)
+        key = next((key for key in LABEL_KEYS if key in names), None)
         if key is None and len(items) > 1 and not isinstance(batch, Mapping):
             *inputs, labels = items
             return Call(*self._arguments(*inputs), labels)

@@ -22,7 +22,6 @@ from fedcore.learning.optimizers.base import LEARNING_RATE_KEY
 from fedcore.learning.optimizers.rules import Rule
 from fedcore.runtime import formulas
 from fedcore.runtime.eager import Pace
-from fedcore.runtime.sequences.reading import ClientBatches
 from fedcore.torch import language, lockstep, looping, optimizers, probing, randomness, weights
 from fedcore.torch.jobs import Job, Outcome
 from fedcore.torch.metrics import Metrics
@@ -239,7 +238,6 @@ class TorchModel(seam.Model):
             space.has_drawn = True
             outcome = looping.blank(blueprint, job)
         else:
-            _refuse_padded_labels(blueprint, job)
             with using(blueprint.library), torch.inference_mode(False), torch.enable_grad():
                 outcome = self._outcome(job, obstacle)
 
@@ -288,17 +286,3 @@ def _takes_nothing(function: Callable[..., Any]) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _refuse_padded_labels(blueprint: Blueprint, job: Job) -> None:
-    """A loss would take the zeros for labels, unless it is known to ignore them."""
-    place = blueprint.form.label_place
-    if place is None or getattr(blueprint.parts.loss, "ignore_index", None) == 0:
-        return
-    if ClientBatches(job.data).is_padded_unasked(place):
-        raise checks.invalid(
-            "client_data, labels",
-            "rows of one length",
-            "uneven ones, which are padded with zeros that the loss would count",
-            "Pad them yourself with a value that the loss ignores, such as -100.",
-        )

@@ -80,7 +80,7 @@ def _result_type(
             return call(*map(value, kinds))
 
     returned, errors = [], []
-    with randomness.keeping_global_generators(library.device):  # type: ignore[attr-defined]
+    with randomness.keeping_global_generators(library.device):
         for size, fill, length in ((8, None, 2), (9, 1, 3), (32, 0, 1)):
             try:
                 returned.append(run(made_up.maker(size, fill), length))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcore.jax.training.objective import Shapes
-from fedcore.runtime.sequences.batches import Batch, Epochs
 from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.sequences.reading import ClientBatches
 from fedcore.runtime.sequences.tensors import Tensors, starts_of
@@ -92,15 +91,9 @@ def _renumbered(numbers: Array) -> Array:
 class Parts(ClientBatches):
     def batch_size(self) -> int:
         """That of the data's last `batch`; 0 if there is none, or it cannot be seen."""
-        if not isinstance(self._column, DatasetColumn) or (alike := self._column.alike) is None:
-            return 0
-        steps = zip(alike.sequences.steps, alike.sequences.numbers_of_steps(), strict=True)
-        sizes = [
-            x[-1]
-            for step, x in steps
-            if isinstance(step.batch if isinstance(step, Epochs) else step, Batch)
-        ]
-        return int(sizes[-1].max()) if sizes else 0
+        alike = self._column.alike if isinstance(self._column, DatasetColumn) else None
+        found = [] if alike is None else alike.batchings
+        return found[-1][1] if found else 0
 
     def parts(self) -> Iterator[Part]:
         """One more pass over the data."""

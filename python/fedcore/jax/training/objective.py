@@ -14,12 +14,12 @@ from fedcore import checks, structure
 from fedcore.jax import programs
 from fedcore.jax.training import padding, rows
 from fedcore.jax.training.networks import Network
+from fedcore.learning.model import LABEL_KEYS
 from fedcore.types import Type, containers, nests
 from fedcore.types.nests import Where
 
 # Those of a batch's arrays, in the order of the element type's.
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
-_LABEL_KEYS = ("y", "labels", "label", "target")
 # Operations that only make keys from keys.
 _DERIVING = ("random_wrap", "random_split", "random_fold_in", "random_seed", "random_clone")
 
@@ -27,7 +27,7 @@ _DERIVING = ("random_wrap", "random_split", "random_fold_in", "random_seed", "ra
 def inputs_and_labels(batch: Any) -> tuple[Any, Any]:
     """A batch in which no labels can be told apart is both."""
     names, items = containers.fields(batch) or ((), ())
-    key = next((key for key in _LABEL_KEYS if key in names), None)
+    key = next((key for key in LABEL_KEYS if key in names), None)
     if len(items) < 2 or (key is None and isinstance(batch, Mapping)):
         return batch, batch
     rest = dict(zip(range(len(items)) if key is None else names, items, strict=True))

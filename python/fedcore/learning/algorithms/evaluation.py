@@ -16,6 +16,7 @@ from fedcore.learning.model import Batches, Model
 from fedcore.learning.models.resolving import as_model
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.options import LoopImplementation, ModelFn
+from fedcore.learning.padded_labels import client_computation
 from fedcore.learning.templates.composing import compose_learning_process
 from fedcore.learning.templates.processes import (
     ClientResult,
@@ -111,7 +112,7 @@ def _evaluator(model: Model) -> Computation:
     def evaluate_client(weights: ModelWeights, dataset: Batches) -> Metrics:
         return model.evaluate(weights, dataset).metrics
 
-    return model.computation(evaluate_client, model.weights_type, model.data_type)
+    return client_computation(model, evaluate_client, model.weights_type, model.data_type)
 
 
 def _as_array(members: list[object], kind: TensorType) -> Array:

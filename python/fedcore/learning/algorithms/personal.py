@@ -17,6 +17,7 @@ from fedcore.learning.model import AnyOptimizer, Batches, Hparams, Model, Tally
 from fedcore.learning.models.personal import LocalWeights, Own, Split
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.options import MetricsAggregator
+from fedcore.learning.padded_labels import client_computation
 from fedcore.learning.templates import traffic
 from fedcore.learning.templates.clients import ClientFn, ClientOutput, Clients
 from fedcore.learning.templates.composing import LearningAlgorithmState
@@ -270,8 +271,8 @@ class PersonalProcess:
         def evaluate_client(weights: ModelWeights, dataset: Batches, own: Own) -> Metrics:
             return model.evaluate(split.at_client(weights, own), dataset).metrics
 
-        at_client = model.computation(
-            evaluate_client, model.weights_type, model.data_type, own_type
+        at_client = client_computation(
+            model, evaluate_client, model.weights_type, model.data_type, own_type
         )
         kinds = at_server(model.weights_type), at_clients(model.data_type), at_clients(own_type)
 

@@ -16,6 +16,7 @@ from fedcore.learning.model import Batches, Hparams, Model, Tally
 from fedcore.learning.models import statistics
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.learning.options import ClientWeighting, MetricsAggregator
+from fedcore.learning.padded_labels import client_computation
 from fedcore.learning.templates import batch_statistics
 from fedcore.learning.templates.processes import ClientResult
 from fedcore.tracing import intrinsics
@@ -90,7 +91,7 @@ class Clients:
         """Each client's result and report. `sent` goes from the server to all."""
         arguments = (intrinsics.federated_broadcast(sent), weights, client_data)
         types = (member_of(value.type_signature) for value in arguments)
-        at_client = self.model.computation(client_fn, *types)
+        at_client = client_computation(self.model, client_fn, *types)
         result, report, is_dropped = intrinsics.federated_map(at_client, arguments)
         federated_warn(is_dropped, _DROPPED)
         return federated_without(result, is_dropped), federated_without(report, is_dropped)

@@ -28,6 +28,7 @@ from fedcore.runtime.reducers.ranking import Gather, TrimmedMean
 from fedcore.runtime.reducers.sampling import Sample
 from fedcore.runtime.reducers.secure_sum import SecureSum
 from fedcore.runtime.values import layouts
+from fedcore.runtime.values.columns import Column
 from fedcore.types import (
     CLIENTS,
     FederatedType,
@@ -44,6 +45,8 @@ from fedcore.types.core import LeafType
 # A value is the list of its leaves: slots, and Python callables for functions.
 Leaves: TypeAlias = list[Any]
 Function: TypeAlias = Callable[[Leaves], Leaves]
+# A local function's `check_data`, and the slot that it is to see.
+DataCheck: TypeAlias = tuple[Callable[[Column], None], Slot]
 
 MAX_CALL_DEPTH = 100
 """How deeply federated computations may call each other. Lowering is recursive."""
@@ -73,6 +76,7 @@ class Lowering:
         self.shortfall: tuple[Slot | None, int] = None, 0
         self.client_ids: list[Slot] = []
         self.first_places: Slot | None = None
+        self.data_checks: list[DataCheck] = []
         self.frozen: set[Slot] = set()
         self.releases: list[Release] = []
         self.counts_clients_once = False
@@ -109,9 +113,7 @@ class Lowering:
                     [] if node.argument is None else self.evaluate(node.argument, scope)
                 )
             case nodes.Local():
-                return [
-                    lambda leaves: self.apply(node.traced(), leaves, flat_types(node.type.result))
-                ]
+                return [functools.partial(self._call_local, node)]
             case nodes.Lambda():
                 return [functools.partial(self._enter, node, scope)]
             case nodes.Intrinsic():
@@ -123,6 +125,12 @@ class Lowering:
             sizes = [len(flat_types(field)) for field in nodes.struct_of(source.type) or ()]
             self._offsets[source] = [0, *np.cumsum(sizes).tolist()]
         return self._offsets[source]
+
+    def _call_local(self, node: nodes.Local, leaves: Leaves) -> Leaves:
+        if node.check_data:
+            data = (x for x in leaves if x.per_client and isinstance(x.type, SequenceType))
+            self.data_checks += [(node.check_data, slot) for slot in data]
+        return self.apply(node.traced(), leaves, flat_types(node.type.result))
 
     def _enter(self, node: nodes.Lambda, outer: Any, argument: Leaves) -> Leaves:
         if self._depth == MAX_CALL_DEPTH:

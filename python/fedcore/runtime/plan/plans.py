@@ -10,7 +10,7 @@ from fedcore.ir import nodes
 from fedcore.runtime.eager import NUMPY
 from fedcore.runtime.language import Buffer, CompiledPass
 from fedcore.runtime.plan import exposure, scheduling
-from fedcore.runtime.plan.lowering import Lowering, flat_types
+from fedcore.runtime.plan.lowering import DataCheck, Lowering, flat_types
 from fedcore.runtime.plan.scheduling import Pass
 from fedcore.runtime.plan.steps import Apply, Slot, Step
 from fedcore.runtime.values.arguments import Arguments
@@ -41,6 +41,7 @@ class Plan:
     client_ids: Sequence[Slot]
     # What `federated_quorum` counts, if it is used.
     first_places: Slot | None
+    data_checks: Sequence[DataCheck]
 
     def bind(self, arguments: Arguments, clients: int) -> dict[Any, Any]:
         """The slots that have a value before the first step."""
@@ -98,6 +99,7 @@ def make_plan(
         frozenset(lowering.frozen.intersection(outputs, parameters or outputs)),
         lowering.client_ids,
         lowering.first_places,
+        [(check, slot) for check, slot in lowering.data_checks if slot in parameters],
     )
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from fedcore import _providers
 from fedcore.runtime.sequences import streaming, turns
-from fedcore.runtime.sequences.batches import Batch, Epochs
 from fedcore.runtime.sequences.column import DatasetColumn, Reading, passes_of
 from fedcore.runtime.sequences.elements import Elements
 from fedcore.runtime.sequences.tensors import CannotPackError, Tensors, TooLargeError
@@ -46,18 +45,6 @@ class ClientBatches:
 
     def __len__(self) -> int:
         return len(self._column)
-
-    def is_padded_unasked(self, leaf: int) -> bool:
-        """Whether batching fills that leaf's uneven rows with zeros that no user asked for."""
-        groups = self._column.groups[0] if isinstance(self._column, DatasetColumn) else ()
-        steps = (step for _, x in groups if not x.chain.functions for step in x.chain.steps)
-        found = (step.batch if isinstance(step, Epochs) else step for step in steps)
-        paddings = (
-            x.paddings[self._order[leaf]]
-            for x in found
-            if isinstance(x, Batch) and x.paddings and x.paddings[0].is_automatic
-        )
-        return any(-1 in padding.shape for padding in paddings)
 
     def each(self) -> Iterator[Iterator[list[Array]]]:
         """For each client, its elements. They are copied as they are reached, some at a time."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedcore.runtime.sequences import following, steps
+from fedcore.runtime.sequences.batches import Batch, Epochs
 from fedcore.runtime.sequences.chains import Chain, Link
 from fedcore.runtime.sequences.following import Sequences, Table
 from fedcore.runtime.sequences.forms import Form
@@ -106,6 +107,24 @@ class Recipes(Sequence[Recipe]):
         rows = zip(*(np.broadcast_to(x, len(own)).tolist() for x in columns), strict=True)
         table = own.table if own.table.is_shared else dataclasses.replace(own.table, is_shared=True)
         return map(functools.partial(Recipe, self.chain, table), rows)
+
+    @property
+    def batchings(self) -> list[tuple[Batch, int]]:
+        """Each step that makes batches, with the largest size that it is given."""
+        own = self.sequences
+        found = (step.batch if isinstance(step, Epochs) else step for step in own.steps)
+        pairs = zip(found, own.numbers_of_steps(), strict=True)
+        return [(x, int(np.max(numbers[-1]))) for x, numbers in pairs if isinstance(x, Batch)]
+
+    @property
+    def padded_unasked(self) -> list[int]:
+        """The components that `ClientData` fills with zeros, unless a user's function sees them."""
+        return [
+            index
+            for batch, size in (() if self.chain.functions else self.batchings)
+            for index, padding in enumerate(batch.paddings or ())
+            if size > 1 and padding.is_automatic and -1 in padding.shape
+        ]
 
     def trimmed(self) -> Recipes:
         """The same, with a table of just the rows that its first steps leave."""

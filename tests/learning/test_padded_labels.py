@@ -1,0 +1,136 @@
+"""`ClientData` pads uneven rows with zeros, which a loss must not take for labels."""
+
+import keras
+import numpy as np
+import pytest
+import scipy.special
+
+import fedcore as tff
+
+algorithms, models = tff.learning.algorithms, tff.learning.models
+ROWS = [np.array(row) for row in ([1, 2, 3], [2], [3, 1], [1, 1, 2])]
+TABLE = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+REFUSAL = "labels: expected rows of one length"
+
+
+def source_of(arrays, batch_size=2, **options):
+    data = tff.simulation.datasets.ClientData.from_arrays(arrays, [0, 0, 1, 1])
+    source = data.as_data_source(batch_size, **options)
+    return source.cohort([0, 1]), source.federated_type.member.element
+
+
+def first_loss(model, cohort):
+    process = algorithms.build_weighted_fed_avg(model, tff.learning.optimizers.build_sgdm(0.0))
+    return process.next(process.initialize(), cohort).metrics["client_work"]["train"]["loss"]
+
+
+def token_losses(tokens):
+    return -scipy.special.log_softmax(TABLE, axis=1)[tokens, tokens]
+
+
+BY_BATCH = np.mean([token_losses(np.concatenate(ROWS[at : at + 2])).mean() for at in (0, 2)])
+BY_ROW = np.mean([token_losses(row).mean() for row in ROWS])
+
+
+def in_keras(spec, table=TABLE, mask_zero=False, **options):
+    def model_fn():
+        layer = keras.layers.Embedding(4, 4, mask_zero=mask_zero, weights=[table])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+        network = keras.Sequential([keras.Input([None], dtype="int64"), layer])
+        return models.from_keras_model(network, loss, spec)
+
+    return model_fn
+
+
+def in_torch(spec, pick=lambda labels: labels, **options):
+    torch = pytest.importorskip("torch")
+
+    def loss(logits, labels):
+        return torch.nn.functional.cross_entropy(logits.mT, pick(labels), **options)
+
+    module = torch.nn.Embedding.from_pretrained(torch.tensor(TABLE), freeze=False)
+    return models.from_torch(module, loss, spec)
+
+
+def in_jax(spec, is_masked=False):
+    optax = pytest.importorskip("optax")
+
+    def loss(logits, labels):
+        each = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return each.mean(-1, where=labels > 0) if is_masked else each
+
+    return models.from_jax(TABLE, lambda table, tokens: table[tokens], loss, spec)
+
+
+@pytest.mark.parametrize("framework", [in_keras, in_torch, in_jax])
+def test_a_loss_that_counts_padding_is_refused_in_every_call(framework):
+    cohort, spec = source_of((ROWS, ROWS), shuffle=True)
+    process = algorithms.build_fed_eval(framework(spec))
+    for clients in (cohort, list(cohort)):
+        with pytest.raises(ValueError, match=REFUSAL):
+            process.next(process.initialize(), clients)
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(framework(spec), cohort)
+
+
+@pytest.mark.parametrize(
+    ("framework", "options", "wanted"),
+    [
+        (in_keras, {"mask_zero": True}, BY_BATCH),
+        (in_keras, {"ignore_class": 0}, BY_BATCH),
+        (in_torch, {"ignore_index": 0}, BY_BATCH),
+        (in_jax, {"is_masked": True}, BY_ROW),
+    ],
+)
+def test_a_loss_that_leaves_padding_out_is_that_of_the_real_labels(framework, options, wanted):
+    cohort, spec = source_of({"y": ROWS, "x": ROWS})
+    assert first_loss(framework(spec, **options), cohort) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_sample_weights_leave_padding_out():
+    cohort, spec = source_of((ROWS, ROWS, [np.ones(len(row), np.float32) for row in ROWS]))
+    wanted = token_losses(np.concatenate(ROWS)).sum() / 2
+    assert first_loss(in_keras(spec, reduction="sum"), cohort) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_first_weights_of_zero_do_not_hide_it():
+    cohort, spec = source_of((ROWS, ROWS))
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(in_keras(spec, table=0 * TABLE), cohort)
+
+
+def test_labels_in_a_nest_and_rows_that_are_their_own_labels_are_checked():
+    cohort, spec = source_of((ROWS, {"tags": ROWS, "topic": np.arange(4)}))
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(in_torch(spec, lambda labels: labels["tags"]), cohort)
+    cohort, spec = source_of(ROWS)
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(in_torch(spec), cohort)
+
+
+def test_batches_of_one_row_have_no_padding():
+    cohort, spec = source_of((ROWS, ROWS), batch_size=1)
+    assert first_loss(in_torch(spec), cohort) == pytest.approx(BY_ROW, rel=1e-5)
+
+
+def test_a_loss_that_is_given_the_lengths_trains():
+    torch = pytest.importorskip("torch")
+
+    def loss(logits, labels):
+        tags, lengths = labels
+        each = torch.nn.functional.cross_entropy(logits.mT, tags, reduction="none")
+        return each[torch.arange(tags.shape[1]) < lengths[:, None]].mean()
+
+    cohort, spec = source_of((ROWS, (ROWS, np.array([len(row) for row in ROWS]))))
+    module = torch.nn.Embedding.from_pretrained(torch.tensor(TABLE), freeze=False)
+    found = first_loss(models.from_torch(module, loss, spec), cohort)
+    assert found == pytest.approx(BY_BATCH, rel=1e-5)
+
+
+def test_uneven_inputs_beside_even_labels_train():
+    torch = pytest.importorskip("torch")
+    module = torch.nn.EmbeddingBag.from_pretrained(torch.tensor(TABLE), False, padding_idx=0)
+    cohort, spec = source_of({"x": ROWS, "label": (labels := np.array([0, 1, 1, 0]))})
+    found = first_loss(models.from_torch(module, torch.nn.CrossEntropyLoss(), spec), cohort)
+    outputs = scipy.special.log_softmax([TABLE[row].mean(0) for row in ROWS], axis=1)
+    assert found == pytest.approx(-outputs[np.arange(4), labels].mean(), rel=1e-5)
