@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcore import checks, structure
-from fedcore.backends.native import local_context
+from fedcore import _providers, checks, structure
 from fedcore.learning.metrics.aggregation import finalizer
 from fedcore.learning.model import LABEL_KEYS, Batches, Model
 from fedcore.learning.models.weights import ModelWeights
@@ -92,7 +91,7 @@ def _counts_padding(
     rows = zip(batch, nests.leaf_types(element), strict=True)
     longer = [doubled(x, kind.shape) if i in padded else x for i, (x, kind) in enumerate(rows)]
     blank = [_blank(x, x.shape) if i in padded else x for i, x in enumerate(batch)]
-    with get_context_stack().install(local_context()):
+    with get_context_stack().install(_providers.default_context()):
         loss_of = _loss_function(model, element)
         if not abs(loss_of(blank)) > 0:
             return False
