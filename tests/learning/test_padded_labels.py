@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import scipy.special
+import tensorflow as tf
 
 import fedcore as tff
 
@@ -106,6 +107,22 @@ def test_labels_in_a_nest_and_rows_that_are_their_own_labels_are_checked():
     cohort, spec = source_of(ROWS)
     with pytest.raises(ValueError, match=REFUSAL):
         first_loss(in_torch(spec), cohort)
+
+
+@pytest.mark.parametrize("framework", [in_keras, in_torch, in_jax])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "epochs": 2, "max_batches": 3}])
+def test_labels_that_a_map_makes_of_padded_rows_are_checked(framework, options):
+    cohort, _ = source_of({"tokens": ROWS}, **options)
+    clients = [x.map(lambda row: (row["tokens"][:, :-1], row["tokens"][:, 1:])) for x in cohort]
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(framework(clients[0].element_spec), clients)
+
+
+def test_a_map_that_marks_padding_for_the_loss_trains():
+    cohort, _ = source_of(ROWS)
+    clients = [x.map(lambda row: (row, tf.where(row > 0, row, -100))) for x in cohort]
+    found = first_loss(in_torch(clients[0].element_spec), clients)
+    assert found == pytest.approx(BY_BATCH, rel=1e-5)
 
 
 def test_batches_of_one_row_have_no_padding():

@@ -5,8 +5,9 @@ way. So the model is tried on one batch, and is not inspected.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -16,12 +17,15 @@ from fedcore.learning.model import LABEL_KEYS, Batches, Model
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.sequences.reading import ClientBatches
-from fedcore.runtime.values import layouts
+from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.values.columns import Column
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.context import get_context_stack
-from fedcore.types import Type, containers, nests, tensors
+from fedcore.types import SequenceType, Type, containers, nests, tensors
 from fedcore.types.arrays import Array
+
+# Its leaves.
+Batch: TypeAlias = list[Array]
 
 _ADVICE = (
     "Leave them out with a mask, sample weights or a loss that ignores the class 0, or pad the "
@@ -55,42 +59,54 @@ def _label_places(model: Model, element: Type) -> list[int]:
 class _Check:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._harmless: set[tuple[int, ...]] = set()
+        self._harmless: set[object] = set()
 
     def __call__(self, column: Column) -> None:
         if not isinstance(column, DatasetColumn):
             return
         for _, group in column.groups[0]:
-            order = np.argsort(layouts.component_order(column.kind))
-            padded = tuple(np.flatnonzero(np.isin(order, group.padded_unasked)).tolist())
-            if not padded or padded in self._harmless:
+            padded, functions = group.padded_unasked, group.chain.functions
+            if not padded or (case := (padded, len(functions))) in self._harmless:
                 continue
-            element = column.kind.element
-            if set(padded).isdisjoint(_label_places(self._model, element)):
+            # A random map draws other numbers for longer rows, which would change any loss.
+            if any(x.key_rows for x in functions) or not (batches := _trials(column, group)):
                 continue
-            clients = ClientBatches(DatasetColumn(column.kind, group), most=1).each()
-            if (batch := next((x for client in clients for x in client), None)) is None:
-                continue
-            if _counts_padding(self._model, element, batch, padded):
+            if _counts_padding(self._model, column.kind.element, *batches):
                 found = "uneven ones, which are padded with zeros that the loss counts"
                 raise checks.invalid("client_data, labels", "rows of one length", found, _ADVICE)
-            self._harmless.add(padded)
+            self._harmless.add(case)
 
 
-def _counts_padding(
-    model: Model, element: Type, batch: Sequence[Array], padded: Collection[int]
-) -> bool:
+def _trials(column: DatasetColumn, group: Recipes) -> list[Batch]:
+    """What the model gets of one batch: as it is, with more padding, and as padding alone."""
+    own, padded = group.sequences, group.padded_unasked
+    one = group[np.flatnonzero(own.counts[own.clients])[:1]]
+    form = one.chain.links[0].form
+    if (batch := _first_batch(form.flat_kind, one.first_step())) is None:
+        return []
+    longer, blank = list(batch), list(batch)
+    for place in padded:
+        leaf, shape = batch[place], form.components[place].shape or ()
+        sizes = zip(leaf.shape[1:], shape[1:], strict=True)
+        longer[place] = _blank(leaf, (len(leaf), *(n if known else 2 * n for n, known in sizes)))
+        longer[place][tuple(map(slice, leaf.shape))] = leaf
+        blank[place] = _blank(leaf, leaf.shape)
+    try:
+        found = [_first_batch(column.kind, [one.later_steps(x)]) for x in (batch, longer, blank)]
+    except Exception:  # A user's map may take no such rows.
+        return []
+    return [] if None in found else cast(list[Batch], found)
+
+
+def _first_batch(kind: SequenceType, records: Sequence[Recipe]) -> Batch | None:
+    clients = ClientBatches(DatasetColumn(kind, records), most=1).each()
+    return next(itertools.chain.from_iterable(clients), None)
+
+
+def _counts_padding(model: Model, element: Type, batch: Batch, longer: Batch, blank: Batch) -> bool:
     """Whether padding has a loss of its own, and more of it changes a batch's loss."""
-
-    def doubled(leaf: Array, shape: Sequence[int | None] | None) -> Array:
-        sizes = zip(leaf.shape[1:], (shape or [None] * leaf.ndim)[1:], strict=True)
-        grown = _blank(leaf, (len(leaf), *(size if known else 2 * size for size, known in sizes)))
-        grown[tuple(map(slice, leaf.shape))] = leaf
-        return grown
-
-    rows = zip(batch, nests.leaf_types(element), strict=True)
-    longer = [doubled(x, kind.shape) if i in padded else x for i, (x, kind) in enumerate(rows)]
-    blank = [_blank(x, x.shape) if i in padded else x for i, x in enumerate(batch)]
+    if all(batch[place].shape == longer[place].shape for place in _label_places(model, element)):
+        return False
     with get_context_stack().install(_providers.default_context()):
         loss_of = _loss_function(model, element)
         if not abs(loss_of(blank)) > 0:
@@ -102,7 +118,7 @@ def _blank(like: Array, shape: Sequence[int]) -> Array:
     return np.full(shape, b"" if like.dtype.hasobject else 0, like.dtype)
 
 
-def _loss_function(model: Model, element: Type) -> Callable[[Sequence[Array]], float]:
+def _loss_function(model: Model, element: Type) -> Callable[[Batch], float]:
     """From a batch to its loss, or to NaN if the model reports none for it."""
 
     def evaluate_client(weights: ModelWeights, data: Batches) -> object:
@@ -119,7 +135,7 @@ def _loss_function(model: Model, element: Type) -> Callable[[Sequence[Array]], f
 
     weights = ModelWeights(structure.map_structure(shaken, first.trainable), first.non_trainable)
 
-    def loss_of(batch: Sequence[Array]) -> float:
+    def loss_of(batch: Batch) -> float:
         try:
             # Twice, since FedRecon measures every other batch.
             data = [nests.pack_result(element, iter(batch))] * 2

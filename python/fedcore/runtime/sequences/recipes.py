@@ -117,14 +117,27 @@ class Recipes(Sequence[Recipe]):
         return [(x, int(np.max(numbers[-1]))) for x, numbers in pairs if isinstance(x, Batch)]
 
     @property
-    def padded_unasked(self) -> list[int]:
-        """The components that `ClientData` fills with zeros, unless a user's function sees them."""
-        return [
+    def padded_unasked(self) -> tuple[int, ...]:
+        """The components of its rows that `ClientData` fills with zeros, in the first step."""
+        return tuple(
             index
-            for batch, size in (() if self.chain.functions else self.batchings)
+            for batch, size in self.batchings[:1]
             for index, padding in enumerate(batch.paddings or ())
             if size > 1 and padding.is_automatic and -1 in padding.shape
-        ]
+        )
+
+    def first_step(self) -> Recipes:
+        own = self.sequences
+        return self.with_chain(
+            self.chain.root.then(self.chain.links[:1]), range(own.steps[0].width)
+        )
+
+    def later_steps(self, element: Sequence[Array]) -> Recipe:
+        """The first client's dataset, had its first step given just that element."""
+        first, *later = self.chain.links
+        table = Table.of([Tensors([array[None]]) for array in element])
+        numbers = self[0].numbers[2 + first.step.width :]
+        return Recipe(Chain.of(first.form).then(later), table, (0, 1, *numbers))
 
     def trimmed(self) -> Recipes:
         """The same, with a table of just the rows that its first steps leave."""
