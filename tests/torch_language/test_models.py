@@ -320,6 +320,23 @@ def test_a_hugging_face_model_with_lora_and_its_own_loss():
     assert_close(by_hand.trained(process, module, data), wanted)
 
 
+def test_padded_labels_are_tried_without_tensorflow_too():
+    rows = [np.array(row) for row in ([1, 2, 3], [2])]
+    source = tff.simulation.datasets.ClientData.from_arrays((rows, rows), [0, 0]).as_data_source(2)
+    module, tokens = nn.Embedding(4, 4), torch.tensor(np.concatenate(rows))
+
+    def loss_ignoring(index):
+        def loss(logits, labels):
+            return ENTROPY(logits.mT, labels, ignore_index=index)
+
+        model = tff.learning.models.from_torch(module, loss, source.federated_type.member.element)
+        return evaluated(model, source.cohort([0]))["loss"]
+
+    assert loss_ignoring(0) == pytest.approx(ENTROPY(module(tokens), tokens).item(), rel=1e-5)
+    with pytest.raises(ValueError, match="labels: expected rows of one length"):
+        loss_ignoring(-100)
+
+
 BESIDE_TENSORFLOW = """
 import {}, {}
 import numpy as np, fedcore as tff
