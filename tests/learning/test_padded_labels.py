@@ -125,6 +125,105 @@ def test_a_map_that_marks_padding_for_the_loss_trains():
     assert found == pytest.approx(BY_BATCH, rel=1e-5)
 
 
+def test_a_mask_of_the_inputs_does_not_cover_next_tokens():
+    cohort, _ = source_of(ROWS)
+    clients = [x.map(lambda row: (row[:, :-1], row[:, 1:])) for x in cohort]
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(in_keras(clients[0].element_spec, mask_zero=True), clients)
+
+
+def tagger(is_packed):
+    """Its outputs depend on the padding, unless it is packed. Then it takes no empty row."""
+    torch = pytest.importorskip("torch")
+    nn, rnn = torch.nn, torch.nn.utils.rnn
+
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(4, 3)
+            self.lstm = nn.LSTM(3, 2, batch_first=True, bidirectional=True)
+
+        def forward(self, tokens):
+            if not is_packed:
+                return self.lstm(self.table(tokens))[0]
+            packed = rnn.pack_padded_sequence(self.table(tokens), (tokens > 0).sum(1), True, False)
+            return rnn.pad_packed_sequence(self.lstm(packed)[0], True)[0]
+
+    torch.manual_seed(0)
+    return nn.Sequential(Tagger(), nn.Linear(4, 4))
+
+
+def test_a_model_that_masks_its_inputs_still_needs_a_loss_that_ignores_padding():
+    cohort, spec = source_of((ROWS, ROWS))
+    entropy = pytest.importorskip("torch").nn.functional.cross_entropy
+    model = models.from_torch(tagger(is_packed=True), lambda x, y: entropy(x.mT, y), spec)
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(model, cohort)
+
+
+@pytest.mark.parametrize("name", ["by_lengths", "with_penalty", "ctc"])
+def test_outputs_that_see_padded_inputs_are_not_taken_for_padded_labels(name):
+    torch = pytest.importorskip("torch")
+    functional, module = torch.nn.functional, tagger(is_packed=False)
+
+    def loss(logits, labels):
+        tags, lengths = labels
+        if name == "ctc":
+            scores = logits.log_softmax(-1).transpose(0, 1)
+            return functional.ctc_loss(scores, tags, lengths, (tags > 0).sum(1))
+        each = functional.cross_entropy(logits.mT, tags, reduction="none")
+        if name == "with_penalty":
+            return each[tags > 0].sum() + 0.5
+        return each[torch.arange(tags.shape[1]) < lengths[:, None]].mean()
+
+    tokens = [np.tile(row, 2) for row in ROWS]
+    tags, lengths = ROWS if name == "ctc" else tokens, np.array([len(row) for row in tokens])
+    cohort, spec = source_of((tokens, (tags, lengths)))
+    wanted = [
+        loss(module(torch.tensor(x)), map(torch.tensor, y)).item()
+        for client in cohort.as_numpy()
+        for x, y in client
+    ]
+    found = first_loss(models.from_torch(module, loss, spec), cohort)
+    assert found == pytest.approx(np.mean(wanted), rel=1e-5)
+
+
+def test_padding_that_has_no_error_may_not_thin_a_mean():
+    nn = pytest.importorskip("torch").nn
+    steps = [np.float32(row)[:, None] for row in ROWS]
+    cohort, spec = source_of((steps, steps))
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(models.from_torch(nn.Linear(1, 1, bias=False), nn.MSELoss(), spec), cohort)
+
+
+def test_a_model_that_is_random_in_evaluation_is_not_refused():
+    torch = pytest.importorskip("torch")
+
+    def loss(logits, labels):
+        tags, lengths = labels
+        each = torch.nn.functional.cross_entropy(logits.mT, tags, reduction="none")
+        return each[torch.arange(tags.shape[1]) < lengths[:, None]].mean() + torch.rand(()) / 10
+
+    cohort, spec = source_of((ROWS, (ROWS, np.array([len(row) for row in ROWS]))))
+    module = torch.nn.Embedding.from_pretrained(torch.tensor(TABLE), freeze=False)
+    assert 0 < first_loss(models.from_torch(module, loss, spec), cohort) - BY_BATCH < 0.1
+
+
+def test_a_client_with_even_rows_does_not_end_the_search():
+    rows = [ROWS[0], ROWS[3], ROWS[1], ROWS[2]]
+    cohort, spec = source_of((rows, rows))
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(in_torch(spec), cohort)
+
+
+def test_rows_of_text_are_checked():
+    words = [np.array([" abc"[token] for token in row]) for row in ROWS]
+    cohort, _ = source_of(words)
+    clients = [x.map(lambda row: (tf.strings.to_hash_bucket_fast(row, 4),) * 2) for x in cohort]
+    with pytest.raises(ValueError, match=REFUSAL):
+        first_loss(in_keras(clients[0].element_spec), clients)
+
+
 def test_batches_of_one_row_have_no_padding():
     cohort, spec = source_of((ROWS, ROWS), batch_size=1)
     assert first_loss(in_torch(spec), cohort) == pytest.approx(BY_ROW, rel=1e-5)

@@ -1,13 +1,14 @@
 """`ClientData` fills uneven rows with zeros. A loss that takes those for labels is refused.
 
 Masks, ignored classes and sample weights all keep padding out of a loss, each framework in its own
-way. So the model is tried on one batch, and is not inspected.
+way. So the model is tried on a short row and a long one, and is not inspected.
 """
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,15 +22,19 @@ from fedcore.runtime.sequences.recipes import Recipe, Recipes
 from fedcore.runtime.values.columns import Column
 from fedcore.tracing.computation import Computation, node_of, signature_of
 from fedcore.tracing.context import get_context_stack
-from fedcore.types import SequenceType, Type, containers, nests, tensors
+from fedcore.types import SequenceType, Type, nests, tensors
 from fedcore.types.arrays import Array
 
-# Its leaves.
-Batch: TypeAlias = list[Array]
+# Of a row or a batch.
+Leaves: TypeAlias = list[Array]
 
-_ADVICE = (
-    "Leave them out with a mask, sample weights or a loss that ignores the class 0, or pad the "
-    "rows yourself, with a value that the loss ignores."
+# How far each cohort is searched for rows of two lengths, until some have been tried.
+_CLIENTS_SEEN, _ROWS_SEEN = 16, 64
+_REFUSAL = (
+    "rows of one length",
+    "uneven ones, which are padded with zeros that the loss counts",
+    "Leave them out with a loss that ignores the class 0, sample weights or a mask of the labels, "
+    "or pad the rows yourself, with a value that the loss ignores.",
 )
 
 
@@ -48,79 +53,115 @@ def client_computation(
 
 def _label_places(model: Model, element: Type) -> list[int]:
     """A lone tensor is its own labels, as for a language model."""
-    count = len(nests.leaf_types(element))
-    names, parts = containers.fields(nests.pack(element, iter(range(count)))) or ((), ())
-    if count < 2 or len(parts) < 2:
-        return [0] * (count == 1)
-    key = next((key for key in LABEL_KEYS if key in names), None)
-    return structure.flatten(parts[model.label_position if key is None else names.index(key)])
+    heads = [path[0] if path else 0 for path, _ in nests.leaves(element)]
+    parts = list(dict.fromkeys(heads))
+    if len(parts) < 2:
+        return [0] * (len(heads) == 1)
+    key = next((key for key in LABEL_KEYS if key in parts), parts[model.label_position])
+    return [place for place, head in enumerate(heads) if head == key]
 
 
 class _Check:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._harmless: set[object] = set()
+        # The components that were padded in a trial, and how many functions the batches met.
+        self._harmless: set[tuple[tuple[int, ...], int]] = set()
 
     def __call__(self, column: Column) -> None:
         if not isinstance(column, DatasetColumn):
             return
         for _, group in column.groups[0]:
-            padded, functions = group.padded_unasked, group.chain.functions
-            if not padded or (case := (padded, len(functions))) in self._harmless:
-                continue
-            # A random map draws other numbers for longer rows, which would change any loss.
-            if any(x.key_rows for x in functions) or not (batches := _trials(column, group)):
-                continue
-            if _counts_padding(self._model, column.kind.element, *batches):
-                found = "uneven ones, which are padded with zeros that the loss counts"
-                raise checks.invalid("client_data, labels", "rows of one length", found, _ADVICE)
-            self._harmless.add(case)
+            padded, maps = group.padded_unasked, len(group.chain.functions)
+            for index in range(min(len(group), _CLIENTS_SEEN) if padded else 0):
+                if (padded, maps) in self._harmless:
+                    break
+                client = group[index : index + 1]
+                rows = _shortest_and_longest(client)
+                uneven = tuple(i for i in padded if len({row[i].shape for row in rows}) > 1)
+                if uneven and (uneven, maps) not in self._harmless:
+                    self._try(column.kind, client, rows)
+                    self._harmless.add((uneven, maps))
+
+    def _try(self, kind: SequenceType, client: Recipes, rows: Sequence[Leaves]) -> None:
+        with get_context_stack().install(_providers.default_context()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They would be about batches that the user never gave.
+            if _counts_padding(self._model, kind, client, *rows):
+                raise checks.invalid("client_data, labels", *_REFUSAL)
 
 
-def _trials(column: DatasetColumn, group: Recipes) -> list[Batch]:
-    """What the model gets of one batch: as it is, with more padding, and as padding alone."""
-    own, padded = group.sequences, group.padded_unasked
-    one = group[np.flatnonzero(own.counts[own.clients])[:1]]
-    form = one.chain.links[0].form
-    if (batch := _first_batch(form.flat_kind, one.first_step())) is None:
-        return []
-    longer, blank = list(batch), list(batch)
-    for place in padded:
-        leaf, shape = batch[place], form.components[place].shape or ()
-        sizes = zip(leaf.shape[1:], shape[1:], strict=True)
-        longer[place] = _blank(leaf, (len(leaf), *(n if known else 2 * n for n, known in sizes)))
-        longer[place][tuple(map(slice, leaf.shape))] = leaf
-        blank[place] = _blank(leaf, leaf.shape)
-    try:
-        found = [_first_batch(column.kind, [one.later_steps(x)]) for x in (batch, longer, blank)]
-    except Exception:  # A user's map may take no such rows.
-        return []
-    return [] if None in found else cast(list[Batch], found)
+def _shortest_and_longest(client: Recipes) -> list[Leaves]:
+    root = client.chain.root
+    rows = _first_elements(root.form.flat_kind, client.with_chain(root, ()), _ROWS_SEEN)
+    rows.sort(key=lambda row: sum(leaf.size for leaf in row))
+    return rows[:1] + rows[-1:]
 
 
-def _first_batch(kind: SequenceType, records: Sequence[Recipe]) -> Batch | None:
-    clients = ClientBatches(DatasetColumn(kind, records), most=1).each()
-    return next(itertools.chain.from_iterable(clients), None)
+def _first_elements(kind: SequenceType, records: Sequence[Recipe], count: int) -> list[Leaves]:
+    (elements,) = ClientBatches(DatasetColumn(kind, records), most=count).each()
+    return list(itertools.islice(elements, count))
 
 
-def _counts_padding(model: Model, element: Type, batch: Batch, longer: Batch, blank: Batch) -> bool:
-    """Whether padding has a loss of its own, and more of it changes a batch's loss."""
-    if all(batch[place].shape == longer[place].shape for place in _label_places(model, element)):
+def _counts_padding(
+    model: Model, kind: SequenceType, client: Recipes, short: Leaves, long: Leaves
+) -> bool:
+    """True unless the loss of a batch of these two rows shows that padded labels are left out."""
+    labels, padded = _label_places(model, kind.element), client.padded_unasked
+    loss_of = _loss_function(model, kind.element)
+
+    def loss(inputs: Leaves, labelled: Leaves | None = None) -> float:
+        """Of the first batch with the second's labels, each after the user's own steps."""
+        try:
+            (batch,), (other,) = (
+                _first_elements(kind, [client.later_steps(x)], 1)
+                for x in (inputs, labelled or inputs)
+            )
+            return loss_of([other[i] if i in labels else x for i, x in enumerate(batch)])
+        except Exception:  # The model or a map takes no such batch, or no metric has that name.
+            return np.nan
+
+    def loss_of_zeros(batch: Leaves) -> float:
+        zeros = [np.full_like(x, _zero(x)) if i in padded else x for i, x in enumerate(batch)]
+        return loss(batch, zeros)
+
+    def is_same(first: float, second: float) -> bool:
+        return bool(np.isclose(first, second, rtol=1e-5, atol=0))
+
+    def is_unaffected(row: Leaves) -> bool:
+        alone, grown = _batch(row, row), [x[[0, 0]] for x in _batch(row, short, long)]
+        return is_same(found := loss(grown), loss(alone)) or is_same(found, loss(grown, alone))
+
+    both = _batch(short, long)
+    # A model or a map that draws random numbers changes the loss anyway, so nothing can be told.
+    if not is_same(usual := loss(both), loss(_batch(long, short))):
         return False
-    with get_context_stack().install(_providers.default_context()):
-        loss_of = _loss_function(model, element)
-        if not abs(loss_of(blank)) > 0:
-            return False
-        return not np.isclose(loss_of(longer), loss_of(batch), rtol=1e-5, atol=0)
+    # A mask, sample weights or lengths: the value of a padded label does not matter.
+    if is_same(usual, loss(both, _batch(short, long, filler=lambda real: real.max() or 1))):
+        return False
+    # An ignored class: labels of zeros have no loss, or just a penalty that no input changes.
+    of_zeros, has_inputs = loss_of_zeros(both), len(labels) < len(nests.leaf_types(kind.element))
+    if not abs(of_zeros) > 0 or (has_inputs and of_zeros == loss_of_zeros(_batch(long, long))):
+        return False
+    # Labels that end at their first zero, as for CTC, or padding that adds nothing to a sum.
+    return not (is_unaffected(short) and is_unaffected(long))
 
 
-def _blank(like: Array, shape: Sequence[int]) -> Array:
-    return np.full(shape, b"" if like.dtype.hasobject else 0, like.dtype)
+def _zero(like: Array) -> object:
+    return b"" if like.dtype.hasobject else 0
 
 
-def _loss_function(model: Model, element: Type) -> Callable[[Batch], float]:
-    """From a batch to its loss, or to NaN if the model reports none for it."""
+def _batch(*rows: Leaves, filler: Callable[[Array], object] = _zero) -> Leaves:
+    def stacked(*leaves: Array) -> Array:
+        real = np.concatenate([leaf.reshape(-1) for leaf in leaves])
+        shape = len(leaves), *map(max, zip(*(leaf.shape for leaf in leaves), strict=True))
+        whole = np.full(shape, filler(real) if real.size else 0, real.dtype)
+        for index, leaf in enumerate(leaves):
+            whole[index, ...][tuple(map(slice, leaf.shape))] = leaf
+        return whole
 
+    return list(map(stacked, *rows))
+
+
+def _loss_function(model: Model, element: Type) -> Callable[[Leaves], float]:
     def evaluate_client(weights: ModelWeights, data: Batches) -> object:
         return model.evaluate(weights, data).metrics
 
@@ -135,12 +176,9 @@ def _loss_function(model: Model, element: Type) -> Callable[[Batch], float]:
 
     weights = ModelWeights(structure.map_structure(shaken, first.trainable), first.non_trainable)
 
-    def loss_of(batch: Batch) -> float:
-        try:
-            # Twice, since FedRecon measures every other batch.
-            data = [nests.pack_result(element, iter(batch))] * 2
-            return float(finalize(evaluate(weights, data))["loss"])
-        except Exception:  # A model may take no longer rows, or have no metric of that name.
-            return np.nan
+    def loss_of(batch: Leaves) -> float:
+        # Twice, since FedRecon measures every other batch.
+        data = [nests.pack_result(element, iter(batch))] * 2
+        return float(finalize(evaluate(weights, data))["loss"])
 
     return loss_of

@@ -126,12 +126,6 @@ class Recipes(Sequence[Recipe]):
             if size > 1 and padding.is_automatic and -1 in padding.shape
         )
 
-    def first_step(self) -> Recipes:
-        own = self.sequences
-        return self.with_chain(
-            self.chain.root.then(self.chain.links[:1]), range(own.steps[0].width)
-        )
-
     def later_steps(self, element: Sequence[Array]) -> Recipe:
         """The first client's dataset, had its first step given just that element."""
         first, *later = self.chain.links
