@@ -21,6 +21,7 @@ SIZED = ["robust", "secure_floats", "private"]
 in_numpy = functools.cache(lambda name, size: behind_maps.run(name, None, size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", LANGUAGES)
 @pytest.mark.parametrize(("name", "size"), [(x, 8) for x in CASES] + [(x, 1500) for x in SIZED])
 def test_every_language_gives_numpys_result_in_one_streamed_pass(name, size, language):

@@ -34,6 +34,7 @@ def descended(optimizer, weights):
     return weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("library", ["NumPy", "PyTorch", "JAX", "a formula"])
 def test_the_same_steps(name, library):

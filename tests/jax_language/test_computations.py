@@ -63,6 +63,7 @@ def branching(shared, x):
     return jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, grown), (x[1] > 0).astype(np.int32) + 1
 
 
+@pytest.mark.slow
 @each_path
 def test_maps_and_aggregations():
     @tff.federated_computation(tff.FederatedType(np.float32, tff.SERVER), clients(VECTOR))
@@ -303,6 +304,7 @@ with_own_rule = jax.custom_batching.custom_vmap(lambda n: n + 1)
 with_own_rule.def_vmap(lambda size, is_batched, n: (n + n.sum(), True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "words"),
     [

@@ -149,6 +149,7 @@ def floats(module):
     return nnx.state(module, nnx.Not(nnx.RngState))
 
 
+@pytest.mark.slow
 def test_nnx_with_statistics_and_tied_and_frozen_weights():
     @nnx.jit
     def step(module, optimizer, x, y):

@@ -113,6 +113,7 @@ def check(layers, sizes):
             np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names", np.random.default_rng(0).permutation(list(PADDED)).reshape(-1, 3).tolist(), ids=str
 )

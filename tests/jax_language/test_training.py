@@ -104,6 +104,7 @@ OPTAX = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTAX)
 def test_optax_at_the_clients_and_at_the_server(name):
     optimizer, params = OPTAX[name], PARAMS

@@ -78,6 +78,7 @@ def with_gradients(layer, call):
     return function
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 12))]
 )
@@ -174,6 +175,7 @@ def test_second_order_gradients(kind):
     compare(with_gradients(layer, lambda x: first(x)[1]), normal(BATCH, TIME, FEATURES))
 
 
+@pytest.mark.slow
 def test_jacobians():
     layer = built(layers.LSTM(UNITS))
 

@@ -106,6 +106,7 @@ def fed_avg(kind="plain", **options):
     return algorithms.build_weighted_fed_avg(model_fn(kind), optimizer, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["several", "tied", "regularised"])
 def test_a_round_is_like_fit(kind, passes):
     process = fed_avg(kind)

@@ -97,6 +97,7 @@ BUILDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDS)
 def test_by_default(name):
     assert_averaged(BUILDS[name]())

@@ -109,6 +109,7 @@ def test_labels_in_a_nest_and_rows_that_are_their_own_labels_are_checked():
         first_loss(in_torch(spec), cohort)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", [in_keras, in_torch, in_jax])
 @pytest.mark.parametrize("options", [{}, {"shuffle": True, "epochs": 2, "max_batches": 3}])
 def test_labels_that_a_map_makes_of_padded_rows_are_checked(framework, options):

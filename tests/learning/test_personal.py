@@ -65,6 +65,7 @@ def descended(weights, client):
     return weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", MODELS)
 def test_each_client_keeps_its_bias(framework, tmp_path):
     kernel, biases, sent = np.zeros(2), {}, []

@@ -16,6 +16,7 @@ ROWS = linear.clients(5, 0, 2, 8)
 DATA = eager.batched(ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", eager.BUILDERS)
 def test_an_eager_model_trains_as_the_same_keras_model(name):
     weights, metrics = eager.run(eager.BUILDERS[name](eager.Linear()), DATA)

@@ -323,6 +323,7 @@ def generated(rng):
     return network(*middle, *middle[: rng.integers(2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_generated_models(seed):
     rng = np.random.default_rng(seed)

@@ -84,6 +84,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_model_trains_as_in_keras_and_is_left_unchanged(kind):
     make, x, y, loss = KINDS[kind] + (None, floats(4), ints(3), XENT)[len(KINDS[kind]) :]

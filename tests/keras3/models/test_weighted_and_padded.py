@@ -31,6 +31,7 @@ def one_round(model_fn, dataset):
     return state.global_model_weights.trainable, metrics["client_work"]["train"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["pure", "variables", "own loss", "functional"])
 def test_sample_weights_count_as_in_fit(route):
     kind = OwnLoss if route == "own loss" else keras.Sequential

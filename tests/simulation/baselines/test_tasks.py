@@ -41,6 +41,7 @@ def test_a_program_gives_what_it_gave_on_tff(name, cache, monkeypatch):
     assert recorded.PROGRAMS[name](tff, cache) == roughly(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["2nn", "words", "tags"])
 def test_clients_are_packed_and_can_be_made_from_their_ids(name, monkeypatch):
     skip_trial_model(monkeypatch)

@@ -93,6 +93,7 @@ def test_splitmix_is_the_published_generator():
     assert splitmix(1234567, 0) == 6457827717110365317
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "epochs", "shuffle"), PLANS)
 def test_a_cohort_is_its_pipelines(batch_size, epochs, shuffle):
     source = DATA.as_data_source(batch_size, epochs=epochs, shuffle=shuffle, seed=5)
@@ -108,6 +109,7 @@ def test_a_cohort_is_its_pipelines(batch_size, epochs, shuffle):
         assert run(cohort) == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [DATA, PLAIN_DATA], ids=["arrays", "datasets"])
 @pytest.mark.parametrize(
     ("batch_size", "container", "shapes"),

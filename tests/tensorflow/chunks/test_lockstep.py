@@ -87,6 +87,7 @@ def with_branches(data):
     return data.reduce(0, step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "batch_size", "options"),
     [
@@ -258,6 +259,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.slow
 def test_keyed_draws_are_those_of_eager_tensorflow(no_loop):
     def weighted_sum(drawn):
         drawn = tf.cast(tf.reshape(drawn, [-1]), tf.float32)
@@ -291,6 +293,7 @@ def features(rng, count):
     return x, (x.sum(1, keepdims=True) > 0).astype(np.int32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "loss", "optimizer"),
     [

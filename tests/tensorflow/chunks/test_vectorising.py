@@ -150,6 +150,7 @@ def computation_of(function):
     return local(function, *KINDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [None, 0, 1])
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 def test_every_client_gets_what_it_would_get_alone(function, shared, monkeypatch):

@@ -167,6 +167,7 @@ def other_forms(datasets):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", PACKED + REAL, ids=lambda function: function.__name__)
 def test_functions_of_datasets(function, datasets, other_forms):
     comp = mapped(tff.tensorflow.computation(lambda data: function(data), BATCHES))
@@ -264,6 +265,7 @@ def test_one_unpackable_dataset_among_packed_ones(elements, datasets):
     assert sorted(found[-1]) == list(range(6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [by_loop, by_iterator])
 def test_maps_that_all_clients_end_in_run_inside_the_computation(function):
     comp = mapped(tff.tensorflow.computation(lambda data: function(data), BATCHES))

@@ -47,6 +47,7 @@ def zeros():
     return Dataset.from_tensor_slices(np.zeros((4, 2), np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noise", "chain"),
     [
