@@ -5,7 +5,7 @@ A flat list of weights is in the order of `structure.flatten`, and a place is an
 
 import abc
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,8 +26,10 @@ from fedcore.types import SequenceType, TensorType, nests
 # What a client's function sees of its batches: a traced dataset, or a chunk's `Column`.
 Batches: TypeAlias = Any
 
-# The names that a batch may have for its labels.
-LABEL_KEYS = ("y", "labels", "label", "target")
+
+def label_key(names: Container[object]) -> str | None:
+    """Which of a batch's names is that of its labels, if any."""
+    return next((key for key in ("y", "labels", "label", "target") if key in names), None)
 
 
 class Tally(NamedTuple):

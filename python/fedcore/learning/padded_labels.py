@@ -14,7 +14,7 @@ import numpy as np
 
 from fedcore import _providers, checks, structure
 from fedcore.learning.metrics.aggregation import finalizer
-from fedcore.learning.model import LABEL_KEYS, Batches, Model
+from fedcore.learning.model import Batches, Model, label_key
 from fedcore.learning.models.weights import ModelWeights
 from fedcore.runtime.sequences.column import DatasetColumn
 from fedcore.runtime.sequences.reading import ClientBatches
@@ -57,7 +57,7 @@ def _label_places(model: Model, element: Type) -> list[int]:
     parts = list(dict.fromkeys(heads))
     if len(parts) < 2:
         return [0] * (len(heads) == 1)
-    key = next((key for key in LABEL_KEYS if key in parts), parts[model.label_position])
+    key = label_key(parts) or parts[model.label_position]
     return [place for place, head in enumerate(heads) if head == key]
 
 
@@ -108,13 +108,15 @@ def _counts_padding(
     labels, padded = _label_places(model, kind.element), client.padded_unasked
     loss_of = _loss_function(model, kind.element)
 
+    def as_given(batch: Leaves) -> Leaves:
+        (found,) = _first_elements(kind, [client.later_steps(batch)], 1)
+        return found
+
     def loss(inputs: Leaves, labelled: Leaves | None = None) -> float:
         """Of the first batch with the second's labels, each after the user's own steps."""
         try:
-            (batch,), (other,) = (
-                _first_elements(kind, [client.later_steps(x)], 1)
-                for x in (inputs, labelled or inputs)
-            )
+            batch = as_given(inputs)
+            other = batch if labelled is None else as_given(labelled)
             return loss_of([other[i] if i in labels else x for i, x in enumerate(batch)])
         except Exception:  # The model or a map takes no such batch, or no metric has that name.
             return np.nan

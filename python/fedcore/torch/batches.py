@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedcore import checks
-from fedcore.learning.model import LABEL_KEYS
+from fedcore.learning.model import label_key
 from fedcore.torch import made_up
 from fedcore.types import Type, containers, nests
 from fedcore.types.nests import Where
@@ -53,7 +53,7 @@ class BatchForm:
     def call(self, leaves: Sequence[Tensor]) -> Call:
         batch = nests.pack_result(self.element, iter(leaves))
         names, items = containers.fields(batch) or ((None,), (batch,))
-        key = next((key for key in LABEL_KEYS if key in names), None)
+        key = label_key(names)
         if key is None and len(items) > 1 and not isinstance(batch, Mapping):
             *inputs, labels = items
             return Call(*self._arguments(*inputs), labels)

@@ -14,7 +14,7 @@ from fedcore import checks, structure
 from fedcore.jax import programs
 from fedcore.jax.training import padding, rows
 from fedcore.jax.training.networks import Network
-from fedcore.learning.model import LABEL_KEYS
+from fedcore.learning.model import label_key
 from fedcore.types import Type, containers, nests
 from fedcore.types.nests import Where
 
@@ -27,7 +27,7 @@ _DERIVING = ("random_wrap", "random_split", "random_fold_in", "random_seed", "ra
 def inputs_and_labels(batch: Any) -> tuple[Any, Any]:
     """A batch in which no labels can be told apart is both."""
     names, items = containers.fields(batch) or ((), ())
-    key = next((key for key in LABEL_KEYS if key in names), None)
+    key = label_key(names)
     if len(items) < 2 or (key is None and isinstance(batch, Mapping)):
         return batch, batch
     rest = dict(zip(range(len(items)) if key is None else names, items, strict=True))
